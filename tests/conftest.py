@@ -1,0 +1,29 @@
+"""Settings and fixtures for the whole suite. It runs offline, on four virtual CPU devices."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The maintainers' reference data, which sits beside the checkout."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def real_data(shared_data, tmp_path_factory):
+    """A folder with real CIFAR-10, and samples of CIFAR-100 and Imagenette, in their official layouts."""
+    folder = tmp_path_factory.mktemp("real_data")
+    subprocess.run([sys.executable, shared_data / "unpack", folder], check=True, capture_output=True)
+    return folder
