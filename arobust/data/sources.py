@@ -1,0 +1,76 @@
+"""The table of data sets, and how `data.dir` is searched for each."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from arobust.data import cifar_tfds, prepared
+from arobust.data.cifar import CIFAR10, Cifar, departures, read_cifar
+from arobust.data.digits import load_digits
+from arobust.data.split import Split, SplitName
+from arobust.errors import UserError, unknown
+
+_SPLITS: tuple[SplitName, ...] = ("train", "test")
+
+
+def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
+    data = _find_and_read_cifar(cifar, _resolve(directory), split)
+    return dataclasses.replace(data, notes=data.notes + departures(cifar, data, split))
+
+
+DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
+    "cifar10": functools.partial(_load_cifar, CIFAR10),
+    "digits": load_digits,
+}
+
+
+def load_split(name: str, directory: str, split: SplitName) -> Split:
+    """A split of the data set `name`, downloaded first if need be.
+
+    `directory` is the data set's own folder or archive, or the folder that holds it; "" is TFDS's default.
+    """
+    if name not in DATASETS:
+        raise unknown("data set", name, DATASETS)
+    if split not in _SPLITS:
+        raise unknown("split", split, _SPLITS)
+    try:
+        return DATASETS[name](directory, split)
+    except OSError as error:
+        raise UserError(
+            f"Cannot load {name}: {error}.\nPut that right, or point --config.data.dir somewhere else."
+        ) from error
+
+
+def _resolve(directory: str) -> Path:
+    # TFDS's rule for its default, repeated here because importing TFDS takes seconds.
+    typed = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises on "~nobody-known")
+    if directory and not path.exists():
+        raise UserError(
+            f"data.dir is {directory!r}, but {path} does not exist.\n"
+            "Correct --config.data.dir, or create that folder to have the data downloaded into it."
+        )
+    return path
+
+
+def _find_and_read_cifar(cifar: Cifar, path: Path, split: SplitName) -> Split:
+    """Tries the places that may hold the data, fastest to read first."""
+    if path.is_file():
+        return read_cifar(cifar, path, split)
+    folders = [path, *(path / name for name in cifar.folders)]
+    for folder in folders:
+        if any(all((folder / name).is_file() for name in names) for names in cifar.editions(split)):
+            return read_cifar(cifar, folder, split)
+    for name in cifar.archives:
+        if (path / name).is_file():
+            return read_cifar(cifar, path / name, split)
+    if version := prepared.find(path, cifar.tfds_name):
+        return cifar_tfds.read(cifar, version, split)
+    # Part of a copy is a mistake to report (reading it names the missing files), not a reason to download.
+    files = [name for each in _SPLITS for names in cifar.editions(each) for name in names]
+    for folder in folders:
+        if (folder.name in cifar.folders and folder.is_dir()) or any((folder / f).exists() for f in files):
+            return read_cifar(cifar, folder, split)
+    return cifar_tfds.read(cifar, cifar_tfds.download_and_prepare(cifar, path), split)
