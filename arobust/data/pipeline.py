@@ -67,7 +67,7 @@ def training_batches(
 
 
 def _stream(batches: Any) -> Generator[Batch, None, None]:
-    """Apart from `training_batches` so that bad arguments are reported at the call, not at the first batch."""
+    """Kept apart so that `training_batches` reports bad arguments at the call, not at the first batch."""
     with contextlib.closing(iter(batches)) as iterator:
         yield from iterator
 

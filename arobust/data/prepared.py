@@ -1,4 +1,4 @@
-"""Directories prepared by tensorflow-datasets (TFDS): finding, reading and writing them without TensorFlow."""
+"""Finding, reading and writing the directories of tensorflow-datasets (TFDS), without TensorFlow."""
 
 import contextlib
 import io
@@ -30,7 +30,7 @@ def read_examples(version: Path, name: str, split: str, decode: Callable[[Any], 
     """`decode` of each example's features (a protobuf map), in TFDS's stored order, which is shuffled."""
     with _quiet():
         import tensorflow_datasets as tfds
-        from tensorflow_datasets.proto.tf_example_pb2 import Example
+        from tensorflow_datasets.proto import tf_example_pb2
 
         with _blame(version):
             info = tfds.builder_from_directory(version).info
@@ -43,7 +43,8 @@ def read_examples(version: Path, name: str, split: str, decode: Callable[[Any], 
             records = _read_records(Path(shard))
             if len(records) != length:
                 raise ValueError(f"it has {len(records):,} of its {length:,} examples")
-            examples += [decode(Example.FromString(record).features.feature) for record in records]
+            for record in records:
+                examples.append(decode(tf_example_pb2.Example.FromString(record).features.feature))
     return examples
 
 
@@ -53,7 +54,7 @@ def read_notes(version: Path) -> tuple[str, ...]:
 
 
 def prepare(make_builder: Callable[[Path], Any], scratch: Path, root: Path, notes: tuple[str, ...]) -> Path:
-    """Runs a builder in `scratch` and moves the result under `root`, so that it appears whole or not at all."""
+    """Runs a builder in `scratch` and moves the result under `root`: it appears whole or not at all."""
     with _quiet():
         import tensorflow_datasets as tfds
 
