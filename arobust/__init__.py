@@ -1,0 +1,55 @@
+"""Adversarial training and robustness evaluation of image classifiers, in JAX and Flax."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from arobust import attacks
+    from arobust.errors import UserError
+    from arobust.evaluation.api import evaluate
+    from arobust.evaluation.results import Evaluation
+    from arobust.experiment.configs import get_config, list_configs
+    from arobust.experiment.jobs import train
+    from arobust.experiment.networks import load_model
+    from arobust.experiment.recipes import recipe
+    from arobust.models.zoo import create_model, list_models
+
+__all__ = [
+    "Evaluation",
+    "UserError",
+    "attacks",
+    "create_model",
+    "evaluate",
+    "get_config",
+    "list_configs",
+    "list_models",
+    "load_model",
+    "recipe",
+    "train",
+]
+
+# Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
+_HOMES = {
+    "Evaluation": "evaluation.results",
+    "UserError": "errors",
+    "create_model": "models.zoo",
+    "evaluate": "evaluation.api",
+    "get_config": "experiment.configs",
+    "list_configs": "experiment.configs",
+    "list_models": "models.zoo",
+    "load_model": "experiment.networks",
+    "recipe": "experiment.recipes",
+    "train": "experiment.jobs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return importlib.import_module("arobust.attacks")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"arobust.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'arobust' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

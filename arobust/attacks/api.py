@@ -1,0 +1,59 @@
+"""Attacks as plain functions, for use in one's own training loop."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from arobust.attacks import inputs
+from arobust.attacks.base import Trial, example_keys, run_steps
+from arobust.attacks.projected import Pgd
+from arobust.attacks.threats import threat_model
+from arobust.errors import UserError
+from arobust.modules import Classifier, as_classifier
+
+_run_steps = jax.jit(run_steps)
+
+
+def pgd(
+    model: Classifier,
+    images: ArrayLike,
+    labels: ArrayLike,
+    *,
+    norm: str,
+    eps: Any,
+    steps: Any,
+    step_size: Any,
+    key: jax.Array,
+) -> Float[Array, "batch height width channels"]:
+    """The last iterate of PGD on the cross-entropy, from a random start, for NHWC images in [0, 1].
+
+    `norm` is "linf", "l2" or "l1"; in L1 the steps are sparse and the projection is exact. An NNX module is
+    attacked in evaluation mode and is left unchanged. An image whose gradient was not finite comes back as NaN.
+    It works under `jax.jit`, where `eps`, `steps` and `step_size` may be traced, and values are not checked.
+
+    >>> def model(images):
+    ...     brightness = images.mean(axis=(1, 2, 3))
+    ...     return jnp.stack([brightness, 1 - brightness], axis=-1)
+    >>> images, labels = jnp.full((1, 4, 4, 3), 0.75), jnp.array([0])
+    >>> attacked = pgd(model, images, labels, norm="linf", eps=0.25, steps=5, step_size=0.1, key=jax.random.key(0))
+    >>> float(attacked.max())
+    0.5
+    """
+    threat = threat_model(norm, eps)
+    images, labels = jnp.asarray(images), jnp.asarray(labels)
+    inputs.check_layout(images, labels)
+    images, classifier = images.astype(jnp.float32), as_classifier(model)
+    if not isinstance(images, jax.core.Tracer):
+        inputs.check_pixels(np.asarray(images))
+    if not isinstance(labels, jax.core.Tracer):
+        inputs.check_labels(np.asarray(labels), inputs.count_classes(classifier, images.shape))
+    for name, value in (("steps", steps), ("step_size", step_size)):
+        if not isinstance(value, jax.core.Tracer) and not float(value) >= 0:
+            raise UserError(f"{name} must be at least 0, not {value}.")
+    trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
+    return jax.lax.stop_gradient(
+        _run_steps(*jax.lax.stop_gradient((classifier, Pgd(threat, steps, step_size), trials)))
+    )

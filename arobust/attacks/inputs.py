@@ -1,0 +1,64 @@
+"""Checks of images, labels and logits. Compiled code cannot raise, so a mistake there would pass for robustness."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arobust.errors import UserError
+
+
+def check_layout(images: Any, labels: Any) -> None:
+    """Looks at shapes and dtypes only, so it also works on traced arrays."""
+    shape = tuple(images.shape)
+    if len(shape) != 4 or 0 in shape:
+        raise UserError(f"Images must be a non-empty (batch, height, width, channels) array, not {shape}.")
+    if shape[1] in (1, 3) and shape[3] > 4:
+        raise UserError(
+            f"Images of shape {shape} look channels-first, and must be (batch, height, width, channels).\n"
+            "Pass images.transpose(0, 2, 3, 1)."
+        )
+    if not jnp.issubdtype(images.dtype, jnp.floating):
+        raise UserError(f"Images must be floats in [0, 1], not {images.dtype}. Divide 8-bit pixels by 255.")
+    if tuple(labels.shape) != shape[:1]:
+        hint = " For one-hot labels, pass labels.argmax(-1)." if labels.ndim == 2 else ""
+        raise UserError(
+            f"Labels must be one integer per image, of shape {shape[:1]}, not {labels.shape}.{hint}"
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise UserError(f"Labels must be integers, not {labels.dtype}.")
+
+
+def check_pixels(images: np.ndarray) -> None:
+    low, high = images.min(), images.max()
+    if not 0 <= low <= high <= 1:
+        found = "include NaN" if np.isnan(low) else f"range from {low:g} to {high:g}"
+        raise UserError(
+            f"Pixels must lie in [0, 1], but these {found}.\n"
+            "Divide 8-bit pixels by 255, and normalise inside the model, so that radii are in pixel units."
+        )
+
+
+def check_labels(labels: np.ndarray, classes: int) -> None:
+    wrong = labels[(labels < 0) | (labels >= classes)]
+    if wrong.size:
+        raise UserError(
+            f"The model has {classes} classes, so labels run from 0 to {classes - 1}. Found {wrong[0]}."
+        )
+
+
+def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> int:
+    """Traces the model on a batch of this shape, without running it, and checks what comes out."""
+    logits = jax.eval_shape(
+        lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32")
+    )
+    found = getattr(logits, "shape", None)
+    if found is None or len(found) != 2 or found[0] != shape[0] or found[1] < 2:
+        raise UserError(
+            f"For {shape[0]} images the model must return logits of shape ({shape[0]}, classes), with two or more "
+            f"classes. It returned {'a ' + type(logits).__name__ if found is None else f'shape {found}'}."
+        )
+    if not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise UserError(f"The model must return floating-point logits, not {logits.dtype}.")
+    return found[1]

@@ -1,0 +1,59 @@
+"""Projected gradient descent (Madry et al., 2018), and its variant inside TRADES."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from arobust.attacks import losses
+from arobust.attacks.base import Attack, Feedback, Trial, pytree
+from arobust.attacks.threats import L2, Image
+
+
+class PgdState(NamedTuple):
+    point: Image
+    step: jax.Array
+
+
+@pytree
+class Pgd(Attack):
+    """Steps of one size up the cross-entropy, from a random start."""
+
+    step_size: Any
+
+    def start(self, trial: Trial) -> Image:
+        return self.threat.sample(trial.key, trial.image)
+
+    def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
+        step = self.threat.ascent(gradient, state.point, self.step_size)
+        return self.threat.project(state.point + step, trial.image)
+
+    def init(self, trial: Trial) -> PgdState:
+        return PgdState(self.start(trial), jnp.int32(0))
+
+    def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
+        return losses.log_odds(logits, trial.label)
+
+    def update(self, state: PgdState, trial: Trial, feedback: Feedback) -> PgdState:
+        return PgdState(self.move(state, trial, feedback.gradient), state.step + 1)
+
+
+@pytree
+class TradesPgd(Pgd):
+    """The inner loop of TRADES (Zhang et al., 2019, Algorithm 1). A trial's `target` is its clean logits."""
+
+    def start(self, trial: Trial) -> Image:
+        # The divergence has no gradient at the image itself.
+        return trial.image + 0.001 * jax.random.normal(trial.key, trial.image.shape, trial.image.dtype)
+
+    def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
+        return losses.kl_divergence(trial.target, logits)
+
+    def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
+        if not isinstance(self.threat, L2):
+            return super().move(state, trial, gradient)
+        # The authors' L2 code has its own step size, clips before it shrinks, and leaves a flat spot at random.
+        noise = jax.random.normal(jax.random.fold_in(trial.key, state.step), gradient.shape, gradient.dtype)
+        direction = jnp.where((gradient == 0).all(), noise, self.threat.unit(gradient))
+        point = jnp.clip(state.point + 2 * self.threat.eps / self.steps * direction, 0, 1)
+        return self.threat.project(point, trial.image)

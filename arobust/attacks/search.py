@@ -1,0 +1,28 @@
+"""Exact thresholds without sorting, which is slow on every backend."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The least float32 >= 0 at which `holds`, which must stay true from there on. Infinity if there is none.
+
+    Non-negative floats are ordered as their bit patterns are, so 31 halvings find the very float.
+    """
+
+    def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        enough = holds(lax.bitcast_convert_type(middle, jnp.float32))
+        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+
+    infinity = lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
+    return lax.bitcast_convert_type(lax.fori_loop(0, 31, halve, (jnp.int32(0), infinity))[1], jnp.float32)
+
+
+def kth_largest(magnitudes: jax.Array, k: jax.Array) -> jax.Array:
+    """Counts from 1, among non-negative values. It is 0 if fewer than k are positive."""
+    return least_float(lambda threshold: jnp.where(magnitudes > threshold, 1.0, 0.0).sum() < k)

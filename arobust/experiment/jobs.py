@@ -1,0 +1,166 @@
+"""The jobs behind the commands: train, evaluate, or both, in a run directory."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flax import nnx
+from ml_collections import ConfigDict
+
+from arobust import data, devices, modules
+from arobust.errors import UserError
+from arobust.evaluation.api import run_suite
+from arobust.experiment import evaluations, networks, recipes, validation
+from arobust.experiment.parsing import from_flat, to_flat
+from arobust.experiment.rundir import RunDirectory
+from arobust.experiment.settings import Settings
+from arobust.report.run_page import write_run_page
+from arobust.training import checkpoints, loop
+from arobust.training.settings import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class _Job(NamedTuple):
+    run: RunDirectory
+    settings: Settings
+    model: nnx.Module
+    train: data.Split
+    test: data.Split
+
+
+def train(
+    config: ConfigDict | Mapping[str, Any],
+    workdir: str | os.PathLike[str],
+    *,
+    model: nnx.Module | None = None,
+) -> nnx.Module:
+    """Trains, or resumes, the run in `workdir`, and returns its network in evaluation mode.
+
+    `model` is a network of one's own, from NHWC pixels in [0, 1] to logits. It is trained in place of the one that
+    `config.model.name` names, and is changed in place.
+    """
+    job = _prepare(recipes.to_settings(config), workdir, model)
+    with job.run.locked():
+        _fit(job)
+    return job.model
+
+
+def train_and_evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    job = _prepare(recipes.to_settings(config), workdir, None)
+    with job.run.locked():
+        _fit(job)
+        return _evaluate_and_report(job.run, job.settings, job.model, job.test)
+
+
+def evaluate_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    run = RunDirectory(workdir)
+    stored = run.settings()
+    settings = from_flat(to_flat(stored) | dict(overrides))
+    for key in overrides:
+        if not key.startswith("eval.") and key != "data.dir":
+            raise UserError(
+                f"{key} is fixed once a run has started. Only eval.* and data.dir may be overridden."
+            )
+    validation.check(settings)
+    model, test = networks.load_model(workdir), _load_split(settings, "test")
+    with run.locked():
+        return _evaluate_and_report(run, settings, model, test)
+
+
+def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> _Job:
+    """Checks all that can be checked, the quickest first. Nothing is written."""
+    if model is None:
+        networks.check_name(settings.model.name)
+    elif not networks.is_factory(settings.model.name):
+        settings = from_flat(to_flat(settings) | {"model.name": networks.OWN_MODEL})
+    validation.check(settings)
+    validation.check_training(settings, devices.data_mesh().size)
+    if settings.data.dir:  # so that `eval` finds the data from any directory
+        place = str(Path(settings.data.dir).expanduser().absolute())
+        settings = dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
+    run = RunDirectory(workdir)
+    run.check_belongs(settings)
+
+    test = _load_split(settings, "test")
+    train = _load_split(settings, "train").first(settings.data.train_examples or 0)
+    model = networks.build(settings, len(train.class_names)) if model is None else model
+    networks.check_output(model, settings, len(train.class_names))
+    return _Job(run, settings, model, train, test)
+
+
+def _load_split(settings: Settings, name: Any) -> data.Split:
+    split = data.load_split(settings.data.name, settings.data.dir, name)
+    for note in split.notes:
+        logger.warning("%s", note)
+    return split
+
+
+def _fit(job: _Job) -> None:
+    run, settings, model, train, _ = job
+    steps_per_epoch = -(-len(train) // settings.train.batch_size)
+    plan = Plan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+    facts = {
+        "class_names": list(train.class_names),
+        "train_examples": len(train),
+        "train_data_sha256": train.fingerprint(),
+        "data_notes": list(train.notes),
+        "total_steps": plan.total_steps,
+        "parameters": modules.count_parameters(model),
+        **evaluations.environment(),
+    }
+    run.claim(settings, facts)
+    if plan.total_steps in checkpoints.saved_steps(run.checkpoints):
+        logger.info("Training in %s is already finished.", run.path)
+        networks.load_model(run.path, into=model)
+        return
+    logger.info(
+        "Training %s (%s parameters) on %s, method %s, with %s, in %s",
+        *(settings.model.name, f"{facts['parameters']:,}", settings.data.name, settings.train.method),
+        *(facts["devices"], run.path),
+    )
+
+    def batches(start_step: int) -> Any:
+        return data.training_batches(
+            train,
+            image_size=settings.data.image_size,
+            augmentation=settings.data.augmentation,
+            batch_size=settings.train.batch_size,
+            seed=settings.seed,
+            start_step=start_step,
+        )
+
+    outputs = loop.Outputs(run.checkpoints, run.metrics, run.events)
+    loop.fit(model, plan, devices.data_mesh(), batches, lambda snapshot: _monitor(job, snapshot), outputs)
+    model.eval()
+
+
+def _monitor(job: _Job, model: Any) -> dict[str, float]:
+    """Clean and PGD accuracy on unaugmented training and test images, at the training radius."""
+    settings, values = job.settings, {}
+    for name, whole in (("train", job.train), ("test", job.test)):
+        split = whole.first(settings.train.monitor_examples)
+        found = run_suite(
+            *(model, data.EvaluationImages(split, settings.data.image_size), split.labels),
+            eps={settings.attack.norm: settings.attack.eps},
+            suite="pgd",
+            batch_size=settings.eval.batch_size,
+            seed=settings.seed,
+            show_progress=False,
+        )
+        values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
+        values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]
+        for warning in found.warnings:
+            logger.warning("On the %s images, %s", name, warning)
+    return values
+
+
+def _evaluate_and_report(
+    run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split
+) -> dict[str, Any]:
+    results = evaluations.evaluate_run(run, settings, model, test)
+    write_run_page(run.path)
+    return results

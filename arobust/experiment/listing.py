@@ -1,0 +1,44 @@
+"""The `list` command."""
+
+from flax import nnx
+
+from arobust import modules
+from arobust.errors import unknown
+from arobust.experiment import configs, recipes
+from arobust.models import zoo
+
+
+def _show_configs() -> None:
+    print(f"{'Config':28}{'Data':12}Model")
+    for name in configs.list_configs():
+        config = configs.get_config(name)
+        print(f"{name:28}{config.data.name:12}{config.model.name}")
+    print(
+        f"\nVariations follow a colon, as in cifar10_pvtv2:trades+nodecay: {', '.join(recipes.VARIATIONS)}\n"
+    )
+
+
+def _show_models() -> None:
+    print(f"{'Model':28}{'Family':14}{'Input':>7}{'Parameters (10 classes)':>26}")
+    for name, entry in zoo.MODELS.items():
+        print(
+            f"{name:28}{entry.family:14}{entry.image_size:>4} px{count_parameters(name, 10):>26,}", flush=True
+        )
+
+
+def count_parameters(name: str, num_classes: int) -> int:
+    """Without drawing the weights."""
+    size = zoo.find(name).image_size
+    return modules.count_parameters(
+        nnx.eval_shape(lambda: zoo.create_model(name, num_classes=num_classes, image_size=size))
+    )
+
+
+_SUBJECTS = {"configs": _show_configs, "models": _show_models}
+
+
+def show(subject: str | None) -> None:
+    if subject is not None and subject not in _SUBJECTS:
+        raise unknown("list", subject, _SUBJECTS)
+    for name in [subject] if subject else _SUBJECTS:
+        _SUBJECTS[name]()

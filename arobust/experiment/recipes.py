@@ -1,0 +1,54 @@
+"""Each data set's recipe, and the named variations of it. Config files say only how they differ from these."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from arobust.errors import unknown
+from arobust.experiment.parsing import flatten, from_flat
+from arobust.experiment.settings import Settings
+
+# Differences from the defaults in `settings`.
+RECIPES: dict[str, dict[str, Any]] = {
+    "cifar10": {},
+    "digits": {
+        "data": {"image_size": 8, "augmentation": (), "mean": (0.3,) * 3, "std": (0.4,) * 3},
+        "train": {"epochs": 20, "batch_size": 64, "monitor_every_epochs": 4, "monitor_examples": 256}
+        | {"log_every_steps": 21, "checkpoint_every_epochs": 10},
+        "optimizer": {"learning_rate": 3e-3},
+        "attack": {"eps": 0.2, "steps": 5, "relative_step_size": 0.3, "warmup_epochs": 3.0},
+        "eval": {"eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
+    },
+}
+
+VARIATIONS: dict[str, dict[str, Any]] = {
+    "pgd": {"train.method": "pgd"},
+    "trades": {"train.method": "trades"},
+    "vanilla": {"train.method": "vanilla"},
+    "nodecay": {"optimizer.weight_decay": 0.0},
+}
+
+
+def recipe(dataset: str) -> ConfigDict:
+    """The locked config that a data set's experiments start from. It lacks only `model.name`.
+
+    >>> recipe("cifar10").attack.steps
+    15
+    """
+    if dataset not in RECIPES:
+        raise unknown("recipe", dataset, RECIPES)
+    return to_config(from_flat({"data.name": dataset, **flatten(RECIPES[dataset])}))
+
+
+def to_config(settings: Settings) -> ConfigDict:
+    # Types are checked when a job starts, by the parser that also takes "8/255" and "linf,l2".
+    return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
+
+
+def to_settings(
+    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Settings:
+    plain = config.to_dict() if isinstance(config, ConfigDict) else config
+    return from_flat(flatten(plain) | dict(overrides or {}))

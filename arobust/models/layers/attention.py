@@ -1,0 +1,68 @@
+"""Softmax attention."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from arobust.models.layers.init import Scheme, pytorch_default
+from arobust.models.layers.linear import Dense
+
+
+def split_heads(
+    x: Float[Array, "batch *positions width"], heads: int
+) -> Float[Array, "batch heads tokens d"]:
+    """Takes tokens or a map, whose positions become tokens row by row."""
+    return x.reshape(len(x), -1, heads, x.shape[-1] // heads).swapaxes(1, 2)
+
+
+def merge_heads(x: Float[Array, "batch heads tokens d"]) -> Float[Array, "batch tokens width"]:
+    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+def attend(
+    queries: Float[Array, "batch heads queries d"],
+    keys: Float[Array, "batch heads keys d"],
+    values: Float[Array, "batch heads keys e"],
+    *,
+    scale: float | None = None,
+    bias: jax.Array | None = None,
+    dropout: nnx.Dropout | None = None,
+) -> Float[Array, "batch heads queries e"]:
+    """`softmax(scale * q.k + bias) v`, with the softmax in float32. `scale` defaults to `d ** -0.5`."""
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    logits = scale * jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits if bias is None else logits + bias).astype(values.dtype)
+    if dropout is not None:
+        weights = dropout(weights)
+    return jnp.einsum("bhqk,bhke->bhqe", weights, values, preferred_element_type=jnp.float32).astype(
+        values.dtype
+    )
+
+
+class SelfAttention(nnx.Module):
+    """Multi-head self-attention over tokens or a map, with one projection for queries, keys and values."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        head_width: int | None = None,
+        outputs: int | None = None,
+        qkv_bias: bool = True,
+        scale: float | None = None,
+        weight_dropout: float = 0.0,
+        init: Scheme = pytorch_default,
+        rngs: nnx.Rngs,
+    ) -> None:
+        inner = heads * head_width if head_width else width
+        self.heads, self.scale = heads, scale
+        self.qkv = Dense(width, 3 * inner, bias=qkv_bias, init=init, rngs=rngs)
+        self.dropout = nnx.Dropout(weight_dropout, rngs=rngs) if weight_dropout else None
+        self.output = Dense(inner, outputs or width, init=init, rngs=rngs)
+
+    def __call__(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        queries, keys, values = (split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1))
+        mixed = attend(queries, keys, values, scale=self.scale, bias=bias, dropout=self.dropout)
+        return self.output(merge_heads(mixed).reshape(*x.shape[:-1], -1))

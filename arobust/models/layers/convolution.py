@@ -1,0 +1,76 @@
+"""Convolution without wasted work, in the form that suits the platform it is compiled for."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jax import lax
+
+from arobust.models.layers import cpu
+from arobust.models.layers.geometry import Geometry, native, native_input_gradient, native_kernel_gradient
+
+
+def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """The same function as `geometry.native`, differentiable in reverse mode."""
+    kernel, geometry = _drop_idle_taps(x, kernel, geometry)
+    if kernel.shape[:2] == (1, 1) and geometry.groups == 1 and all(pad[0] == 0 for pad in geometry.padding):
+        rows, columns = (geometry.output_size(x.shape[1 + axis], 1, axis) for axis in (0, 1))
+        pixels = x[:, :: geometry.stride, :: geometry.stride]
+        if pixels.shape[1:3] == (rows, columns):
+            return matmul(pixels, kernel[0, 0])
+    return _convolve(x, kernel, geometry)
+
+
+def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Multiplies the last axis of `x` by `kernel`, accumulating in float32."""
+    rows = x.reshape(-1, x.shape[-1])
+    product = lax.dot(rows, kernel, preferred_element_type="float32")
+    return product.astype(x.dtype).reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
+    """Slices off the taps that only ever meet padding, as eight of nine do on a 1x1 map."""
+    padding = list(geometry.padding)
+    for axis, (before, after) in enumerate(geometry.padding):
+        size, taps = x.shape[1 + axis], kernel.shape[axis]
+        corners = [i * geometry.stride - before for i in range(geometry.output_size(size, taps, axis))]
+        used = [t for t in range(taps) if any(0 <= c + t * geometry.dilation < size for c in corners)] or [0]
+        kernel = lax.slice_in_dim(kernel, used[0], used[-1] + 1, axis=axis)
+        padding[axis] = (
+            before - used[0] * geometry.dilation,
+            after - (taps - 1 - used[-1]) * geometry.dilation,
+        )
+    return kernel, geometry._replace(padding=(padding[0], padding[1]))
+
+
+def _by_platform(on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array]) -> Callable:
+    # The inner jit makes layers of one shape share one trace.
+    @partial(jax.jit, static_argnames="geometry")
+    def chosen(*arrays: jax.Array, geometry: Geometry) -> jax.Array:
+        return lax.platform_dependent(
+            *arrays, cpu=partial(on_cpu, geometry=geometry), default=partial(elsewhere, geometry=geometry)
+        )
+
+    return chosen
+
+
+_forward = _by_platform(cpu.forward, native)
+_input_gradient = _by_platform(cpu.input_gradient, native_input_gradient)
+_kernel_gradient = _by_platform(cpu.kernel_gradient, native_kernel_gradient)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    return _forward(x, kernel, geometry=geometry)
+
+
+def _forward_rule(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, tuple]:
+    return _convolve(x, kernel, geometry), (x, kernel)
+
+
+def _backward_rule(geometry: Geometry, inputs: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Two separate calls, so that an attack's unused kernel gradient is dropped as dead code.
+    return _input_gradient(dy, *inputs, geometry=geometry), _kernel_gradient(dy, *inputs, geometry=geometry)
+
+
+_convolve.defvjp(_forward_rule, _backward_rule)

@@ -1,0 +1,119 @@
+"""Convolutions rewritten around the slow paths of XLA on CPU. GPUs and TPUs never run this code.
+
+| Slow path | Rewritten as |
+| --- | --- |
+| an input gradient inside a loop, or with a stride | a forward convolution of stride 1 |
+| a kernel larger than the map | a matrix product over patches |
+| depthwise | shifted multiply-adds |
+
+All of it computes in float32, since XLA has no fast bfloat16 form of these on CPU.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from arobust.models.layers.geometry import Geometry, native, native_kernel_gradient
+
+
+def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    @functools.wraps(function)
+    def wrapped(*arrays: jax.Array, geometry: Geometry) -> jax.Array:
+        return function(*(array.astype(jnp.float32) for array in arrays), geometry).astype(arrays[0].dtype)
+
+    return wrapped
+
+
+@_in_float32
+def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    if _is_depthwise(kernel, geometry):
+        return _depthwise(x, kernel, geometry)
+    if geometry.groups == 1 and _is_small(x, kernel, geometry):
+        patches = jnp.concatenate(_shifted_views(x, kernel, geometry), axis=-1)
+        return patches @ kernel.reshape(-1, kernel.shape[-1])
+    return native(x, kernel, geometry)
+
+
+@_in_float32
+def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """With stride s, each of the s * s interleaved grids of input pixels meets its own subset of the taps.
+
+    One convolution of stride 1 gives every grid's gradient as a block of channels. They are then woven together.
+    """
+    stride, groups = geometry.stride, geometry.groups
+    gaps = (0, 0, geometry.dilation - 1)
+    kernel = lax.pad(kernel, 0.0, [gaps, gaps, (0, 0, 0), (0, 0, 0)])
+    kernel_padding, dy_padding, cells = [], [], []
+    for axis, (before, _) in enumerate(geometry.padding):
+        lead = -before % stride
+        taps = -(-(lead + kernel.shape[axis]) // stride)
+        kernel_padding.append((lead, taps * stride - lead - kernel.shape[axis]))
+        cells.append(-(-x.shape[1 + axis] // stride))
+        offset = (before + lead) // stride
+        dy_padding.append((taps - 1 - offset, cells[axis] + offset - dy.shape[1 + axis]))
+
+    kernel = jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)])
+    rows, columns, inputs = kernel.shape[0] // stride, kernel.shape[1] // stride, kernel.shape[2]
+    kernel = kernel.reshape(rows, stride, columns, stride, inputs, groups, -1)[::-1, :, ::-1]
+    kernel = kernel.transpose(
+        0, 2, 6, 1, 3, 5, 4
+    )  # (row, column, output, grid row, grid column, group, input)
+    plain = Geometry((dy_padding[0], dy_padding[1]), groups=groups)
+
+    def through(part: jax.Array) -> jax.Array:
+        # Without the barrier XLA folds the flip into the convolution, which is the slow form again.
+        return forward(dy, lax.optimization_barrier(part.reshape(*part.shape[:3], -1)), geometry=plain)
+
+    if groups == 1:
+        grids = through(kernel)
+    else:  # a group's channels must stay adjacent
+        grids = jnp.stack(
+            [through(kernel[:, :, :, i, j]) for i in range(stride) for j in range(stride)], axis=3
+        )
+    grids = grids.reshape(len(x), *cells, stride, stride, -1).transpose(0, 1, 3, 2, 4, 5)
+    return grids.reshape(len(x), cells[0] * stride, cells[1] * stride, -1)[:, : x.shape[1], : x.shape[2]]
+
+
+@_in_float32
+def kernel_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    if _is_depthwise(kernel, geometry):
+        dy, x = lax.optimization_barrier((dy, x))
+        sums = [(view * dy).sum(axis=(0, 1, 2)) for view in _shifted_views(x, kernel, geometry)]
+        return jnp.stack(sums).reshape(kernel.shape)
+    return native_kernel_gradient(dy, x, kernel, geometry)
+
+
+def _is_depthwise(kernel: jax.Array, geometry: Geometry) -> bool:
+    return geometry.groups > 1 and kernel.shape[2:] == (1, geometry.groups)
+
+
+def _is_small(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
+    return any(x.shape[1 + axis] <= (kernel.shape[axis] - 1) * geometry.dilation + 1 for axis in (0, 1))
+
+
+def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    # The barriers stop XLA from recomputing the neighbouring activations once for every tap.
+    views = _shifted_views(lax.optimization_barrier(x), kernel, geometry)
+    weights = kernel.reshape(len(views), -1)
+    return lax.optimization_barrier(functools.reduce(operator.add, map(operator.mul, views, weights)))
+
+
+def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[jax.Array]:
+    """For each tap, row by row, the pixels that it meets: an array of the output's height and width."""
+    stride, dilation = geometry.stride, geometry.dilation
+    height, width = (
+        (geometry.output_size(x.shape[1 + axis], kernel.shape[axis], axis) - 1) * stride + 1
+        for axis in (0, 1)
+    )
+    x = lax.pad(x, 0.0, [(0, 0, 0), *((*amounts, 0) for amounts in geometry.padding), (0, 0, 0)])
+    return [
+        lax.slice(
+            x, (0, top, left, 0), (len(x), top + height, left + width, x.shape[3]), (1, stride, stride, 1)
+        )
+        for top in range(0, kernel.shape[0] * dilation, dilation)
+        for left in range(0, kernel.shape[1] * dilation, dilation)
+    ]

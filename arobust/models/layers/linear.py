@@ -1,0 +1,56 @@
+"""Dense and convolutional layers."""
+
+import jax
+from flax import nnx
+
+from arobust.models.layers.convolution import convolve, matmul
+from arobust.models.layers.geometry import Geometry, native
+from arobust.models.layers.init import Scheme, pytorch_default
+from arobust.models.layers.shortcuts import HasShortcuts
+
+
+class Dense(nnx.Module):
+    """Acts on the last axis, so on a map it is a 1x1 convolution. The kernel is (inputs, outputs)."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = True, init: Scheme = pytorch_default, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel, offsets = init(rngs, (inputs, outputs))
+        self.bias = offsets if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _add_bias(matmul(x, self.kernel[...].astype(x.dtype)), self.bias)
+
+
+class Conv(HasShortcuts):
+    """A square convolution with an HWIO kernel.
+
+    `padding` zeros go on every side, `size // 2` by default. Flax's "SAME" differs from that when strided.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        padding: int | None = None,
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool = True,
+        init: Scheme = pytorch_default,
+        rngs: nnx.Rngs,
+    ) -> None:
+        sides = (size // 2 if padding is None else padding,) * 2
+        self.geometry = Geometry((sides, sides), stride, dilation, groups)
+        self.kernel, offsets = init(rngs, (size, size, inputs // groups, outputs))
+        self.bias = offsets if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        apply = convolve if self.shortcuts else native
+        return _add_bias(apply(x, self.kernel[...].astype(x.dtype), self.geometry), self.bias)
+
+
+def _add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
+    return x if bias is None else x + bias[...].astype(x.dtype)

@@ -1,0 +1,65 @@
+"""Normalisation layers. Their statistics are float32 whatever the input's dtype."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from arobust.models.layers import init
+
+
+class BatchNorm(nnx.Module):
+    """Batch normalisation over all axes but the last, and over all devices.
+
+    Unlike Flax's, it feeds the running variance the unbiased estimate, as PyTorch does.
+    """
+
+    def __init__(self, width: int, *, scale: float = 1.0, momentum: float = 0.9, eps: float = 1e-5) -> None:
+        self.scale = init.constant((width,), scale)
+        self.bias = init.constant((width,))
+        self.mean = nnx.BatchStat(init.full((width,), 0.0))
+        self.var = nnx.BatchStat(init.full((width,), 1.0))
+        self.momentum, self.eps = momentum, eps
+        self.use_running_average = False
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        values = x.astype(jnp.float32)
+        if self.use_running_average:
+            mean, var = self.mean[...], self.var[...]
+        else:
+            mean, var = _moments(values.reshape(-1, x.shape[-1]), axis=0)
+            mean, var, count = mean[0], var[0], x.size // x.shape[-1]
+            for running, value in ((self.mean, mean), (self.var, var * count / max(count - 1, 1))):
+                running[...] = jax.lax.stop_gradient(
+                    self.momentum * running[...] + (1 - self.momentum) * value
+                )
+        gain = self.scale[...] * jax.lax.rsqrt(var + self.eps)
+        return ((values - mean) * gain + self.bias[...]).astype(x.dtype)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+
+class LayerNorm(nnx.Module):
+    """Normalises over `axis`, the channels by default, then scales and shifts each channel."""
+
+    def __init__(self, width: int, *, eps: float = 1e-5, axis: int | tuple[int, ...] = -1) -> None:
+        self.scale = init.constant((width,), 1.0)
+        self.bias = init.constant((width,))
+        self.eps, self.axis = eps, axis
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        values = x.astype(jnp.float32)
+        mean, var = _moments(values, self.axis)
+        return ((values - mean) * self.inverse_deviation(var) * self.scale[...] + self.bias[...]).astype(
+            x.dtype
+        )
+
+    def inverse_deviation(self, var: jax.Array) -> jax.Array:
+        return jax.lax.rsqrt(var + self.eps)
+
+
+def _moments(x: jax.Array, axis: int | tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    # Two passes: E[x^2] - E[x]^2 cancels badly when the mean is large.
+    mean = x.mean(axis, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axis, keepdims=True)

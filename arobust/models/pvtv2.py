@@ -1,0 +1,125 @@
+"""PVTv2: Wang et al., "PVT v2: Improved Baselines with Pyramid Vision Transformer" (2022)."""
+
+import math
+from collections import Counter
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from arobust.models import layers
+from arobust.models.layers import Conv, Dense, LayerNorm, init
+
+WIDTHS = (64, 128, 320, 512)
+MLP_RATIOS = (8, 8, 4, 4)
+HEAD_WIDTH = 64
+POOLED_SIDE = 7
+DENSE_INIT = init.gaussian(0.02)
+
+
+def _adaptive_pooling(size: int, *, distinct: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix that pools an axis to POOLED_SIDE cells, and how many cells each of its rows stands for."""
+    cells = [(i * size // POOLED_SIDE, math.ceil((i + 1) * size / POOLED_SIDE)) for i in range(POOLED_SIDE)]
+    counted = list(Counter(cells).items()) if distinct else [(cell, 1) for cell in cells]
+    matrix = np.zeros((len(counted), size), np.float32)
+    for row, ((start, stop), _) in zip(matrix, counted, strict=True):
+        row[start:stop] = 1 / (stop - start)
+    return matrix, np.array([count for _, count in counted], np.float32)
+
+
+class PooledContext(layers.HasShortcuts):
+    """The source of keys and values in "linear" attention: the map, pooled to 7x7.
+
+    Pooling enlarges a small map, so that most keys are copies. The shortcut keeps one of each and adds the log
+    of its count to the logits, which gives the same softmax.
+    """
+
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, 1, init=init.he_out, rngs=rngs)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        rows, row_counts = _adaptive_pooling(x.shape[1], distinct=self.shortcuts)
+        columns, column_counts = _adaptive_pooling(x.shape[2], distinct=self.shortcuts)
+        matrix = jnp.asarray(np.kron(rows, columns), x.dtype)
+
+        def pool(x: jax.Array) -> jax.Array:
+            return jnp.einsum("kt,btc->bkc", matrix, x.reshape(len(x), -1, x.shape[-1]))[:, :, None]
+
+        # A 1x1 convolution commutes with averaging, so it can run on whichever map is smaller.
+        enlarges = matrix.shape[0] > matrix.shape[1]
+        x = pool(self.conv(x)) if self.shortcuts and enlarges else self.conv(pool(x))
+        counts = np.kron(row_counts, column_counts)
+        return layers.gelu(self.norm(x)), jnp.asarray(np.log(counts)) if counts.max() > 1 else None
+
+
+class Attention(layers.HasShortcuts):
+    """Attention from every position to a reduced copy of the map."""
+
+    def __init__(self, width: int, context: PooledContext, *, rngs: nnx.Rngs) -> None:
+        self.heads = width // HEAD_WIDTH
+        self.query = Dense(width, width, init=DENSE_INIT, rngs=rngs)
+        self.context = context
+        self.key_value = Dense(width, 2 * width, init=DENSE_INIT, rngs=rngs)
+        self.output = Dense(width, width, init=DENSE_INIT, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        context, log_counts = self.context(x)
+        keys, values = jnp.split(self.key_value(context), 2, axis=-1)
+        if self.shortcuts and context.shape[1:3] == (1, 1):  # a softmax over one key is 1
+            return jnp.broadcast_to(self.output(values), x.shape)
+        parts = (layers.split_heads(part, self.heads) for part in (self.query(x), keys, values))
+        return self.output(layers.merge_heads(layers.attend(*parts, bias=log_counts))).reshape(x.shape)
+
+
+class ConvMlp(nnx.Module):
+    """An MLP with a depthwise convolution inside, which is the network's only source of position."""
+
+    def __init__(self, width: int, hidden: int, *, relu: bool, rngs: nnx.Rngs) -> None:
+        self.expand = Dense(width, hidden, init=DENSE_INIT, rngs=rngs)
+        self.relu = relu
+        # The source divides the fan-out by the groups, which makes it the fan-in.
+        self.depthwise = Conv(hidden, hidden, 3, groups=hidden, init=init.he_in, rngs=rngs)
+        self.project = Dense(hidden, width, init=DENSE_INIT, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.expand(x)
+        return self.project(layers.gelu(self.depthwise(jax.nn.relu(x) if self.relu else x)))
+
+
+class Stage(nnx.Module):
+    def __init__(self, index: int, depth: int, *, linear: bool, rngs: nnx.Rngs) -> None:
+        width = WIDTHS[index]
+        inputs, size, stride = (WIDTHS[index - 1], 3, 2) if index else (3, 7, 4)
+        self.embed = Conv(inputs, width, size, stride=stride, init=init.he_out, rngs=rngs)
+        self.embed_norm = LayerNorm(width)
+        self.blocks = nnx.List()
+        for _ in range(depth):
+            attention = Attention(width, PooledContext(width, rngs=rngs), rngs=rngs)
+            mlp = ConvMlp(width, width * MLP_RATIOS[index], relu=linear, rngs=rngs)
+            self.blocks.append(layers.TransformerBlock(width, attention, mlp, eps=1e-6))
+        self.norm = LayerNorm(width, eps=1e-6)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.embed_norm(self.embed(x))
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x)
+
+
+class PVTv2(nnx.Module):
+    def __init__(
+        self, depths: tuple[int, ...], *, linear: bool, num_classes: int, image_size: int, rngs: nnx.Rngs
+    ) -> None:
+        self.stages = nnx.List(Stage(i, depth, linear=linear, rngs=rngs) for i, depth in enumerate(depths))
+        self.head = Dense(WIDTHS[-1], num_classes, init=DENSE_INIT, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for stage in self.stages:
+            x = stage(x)
+        return self.head(layers.global_average(x))
+
+
+pvtv2_b1_cifar = partial(PVTv2, (2, 2, 2, 2), linear=True)

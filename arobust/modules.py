@@ -1,0 +1,124 @@
+"""Everything that training and evaluation need to know of Flax NNX: modes, named weights and random state."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from arobust.errors import UserError
+
+# From pixels in [0, 1] to logits.
+Classifier = Callable[[Float[Array, "batch height width channels"]], Float[Array, "batch classes"]]
+Weights = dict[str, jax.Array]
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+def in_mode(model: Model, *, training: bool) -> Model:
+    """A view of `model` that shares its weights. The original keeps its own mode."""
+    view = nnx.view(
+        model, deterministic=not training, use_running_average=not training, raise_if_not_found=False
+    )
+    # `nnx.view` skips layers that have these attributes but no `set_view`.
+    view.train() if training else view.eval()
+    return view
+
+
+def in_float32(model: Model) -> Model:
+    """A view of `model` in which every layer with a half-precision `dtype` computes in float32."""
+    view = nnx.merge(*nnx.split(model))
+    for _, module in nnx.iter_modules(view):
+        if vars(module).get("dtype") in (jnp.bfloat16, jnp.float16):
+            module.dtype = jnp.float32  # type: ignore[attr-defined]
+    return view
+
+
+def as_classifier(model: Classifier) -> Partial:
+    """`model` in evaluation mode, as a pytree. An NNX module's weights are its leaves, so `jit` traces them."""
+    if isinstance(model, nnx.Module):
+        return Partial(_apply, *nnx.split(in_mode(model, training=False)))
+    if not callable(model):
+        raise UserError(
+            f"The model must be an NNX module or a function of images, not {type(model).__name__}."
+        )
+    # A new wrapper each time: `jit` would otherwise reuse the weights that the function closed over last time.
+    return model if isinstance(model, Partial) else Partial(partial(model))
+
+
+def _apply(graph: nnx.GraphDef, state: nnx.State, images: jax.Array) -> jax.Array:
+    return nnx.merge(graph, state, copy=True)(images)
+
+
+def _variables(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, nnx.Variable]:
+    found = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Variable, only)))
+    return {".".join(map(str, path)): variable for path, variable in found}
+
+
+def get_weights(model: nnx.Module, only: nnx.filterlib.Filter = ...) -> Weights:
+    """Parameters and buffers by dotted path. Random state is left out: training derives it from the step."""
+    lasting = nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate))
+    return {
+        name: variable.get_value() for name, variable in _variables(model, nnx.All(lasting, only)).items()
+    }
+
+
+def set_weights(model: nnx.Module, weights: Mapping[str, Any]) -> None:
+    variables = _variables(model, ...)
+    for name, value in weights.items():
+        variables[name].set_value(value)
+
+
+def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
+    """A separate copy of `model` with these weights. It may be made and changed inside any transformation."""
+    copy = nnx.clone(model)
+    set_weights(copy, weights)
+    return copy
+
+
+def has_random_state(model: nnx.Module) -> bool:
+    return bool(_variables(model, nnx.RngKey))
+
+
+def reseed(model: nnx.Module, key: jax.Array) -> None:
+    """Makes all of the model's later draws, such as dropout masks, a function of `key` alone."""
+    for index, stream in enumerate(_variables(model, nnx.RngKey).values()):
+        old = stream.get_value()
+        new = jax.random.split(jax.random.fold_in(key, index), old.size).reshape(old.shape)
+        stream.set_value(new)
+    for count in _variables(model, nnx.RngCount).values():
+        count.set_value(jnp.zeros_like(count.get_value()))
+
+
+def count_parameters(model: nnx.Module) -> int:
+    return sum(value.size for value in get_weights(model, nnx.Param).values())
+
+
+def fingerprint(model: nnx.Module) -> str:
+    """The SHA-256 of the names and values of all weights."""
+    digest = hashlib.sha256()
+    for name, value in sorted(get_weights(model).items()):
+        digest.update(name.encode() + np.asarray(value).tobytes())
+    return digest.hexdigest()
+
+
+def check_fit(expected: Mapping[str, Any], found: Mapping[str, Any], source: object) -> None:
+    """Refuses weights whose names or shapes differ from those that a network has."""
+    faults = [f"it lacks {name}" for name in expected if name not in found]
+    faults += [f"the network has no place for {name}" for name in found if name not in expected]
+    faults += [
+        f"{name} has shape {tuple(found[name].shape)} where the network needs {tuple(value.shape)}"
+        for name, value in expected.items()
+        if name in found and tuple(found[name].shape) != tuple(value.shape)
+    ]
+    if faults:
+        more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
+        raise UserError(
+            f"{source} does not fit the network: {'; '.join(faults[:3])}{more}.\n"
+            "Check that the network, image size and number of classes are those it was saved from."
+        )

@@ -1,0 +1,1 @@
+"""Objectives, the optimizer, the compiled step, the loop and its checkpoints."""

@@ -1,0 +1,66 @@
+"""What training minimises: the adversarial batch, and the loss on it."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from arobust import modules
+from arobust.attacks.base import Trial, run_steps
+from arobust.attacks.losses import kl_divergence
+from arobust.attacks.projected import Pgd, TradesPgd
+from arobust.training.settings import TrainSettings
+
+Batch = TypeVar("Batch")
+
+
+def perturb(
+    classifier: modules.Classifier,
+    attack: Pgd,
+    images: jax.Array,
+    labels: jax.Array,
+    keys: jax.Array,
+    pieces: int,
+) -> jax.Array:
+    """Attacks the batch in `pieces` parts, one after the other."""
+
+    def attack_piece(trials: Trial) -> jax.Array:
+        if isinstance(attack, TradesPgd):
+            trials = trials._replace(target=classifier(trials.image).astype(jnp.float32))
+        return run_steps(classifier, attack, trials)
+
+    trials = Trial(images, labels, labels, keys)
+    if pieces == 1:
+        return attack_piece(trials)
+    return jax.lax.map(attack_piece, deal(trials, pieces)).swapaxes(0, 1).reshape(images.shape)
+
+
+def deal(batch: Batch, pieces: int) -> Batch:
+    """Deals a batch out like cards, along a new first axis, so that every piece lies on all devices evenly."""
+    return jax.tree.map(lambda array: array.reshape(-1, pieces, *array.shape[1:]).swapaxes(0, 1), batch)
+
+
+def loss_and_logits(
+    settings: TrainSettings, model: nnx.Module, images: jax.Array, perturbed: jax.Array, labels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The mean loss of a model in training mode, and its logits on the perturbed images."""
+
+    def forward(batch: jax.Array) -> jax.Array:
+        return model(batch).astype(jnp.float32)  # type: ignore[operator]
+
+    if settings.method != "trades":
+        logits = forward(perturbed)
+        return _cross_entropy(logits, labels), logits
+
+    # Three passes in the authors' order, each with its own dropout mask and update of the running statistics.
+    clean, logits, clean_again = forward(images), forward(perturbed), forward(images)
+    # Without dropout the two clean passes are equal, and using one of them saves a backward pass.
+    reference = clean_again if modules.has_random_state(model) else clean
+    divergence = jax.vmap(kl_divergence)(reference, logits).mean()
+    return _cross_entropy(clean, labels) + settings.trades_beta * divergence, logits
+
+
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
