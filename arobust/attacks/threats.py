@@ -103,7 +103,7 @@ class L1(ThreatModel):
 
     name = "l1"
     # The most that one step of `ascent` moves a pixel. It sets how many pixels share the step.
-    PIXEL_STEP: ClassVar[float] = 0.25
+    PIXEL_STEP: ClassVar[float] = 0.1
 
     def norm(self, delta: Image) -> jax.Array:
         return jnp.abs(delta).sum()

@@ -123,3 +123,20 @@ class PVTv2(nnx.Module):
 
 
 pvtv2_b1_cifar = partial(PVTv2, (2, 2, 2, 2), linear=True)
+
+TIMM_NAMES = (
+    (r"^stages\.0\.embed", "patch_embed.embed"),
+    (r"(stages\.\d)\.embed", r"\1.downsample.embed"),
+    (r"\.embed_norm", ".norm"),
+    (r"\.embed\.", ".proj."),
+    (r"attention_norm", "norm1"),
+    (r"mlp_norm", "norm2"),
+    (r"attention\.query", "attn.q"),
+    (r"attention\.key_value", "attn.kv"),
+    (r"attention\.context\.conv", "attn.sr"),
+    (r"attention\.context\.norm", "attn.norm"),
+    (r"attention\.output", "attn.proj"),
+    (r"\.expand", ".fc1"),
+    (r"\.depthwise", ".dwconv"),
+    (r"\.project", ".fc2"),
+)

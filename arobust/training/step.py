@@ -118,7 +118,7 @@ def _gradients(
             return network(state.params, training=training, key=attack_key)(images)  # type: ignore[operator]
 
         # In training mode batch norm ties the images together.
-        pieces = 1 if training else _count_pieces(batch.images.shape, mesh)
+        pieces = 1 if training else count_pieces(batch.images.shape, mesh)
         perturbed = objectives.perturb(classifier, attack, *batch, pieces)
         metrics = {"attack_eps": attack.threat.eps, "attack_steps": attack.steps}
 
@@ -135,7 +135,7 @@ def _split(model: nnx.Module) -> tuple[Weights, Weights]:
     return modules.get_weights(model, nnx.Param), modules.get_weights(model, nnx.Not(nnx.Param))
 
 
-def _count_pieces(shape: tuple[int, ...], mesh: Mesh) -> int:
+def count_pieces(shape: tuple[int, ...], mesh: Mesh) -> int:
     if not devices.is_cpu(mesh):
         return 1
     per_device = shape[0] // mesh.size

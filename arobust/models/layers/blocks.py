@@ -14,10 +14,22 @@ from arobust.models.layers.norms import BatchNorm, LayerNorm
 Layer = Callable[[jax.Array], jax.Array]
 
 
+@jax.custom_jvp
 def gelu(x: jax.Array) -> jax.Array:
     """The exact GELU. `jax.nn.gelu` is the tanh form by default, and otherwise calls the slower `erfc`."""
-    values = x.astype(jnp.float32)
-    return (0.5 * values * (1 + jax.lax.erf(values * math.sqrt(0.5)))).astype(x.dtype)
+    return (x * _normal_cdf(x.astype(jnp.float32))).astype(x.dtype)
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # One array is kept for the backward pass, where automatic differentiation keeps three.
+    x = primals[0].astype(jnp.float32)
+    slope = _normal_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return gelu(primals[0]), tangents[0] * slope.astype(primals[0].dtype)
+
+
+def _normal_cdf(x: jax.Array) -> jax.Array:
+    return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
 
 
 class DropPath(nnx.Module):

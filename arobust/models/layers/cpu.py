@@ -96,10 +96,32 @@ def _is_small(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    # The barriers stop XLA from recomputing the neighbouring activations once for every tap.
-    views = _shifted_views(lax.optimization_barrier(x), kernel, geometry)
-    weights = kernel.reshape(len(views), -1)
-    return lax.optimization_barrier(functools.reduce(operator.add, map(operator.mul, views, weights)))
+    unpadded = geometry._replace(padding=((0, 0), (0, 0)))
+
+    def multiply_add(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        views = _shifted_views(x, kernel, unpadded)
+        return functools.reduce(operator.add, map(operator.mul, views, kernel.reshape(len(views), -1)))
+
+    return _unfused(multiply_add, _pad(x, geometry), kernel)
+
+
+def _unfused(function: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Runs `function` once, as a kernel of its own. XLA would compute it again inside each of its consumers.
+
+    jax 0.10 drops optimization barriers before it fuses, but it cannot fuse across a branch.
+    """
+    result = jax.eval_shape(function, x, kernel)
+    return lax.cond(
+        jnp.isnan(kernel.ravel()[0]),
+        lambda *_: jnp.full(result.shape, jnp.nan, result.dtype),
+        function,
+        x,
+        kernel,
+    )
+
+
+def _pad(x: jax.Array, geometry: Geometry) -> jax.Array:
+    return lax.pad(x, 0.0, [(0, 0, 0), *((*amounts, 0) for amounts in geometry.padding), (0, 0, 0)])
 
 
 def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[jax.Array]:
@@ -109,7 +131,7 @@ def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[
         (geometry.output_size(x.shape[1 + axis], kernel.shape[axis], axis) - 1) * stride + 1
         for axis in (0, 1)
     )
-    x = lax.pad(x, 0.0, [(0, 0, 0), *((*amounts, 0) for amounts in geometry.padding), (0, 0, 0)])
+    x = _pad(x, geometry)
     return [
         lax.slice(
             x, (0, top, left, 0), (len(x), top + height, left + width, x.shape[3]), (1, stride, stride, 1)

@@ -1,5 +1,7 @@
 """Normalisation layers. Their statistics are float32 whatever the input's dtype."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -41,25 +43,40 @@ class BatchNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    """Normalises over `axis`, the channels by default, then scales and shifts each channel."""
+    """Normalises each position over its channels, then scales and shifts each channel."""
 
-    def __init__(self, width: int, *, eps: float = 1e-5, axis: int | tuple[int, ...] = -1) -> None:
+    def __init__(self, width: int, *, eps: float = 1e-5) -> None:
         self.scale = init.constant((width,), 1.0)
         self.bias = init.constant((width,))
-        self.eps, self.axis = eps, axis
+        self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        values = x.astype(jnp.float32)
-        mean, var = _moments(values, self.axis)
-        return ((values - mean) * self.inverse_deviation(var) * self.scale[...] + self.bias[...]).astype(
-            x.dtype
-        )
+        return (self.standardize(x.astype(jnp.float32)) * self.scale[...] + self.bias[...]).astype(x.dtype)
 
-    def inverse_deviation(self, var: jax.Array) -> jax.Array:
-        return jax.lax.rsqrt(var + self.eps)
+    def standardize(self, x: jax.Array) -> jax.Array:
+        return standardize_rows(x.reshape(-1, x.shape[-1]), self.eps).reshape(x.shape)
 
 
-def _moments(x: jax.Array, axis: int | tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def standardize_rows(rows: jax.Array, eps: float) -> jax.Array:
+    mean, var = _moments(rows, axis=1)
+    return (rows - mean) * jax.lax.rsqrt(var + eps)
+
+
+@standardize_rows.defjvp
+def _standardize_jvp(
+    eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # The closed form makes fewer passes over the data than differentiating mean and variance one by one.
+    (rows,), (change,) = primals, tangents
+    mean, var = _moments(rows, axis=1)
+    gain = jax.lax.rsqrt(var + eps)
+    result = (rows - mean) * gain
+    along = result * (change * result).mean(axis=1, keepdims=True)
+    return result, gain * (change - change.mean(axis=1, keepdims=True) - along)
+
+
+def _moments(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     # Two passes: E[x^2] - E[x]^2 cancels badly when the mean is large.
     mean = x.mean(axis, keepdims=True)
     return mean, jnp.square(x - mean).mean(axis, keepdims=True)
