@@ -121,14 +121,10 @@ def _dispatch(words: Sequence[str]) -> None:
     title = f"arobust {arguments.command}".strip()
     for name in needed:
         if name not in given:
-            parser.error(
-                f"`{title}` needs --{name}" + (", such as --config=quickstart" if name == "config" else "")
-            )
+            parser.error(f"`{title}` needs --{name}" + (", such as --config=quickstart" if name == "config" else ""))
     for name in [*given, *(["config."] if overrides else [])]:
         if name not in needed + optional:
-            parser.error(
-                f"`{title}` does not take " + (repr(given[name]) if name == "subject" else f"--{name}")
-            )
+            parser.error(f"`{title}` does not take " + (repr(given[name]) if name == "subject" else f"--{name}"))
     command(arguments, overrides)
 
 

@@ -22,9 +22,7 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 def in_mode(model: Model, *, training: bool) -> Model:
     """A view of `model` that shares its weights. The original keeps its own mode."""
-    view = nnx.view(
-        model, deterministic=not training, use_running_average=not training, raise_if_not_found=False
-    )
+    view = nnx.view(model, deterministic=not training, use_running_average=not training, raise_if_not_found=False)
     # `nnx.view` skips layers that have these attributes but no `set_view`.
     view.train() if training else view.eval()
     return view
@@ -44,9 +42,7 @@ def as_classifier(model: Classifier) -> Partial:
     if isinstance(model, nnx.Module):
         return Partial(_apply, *nnx.split(in_mode(model, training=False)))
     if not callable(model):
-        raise UserError(
-            f"The model must be an NNX module or a function of images, not {type(model).__name__}."
-        )
+        raise UserError(f"The model must be an NNX module or a function of images, not {type(model).__name__}.")
     # A new wrapper each time: `jit` would otherwise reuse the weights that the function closed over last time.
     return model if isinstance(model, Partial) else Partial(partial(model))
 
@@ -63,9 +59,7 @@ def _variables(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, nnx.V
 def get_weights(model: nnx.Module, only: nnx.filterlib.Filter = ...) -> Weights:
     """Parameters and buffers by dotted path. Random state is left out: training derives it from the step."""
     lasting = nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate))
-    return {
-        name: variable.get_value() for name, variable in _variables(model, nnx.All(lasting, only)).items()
-    }
+    return {name: variable.get_value() for name, variable in _variables(model, nnx.All(lasting, only)).items()}
 
 
 def set_weights(model: nnx.Module, weights: Mapping[str, Any]) -> None:

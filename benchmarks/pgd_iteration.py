@@ -24,16 +24,12 @@ EPS = 8 / 255
 def jax_attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Callable[[], object]:
     pieces = count_pieces(images.shape, devices.data_mesh(jax.devices()[:1]))
     keys = example_keys(jax.random.key(0), jax.numpy.arange(len(images)))
-    inputs = jax.device_put(
-        (modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10), images, labels, keys)
-    )
+    inputs = jax.device_put((modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10), images, labels, keys))
     perturb = jax.jit(objectives.perturb, static_argnums=5)
     return lambda: perturb(*inputs, pieces).block_until_ready()
 
 
-def torch_attack(
-    twin: Any, images: np.ndarray, labels: np.ndarray, steps: int, layout: Any
-) -> Callable[[], object]:
+def torch_attack(twin: Any, images: np.ndarray, labels: np.ndarray, steps: int, layout: Any) -> Callable[[], object]:
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     clean = twins.to_torch(images).contiguous(memory_format=layout).to(device)
     targets = torch.tensor(labels, dtype=torch.long, device=device)
@@ -73,9 +69,7 @@ def main() -> None:
         ("PyTorch eager", torch.contiguous_format),
         ("PyTorch eager, channels-last", torch.channels_last),
     ):
-        contenders[name] = torch_attack(
-            twins.random_pair(flags.model)[1], images, labels, flags.steps, layout
-        )
+        contenders[name] = torch_attack(twins.random_pair(flags.model)[1], images, labels, flags.steps, layout)
     first = timing.time_in_turns(contenders, 1)
     seconds = timing.time_in_turns(contenders, flags.rounds)
 

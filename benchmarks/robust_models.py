@@ -25,9 +25,7 @@ class JaxOperations:
 
     def conv(self, x: Any, name: str, stride: int = 1, padding: int = 1) -> Any:
         kernel, layout = self.tensors[f"{name}.weight"].transpose(2, 3, 1, 0), ("NHWC", "HWIO", "NHWC")
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (stride,) * 2, [(padding,) * 2] * 2, dimension_numbers=layout
-        )
+        x = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, [(padding,) * 2] * 2, dimension_numbers=layout)
         return x + self.tensors.get(f"{name}.bias", 0)
 
     def norm(self, x: Any, name: str) -> Any:
@@ -119,9 +117,7 @@ NETWORKS = {"cnn_a_pgd_2px": _cnn_a, "resnet2b_pgd_2px": _resnet2b, "resnet20_pg
 def load(folder: Path, name: str, operations: type[JaxOperations] = JaxOperations) -> Callable[[Any], Any]:
     """The classifier of pixels in [0, 1] that `folder` holds as `<name>.safetensors`."""
     op = operations(folder / f"{name}.safetensors")
-    return lambda images: NETWORKS[name](
-        op, (images - op.per_channel("input_mean")) / op.per_channel("input_std")
-    )
+    return lambda images: NETWORKS[name](op, (images - op.per_channel("input_mean")) / op.per_channel("input_std"))
 
 
 def reference_cases(folder: Path) -> list[dict[str, Any]]:

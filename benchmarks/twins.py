@@ -64,7 +64,5 @@ def relative_errors(ours: nnx.Module, twin: Any, images: np.ndarray) -> tuple[fl
     with jax.default_matmul_precision("highest"):
         found = both(modules.as_classifier(ours), images)  # type: ignore[arg-type]
     expected = logits.detach().numpy(), gradient.permute(0, 2, 3, 1).numpy()
-    first, second = (
-        float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(found, expected, strict=True)
-    )
+    first, second = (float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(found, expected, strict=True))
     return first, second

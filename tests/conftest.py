@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. It runs offline, on four virtual CPU devices."""
 
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -27,3 +28,18 @@ def real_data(shared_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("real_data")
     subprocess.run([sys.executable, shared_data / "unpack", folder], check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    """Many tests compile the same few programs."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def _log_to_pytest():
+    """The command line takes over the package's logger. This hands it back."""
+    yield
+    logger = logging.getLogger("arobust")
+    logger.handlers, logger.propagate = [], True

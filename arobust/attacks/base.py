@@ -66,9 +66,7 @@ class Attack(abc.ABC):
         return state.step >= self.steps
 
 
-def query(
-    classifier: Callable[[jax.Array], jax.Array], attack: Attack, points: Array, trials: Trial
-) -> Feedback:
+def query(classifier: Callable[[jax.Array], jax.Array], attack: Attack, points: Array, trials: Trial) -> Feedback:
     """Puts a batch of points through the model."""
 
     def total(points: jax.Array) -> tuple[jax.Array, Feedback]:

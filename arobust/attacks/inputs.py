@@ -23,9 +23,7 @@ def check_layout(images: Any, labels: Any) -> None:
         raise UserError(f"Images must be floats in [0, 1], not {images.dtype}. Divide 8-bit pixels by 255.")
     if tuple(labels.shape) != shape[:1]:
         hint = " For one-hot labels, pass labels.argmax(-1)." if labels.ndim == 2 else ""
-        raise UserError(
-            f"Labels must be one integer per image, of shape {shape[:1]}, not {labels.shape}.{hint}"
-        )
+        raise UserError(f"Labels must be one integer per image, of shape {shape[:1]}, not {labels.shape}.{hint}")
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise UserError(f"Labels must be integers, not {labels.dtype}.")
 
@@ -43,16 +41,12 @@ def check_pixels(images: np.ndarray) -> None:
 def check_labels(labels: np.ndarray, classes: int) -> None:
     wrong = labels[(labels < 0) | (labels >= classes)]
     if wrong.size:
-        raise UserError(
-            f"The model has {classes} classes, so labels run from 0 to {classes - 1}. Found {wrong[0]}."
-        )
+        raise UserError(f"The model has {classes} classes, so labels run from 0 to {classes - 1}. Found {wrong[0]}.")
 
 
 def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> int:
     """Traces the model on a batch of this shape, without running it, and checks what comes out."""
-    logits = jax.eval_shape(
-        lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32")
-    )
+    logits = jax.eval_shape(lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32"))
     found = getattr(logits, "shape", None)
     if found is None or len(found) != 2 or found[0] != shape[0] or found[1] < 2:
         raise UserError(

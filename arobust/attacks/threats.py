@@ -65,9 +65,7 @@ class Linf(ThreatModel):
         return jnp.abs(delta).max()
 
     def sample(self, key: jax.Array, image: Image) -> Image:
-        return self.project(
-            image + self.eps * jax.random.uniform(key, image.shape, image.dtype, -1, 1), image
-        )
+        return self.project(image + self.eps * jax.random.uniform(key, image.shape, image.dtype, -1, 1), image)
 
     def ascent(self, gradient: Image, point: Image, size: Any) -> Image:
         return size * jnp.sign(gradient)
@@ -111,9 +109,7 @@ class L1(ThreatModel):
     def sample(self, key: jax.Array, image: Image) -> Image:
         direction_key, radius_key = jax.random.split(key)
         radius = self.eps * jnp.sqrt(jax.random.uniform(radius_key, (), image.dtype))
-        return displace(
-            image, radius * self.unit(jax.random.laplace(direction_key, image.shape, image.dtype))
-        )
+        return displace(image, radius * self.unit(jax.random.laplace(direction_key, image.shape, image.dtype)))
 
     def ascent(self, gradient: Image, point: Image, size: Any) -> Image:
         # Pixels held at a wall of the box would otherwise take the same places at every step.

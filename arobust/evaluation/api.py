@@ -75,14 +75,10 @@ def run_suite(
 
     # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
     with jax.default_matmul_precision("highest"):
-        classifier = modules.as_classifier(
-            modules.in_float32(model) if isinstance(model, nnx.Module) else model
-        )
+        classifier = modules.as_classifier(modules.in_float32(model) if isinstance(model, nnx.Module) else model)
         classes = inputs.count_classes(classifier, (batch_size, *images.shape[1:]))
         inputs.check_labels(labels, classes)
-        driver = Driver(
-            classifier, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh
-        )
+        driver = Driver(classifier, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh)
         clean, warnings = _judge_clean(driver)
         ledgers = {}
         for column in (column for threat in threats for column in protocol.columns(threat, classes)):
@@ -116,9 +112,7 @@ def _judge_clean(driver: Driver) -> tuple[np.ndarray, list[str]]:
     return np.concatenate(correct), diagnostics.describe_fault("clean", "nonfinite_logits", nonfinite)
 
 
-def _run_stage(
-    driver: Driver, column: suites.Column, stage: suites.Stage, ledger: Ledger, show: bool
-) -> None:
+def _run_stage(driver: Driver, column: suites.Column, stage: suites.Stage, ledger: Ledger, show: bool) -> None:
     targets = np.tile(driver.labels, (stage.restarts, 1))
     total = int(ledger.open_trials(stage.name, targets).sum())
     with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=show and total > 0) as bar:

@@ -75,8 +75,9 @@ class Driver:
             return
         queue = self._queue(waiting, ledger)
         attack = jax.device_put(stage.attack, devices.replicated(self.mesh))
+        # A raw key, since a sharded array of typed keys cannot be donated.
         key = jax.random.fold_in(
-            jax.random.key(self.seed), zlib.crc32(f"{stage.name} {attack.threat.name}".encode())
+            jax.random.PRNGKey(self.seed), zlib.crc32(f"{stage.name} {attack.threat.name}".encode())
         )
         key = jax.device_put(key, devices.replicated(self.mesh))
         orders = self._no_orders()

@@ -23,9 +23,7 @@ class Ledger:
         self.broken.setdefault(stage, np.zeros_like(self.standing))
         return np.isnan(best_loss) & (targets != SKIP) & self.standing
 
-    def record(
-        self, stage: str, variant: int, example: int, outcome: Status, image: np.ndarray | None
-    ) -> None:
+    def record(self, stage: str, variant: int, example: int, outcome: Status, image: np.ndarray | None) -> None:
         self.best_loss[stage][variant, example] = outcome.best_loss
         for name, seen in self.faults.items():
             seen[example] |= getattr(outcome, name)

@@ -63,9 +63,7 @@ class Evaluation:
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """The 95% Wilson interval of each accuracy. It covers the choice of test images, not of the seed."""
-        tests = {
-            name: stats.binomtest(int(ok.sum()), len(ok)) for name, ok in self._with_worst_case().items()
-        }
+        tests = {name: stats.binomtest(int(ok.sum()), len(ok)) for name, ok in self._with_worst_case().items()}
         bounds = {name: test.proportion_ci(0.95, method="wilson") for name, test in tests.items()}
         return {name: (float(low), float(high)) for name, (low, high) in bounds.items()}
 

@@ -57,9 +57,7 @@ def _choose(condition: jax.Array, new: Any, old: Any) -> Any:
 def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
     trial, no = Trial(order.image, order.label, order.target, key), jnp.bool_(False)
-    return Slots(
-        trial, attack.init(trial), order.image, Status(order.load, no, jnp.float32(-jnp.inf), no, no, no)
-    )
+    return Slots(trial, attack.init(trial), order.image, Status(order.load, no, jnp.float32(-jnp.inf), no, no, no))
 
 
 def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:

@@ -35,9 +35,7 @@ class Suite(NamedTuple):
 def _pgd(threat: ThreatModel, classes: int) -> list[Column]:
     # The paper's step size. A sparse step must be longer, since the projection takes much of it back.
     relative_step = 0.25 if isinstance(threat, L1) else 0.075
-    return [
-        Column(f"pgd_{threat.name}", threat, (Stage("pgd", Pgd(threat, 20, relative_step * threat.eps)),))
-    ]
+    return [Column(f"pgd_{threat.name}", threat, (Stage("pgd", Pgd(threat, 20, relative_step * threat.eps)),))]
 
 
 SUITES = {"pgd": Suite(_pgd)}

@@ -87,8 +87,6 @@ def _changes(variations: str) -> dict[str, Any]:
 
 
 def _describe_failure(path: Path, error: Exception) -> str:
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-    ]
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     place = f", line {lines[-1]}" if lines else ""
     return f"The config {path} failed{place}: {type(error).__name__}: {error}"

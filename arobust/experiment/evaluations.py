@@ -21,9 +21,7 @@ from arobust.experiment.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-def evaluate_run(
-    run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split
-) -> dict[str, Any]:
+def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
     """The results of `settings.eval` on the run's newest weights, which `model` holds."""
     facts, options = run.facts(), settings.eval
     if list(test.class_names) != facts["class_names"]:

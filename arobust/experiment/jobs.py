@@ -62,9 +62,7 @@ def evaluate_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]
     settings = from_flat(to_flat(stored) | dict(overrides))
     for key in overrides:
         if not key.startswith("eval.") and key != "data.dir":
-            raise UserError(
-                f"{key} is fixed once a run has started. Only eval.* and data.dir may be overridden."
-            )
+            raise UserError(f"{key} is fixed once a run has started. Only eval.* and data.dir may be overridden.")
     validation.check(settings)
     model, test = networks.load_model(workdir), _load_split(settings, "test")
     with run.locked():
@@ -158,9 +156,7 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
     return values
 
 
-def _evaluate_and_report(
-    run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split
-) -> dict[str, Any]:
+def _evaluate_and_report(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
     results = evaluations.evaluate_run(run, settings, model, test)
     write_run_page(run.path)
     return results

@@ -13,17 +13,13 @@ def _show_configs() -> None:
     for name in configs.list_configs():
         config = configs.get_config(name)
         print(f"{name:28}{config.data.name:12}{config.model.name}")
-    print(
-        f"\nVariations follow a colon, as in cifar10_pvtv2:trades+nodecay: {', '.join(recipes.VARIATIONS)}\n"
-    )
+    print(f"\nVariations follow a colon, as in cifar10_pvtv2:trades+nodecay: {', '.join(recipes.VARIATIONS)}\n")
 
 
 def _show_models() -> None:
     print(f"{'Model':28}{'Family':14}{'Input':>7}{'Parameters (10 classes)':>26}")
     for name, entry in zoo.MODELS.items():
-        print(
-            f"{name:28}{entry.family:14}{entry.image_size:>4} px{count_parameters(name, 10):>26,}", flush=True
-        )
+        print(f"{name:28}{entry.family:14}{entry.image_size:>4} px{count_parameters(name, 10):>26,}", flush=True)
 
 
 def count_parameters(name: str, num_classes: int) -> int:

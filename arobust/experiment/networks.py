@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from flax import nnx
@@ -50,13 +51,12 @@ def build(settings: Settings, num_classes: int) -> nnx.Module:
         return zoo.create_model(name, **options)
     factory = _import_factory(name)
     options["rngs"] = nnx.Rngs(settings.seed)
-    signature = inspect.signature(factory)
+    # An NNX class hides its constructor's signature behind its metaclass.
+    signature = inspect.signature(partial(factory.__init__, None) if inspect.isclass(factory) else factory)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     # A factory that passes **options on to `create_model` must not be handed `rngs`.
     given = {
-        key: value
-        for key, value in options.items()
-        if key in signature.parameters or (takes_any and key != "rngs")
+        key: value for key, value in options.items() if key in signature.parameters or (takes_any and key != "rngs")
     }
     try:
         signature.bind(**given)
@@ -71,9 +71,7 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
     size = settings.data.image_size
     found = count_classes(modules.as_classifier(model), (2, size, size, 3))
     if found != num_classes:
-        raise UserError(
-            f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes."
-        )
+        raise UserError(f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.")
 
 
 def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = None) -> nnx.Module:
@@ -97,9 +95,7 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
 def newest_step(run: RunDirectory) -> int:
     steps = checkpoints.saved_steps(run.checkpoints)
     if not steps:
-        raise UserError(
-            f"{run.path} has no checkpoint yet. Train it first, with the command that started it."
-        )
+        raise UserError(f"{run.path} has no checkpoint yet. Train it first, with the command that started it.")
     return steps[-1]
 
 

@@ -35,9 +35,7 @@ def from_flat(values: Mapping[str, Any]) -> Settings:
     for key in values:
         if key not in known:
             siblings = [name for name in known if name.split(".")[0] == key.split(".")[0]]
-            listing = (
-                f"That section has: {', '.join(siblings)}." if siblings else "See docs/configuration.md."
-            )
+            listing = f"That section has: {', '.join(siblings)}." if siblings else "See docs/configuration.md."
             raise unknown("config key", key, known, listing=listing)
     return _build(Settings, values, "")
 

@@ -47,8 +47,6 @@ def to_config(settings: Settings) -> ConfigDict:
     return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
 
 
-def to_settings(
-    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
-) -> Settings:
+def to_settings(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Settings:
     plain = config.to_dict() if isinstance(config, ConfigDict) else config
     return from_flat(flatten(plain) | dict(overrides or {}))

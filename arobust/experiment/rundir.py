@@ -47,9 +47,7 @@ class RunDirectory:
         if not self.config.exists():
             for path in (self.checkpoints, self.metrics, self.evaluations, self.results, self.report):
                 if path.exists():
-                    raise UserError(
-                        f"{self.path} holds {path.name} but is not a run. Choose another --workdir."
-                    )
+                    raise UserError(f"{self.path} holds {path.name} but is not a run. Choose another --workdir.")
             return
         stored, wanted = to_flat(self.settings()), to_flat(settings)
         differences = [
@@ -76,9 +74,7 @@ class RunDirectory:
                 f"Another process is using {self.path}. Wait for it, or choose another --workdir."
             ) from None
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir."
-            ) from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
         try:
             yield
         finally:

@@ -13,7 +13,6 @@ from arobust.training.settings import AttackSettings, OptimizerSettings, TrainSe
 @dataclass(frozen=True)
 class ModelSettings:
     name: str = ""
-    weights: str = ""
     dtype: Literal["float32", "bfloat16"] = "float32"
 
 

@@ -21,14 +21,10 @@ def twin_name(path: str, renames: Renames) -> str:
     return path
 
 
-def convert(
-    tensors: Mapping[str, np.ndarray], paths: Sequence[str], renames: Renames
-) -> dict[str, np.ndarray]:
+def convert(tensors: Mapping[str, np.ndarray], paths: Sequence[str], renames: Renames) -> dict[str, np.ndarray]:
     """The twin's tensors, under our `paths` and in our layouts."""
     found = {path: tensors[twin_name(path, renames)] for path in paths}
     return {
-        path: (tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T)
-        if path.endswith(".kernel")
-        else tensor
+        path: (tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T) if path.endswith(".kernel") else tensor
         for path, tensor in found.items()
     }

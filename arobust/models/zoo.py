@@ -38,9 +38,7 @@ DTYPES = ("float32", "bfloat16")
 class Normalized(nnx.Module):
     """Normalises inside the classifier, so that a radius is always in pixel units."""
 
-    def __init__(
-        self, network: nnx.Module, mean: Sequence[float], std: Sequence[float], dtype: DTypeLike
-    ) -> None:
+    def __init__(self, network: nnx.Module, mean: Sequence[float], std: Sequence[float], dtype: DTypeLike) -> None:
         self.mean = nnx.Variable(jax.device_put(np.full(3, mean, np.float32)))
         self.std = nnx.Variable(jax.device_put(np.full(3, std, np.float32)))
         self.network = network
@@ -48,9 +46,7 @@ class Normalized(nnx.Module):
 
     def __call__(self, images: Float[Array, "batch height width 3"]) -> Float[Array, "batch classes"]:
         if images.ndim != 4 or images.shape[-1] != 3:
-            raise UserError(
-                f"The network takes images of shape (batch, height, width, 3), not {images.shape}."
-            )
+            raise UserError(f"The network takes images of shape (batch, height, width, 3), not {images.shape}.")
         inputs = (jnp.asarray(images) - self.mean[...]) / self.std[...]
         return self.network(inputs.astype(self.dtype)).astype(jnp.float32)
 
@@ -92,8 +88,6 @@ def create_model(
         raise UserError(f"num_classes and image_size must be positive, not {num_classes} and {image_size}.")
     usual_mean, usual_std = CIFAR10_STATISTICS if entry.image_size == 32 else IMAGENET_STATISTICS
     network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed))
-    model = Normalized(
-        network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype
-    )
+    model = Normalized(network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)
     model.eval()
     return model

@@ -51,9 +51,7 @@ def print_results(results: dict[str, Any]) -> None:
         style = "bold" if row.column == "worst_case" else None
         table.add_row(row.title, row.radius, f"{row.accuracy:.1%}", interval, style=style)
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(
-        "\n{model} ({method}) on {examples} test images of {dataset}".format(**results), soft_wrap=True
-    )
+    console.print("\n{model} ({method}) on {examples} test images of {dataset}".format(**results), soft_wrap=True)
     console.print(table)
     for warning in (*results["warnings"], *results["data_notes"]):
         console.print(f"Warning: {warning}", soft_wrap=True)

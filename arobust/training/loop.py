@@ -52,9 +52,7 @@ class _Window:
         return means
 
 
-def fit(
-    model: nnx.Module, plan: Plan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs
-) -> None:
+def fit(model: nnx.Module, plan: Plan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs) -> None:
     """Trains `model` in place to the plan's last step, from the newest checkpoint if there is one."""
     state, window = initial_state(model, plan, mesh), _Window()
     with closing(Checkpoints(outputs.checkpoints, plan.train.keep_checkpoints)) as checkpoints:
@@ -128,9 +126,7 @@ class _Trainer:
 
     def diverged(self, step: int, symptom: str) -> UserError:
         saved = self.checkpoints.latest_step()
-        kept = (
-            "No checkpoint had been saved." if saved is None else f"The checkpoint of step {saved} is kept."
-        )
+        kept = "No checkpoint had been saved." if saved is None else f"The checkpoint of step {saved} is kept."
         return UserError(
             f"Training diverged to non-finite values at step {step}: {symptom}. {kept}\n"
             "Start a new run with a lower optimizer.learning_rate, or set optimizer.clip_norm."

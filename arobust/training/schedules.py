@@ -28,9 +28,7 @@ def optimizer(plan: Plan) -> optax.GradientTransformation:
     if settings.name == "adamw":
         update = optax.adamw(rate, b1=settings.momentum, weight_decay=settings.weight_decay)
     else:
-        update = optax.chain(
-            optax.add_decayed_weights(settings.weight_decay), optax.sgd(rate, settings.momentum)
-        )
+        update = optax.chain(optax.add_decayed_weights(settings.weight_decay), optax.sgd(rate, settings.momentum))
     clip = optax.identity() if settings.clip_norm is None else optax.clip_by_global_norm(settings.clip_norm)
     return optax.chain(clip, update)
 

@@ -73,9 +73,7 @@ def compile_step(
             metrics = jax.tree.map(jnp.mean, metrics)
 
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-        new_state = TrainState(
-            state.step + 1, optax.apply_updates(state.params, updates), buffers, optimizer_state
-        )
+        new_state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), buffers, optimizer_state)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
         metrics["gradient_norm"] = optax.tree.norm(gradients)
         metrics["learning_rate"] = jnp.asarray(schedules.learning_rate(plan)(state.step))

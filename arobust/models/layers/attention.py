@@ -9,9 +9,7 @@ from arobust.models.layers.init import Scheme, pytorch_default
 from arobust.models.layers.linear import Dense
 
 
-def split_heads(
-    x: Float[Array, "batch *positions width"], heads: int
-) -> Float[Array, "batch heads tokens d"]:
+def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
     """Takes tokens or a map, whose positions become tokens row by row."""
     return x.reshape(len(x), -1, heads, x.shape[-1] // heads).swapaxes(1, 2)
 
@@ -35,9 +33,7 @@ def attend(
     weights = jax.nn.softmax(logits if bias is None else logits + bias).astype(values.dtype)
     if dropout is not None:
         weights = dropout(weights)
-    return jnp.einsum("bhqk,bhke->bhqe", weights, values, preferred_element_type=jnp.float32).astype(
-        values.dtype
-    )
+    return jnp.einsum("bhqk,bhke->bhqe", weights, values, preferred_element_type=jnp.float32).astype(values.dtype)
 
 
 class SelfAttention(nnx.Module):

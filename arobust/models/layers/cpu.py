@@ -59,9 +59,7 @@ def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geo
     kernel = jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)])
     rows, columns, inputs = kernel.shape[0] // stride, kernel.shape[1] // stride, kernel.shape[2]
     kernel = kernel.reshape(rows, stride, columns, stride, inputs, groups, -1)[::-1, :, ::-1]
-    kernel = kernel.transpose(
-        0, 2, 6, 1, 3, 5, 4
-    )  # (row, column, output, grid row, grid column, group, input)
+    kernel = kernel.transpose(0, 2, 6, 1, 3, 5, 4)  # (row, column, output, grid row, grid column, group, input)
     plain = Geometry((dy_padding[0], dy_padding[1]), groups=groups)
 
     def through(part: jax.Array) -> jax.Array:
@@ -71,9 +69,7 @@ def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geo
     if groups == 1:
         grids = through(kernel)
     else:  # a group's channels must stay adjacent
-        grids = jnp.stack(
-            [through(kernel[:, :, :, i, j]) for i in range(stride) for j in range(stride)], axis=3
-        )
+        grids = jnp.stack([through(kernel[:, :, :, i, j]) for i in range(stride) for j in range(stride)], axis=3)
     grids = grids.reshape(len(x), *cells, stride, stride, -1).transpose(0, 1, 3, 2, 4, 5)
     return grids.reshape(len(x), cells[0] * stride, cells[1] * stride, -1)[:, : x.shape[1], : x.shape[2]]
 
@@ -128,14 +124,11 @@ def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[
     """For each tap, row by row, the pixels that it meets: an array of the output's height and width."""
     stride, dilation = geometry.stride, geometry.dilation
     height, width = (
-        (geometry.output_size(x.shape[1 + axis], kernel.shape[axis], axis) - 1) * stride + 1
-        for axis in (0, 1)
+        (geometry.output_size(x.shape[1 + axis], kernel.shape[axis], axis) - 1) * stride + 1 for axis in (0, 1)
     )
     x = _pad(x, geometry)
     return [
-        lax.slice(
-            x, (0, top, left, 0), (len(x), top + height, left + width, x.shape[3]), (1, stride, stride, 1)
-        )
+        lax.slice(x, (0, top, left, 0), (len(x), top + height, left + width, x.shape[3]), (1, stride, stride, 1))
         for top in range(0, kernel.shape[0] * dilation, dilation)
         for left in range(0, kernel.shape[1] * dilation, dilation)
     ]

@@ -31,9 +31,7 @@ class BatchNorm(nnx.Module):
             mean, var = _moments(values.reshape(-1, x.shape[-1]), axis=0)
             mean, var, count = mean[0], var[0], x.size // x.shape[-1]
             for running, value in ((self.mean, mean), (self.var, var * count / max(count - 1, 1))):
-                running[...] = jax.lax.stop_gradient(
-                    self.momentum * running[...] + (1 - self.momentum) * value
-                )
+                running[...] = jax.lax.stop_gradient(self.momentum * running[...] + (1 - self.momentum) * value)
         gain = self.scale[...] * jax.lax.rsqrt(var + self.eps)
         return ((values - mean) * gain + self.bias[...]).astype(x.dtype)
 
@@ -64,9 +62,7 @@ def standardize_rows(rows: jax.Array, eps: float) -> jax.Array:
 
 
 @standardize_rows.defjvp
-def _standardize_jvp(
-    eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+def _standardize_jvp(eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     # The closed form makes fewer passes over the data than differentiating mean and variance one by one.
     (rows,), (change,) = primals, tangents
     mean, var = _moments(rows, axis=1)

@@ -1,0 +1,31 @@
+# Each target sets up what it needs in $(VENV). Choose the interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+
+comma := ,
+INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: quickstart test test-slow lint install
+
+quickstart: install
+	$(VENV)/bin/python launch.py --config=configs/quickstart.py
+
+test: install
+	$(VENV)/bin/python -m pytest -n 2
+
+test-slow: install
+	$(VENV)/bin/python -m pytest -n 2 -m slow
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("arobust needs Python 3.11 or newer: pass PYTHON=python3.11 to make.")'
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,92 @@
+"""Small models with known answers, and other things that several tests use."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import arobust
+from arobust.experiment import recipes
+from arobust.models import layers
+
+ROOT = Path(__file__).resolve().parents[1]
+ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+
+# A linear model that, on a gray image, is 0.35 from its boundary. It breaks at 0.35 over the dual norm of w.
+GRAY = np.full((1, 8, 8, 3), 0.5, np.float32)
+ZERO = np.zeros(1, np.int32)
+W = np.zeros((8, 8, 3), np.float32)
+W[1, 2, 0], W[3, 3, 1], W[5, 0, 2], W[6, 7, 0] = 3, 2, 1, 1
+
+
+def linear(images):
+    lead = 0.35 - ((images - 0.5) * W).sum(axis=(1, 2, 3))
+    return jnp.stack([lead, 0 * lead, 0 * lead - 10, 0 * lead - 11], axis=-1)
+
+
+def random_linear(shape=(6, 6, 3), classes=5, examples=24, seed=0):
+    """A linear model, images far from the walls of the box, the model's own labels, and its weights."""
+    rng = np.random.default_rng(seed)
+    weights = rng.standard_normal((np.prod(shape), classes), np.float32)
+    images = rng.uniform(0.4, 0.6, (examples, *shape)).astype(np.float32)
+
+    def model(images):
+        return (images.reshape(len(images), -1) - 0.5) @ weights
+
+    return model, images, model(images).argmax(-1), weights
+
+
+def distances(points, images, norm):
+    delta = np.asarray(points, np.float64) - np.asarray(images, np.float64)
+    return np.linalg.norm(delta.reshape(len(delta), -1), ORDERS[norm], axis=1)
+
+
+def assert_feasible(points, images, norm, eps):
+    assert 0 <= np.min(points) <= np.max(points) <= 1
+    assert distances(points, images, norm).max() <= eps * (1 + 1e-5) + 1e-7
+
+
+def relative_error(found, expected):
+    found, expected = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(t)]) for t in (found, expected))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+class TinyNet(nnx.Module):
+    """For 8x8 images, with all the state that a network can have."""
+
+    def __init__(self, num_classes=10, seed=0, dropout=0.2):
+        rngs = nnx.Rngs(seed)
+        self.conv = layers.ConvNorm(3, 4, 3, stride=2, activation=jnp.tanh, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout else None
+        self.head = layers.Dense(64, num_classes, rngs=rngs)
+
+    def __call__(self, images):
+        x = self.conv(images).reshape(len(images), -1)
+        return self.head(x if self.dropout is None else self.dropout(x))
+
+
+# Two epochs of three steps each.
+TINY_RUN = {
+    "model.name": "tests.helpers:TinyNet",
+    "data.train_examples": 48,
+    "train.batch_size": 16,
+    "train.epochs": 2,
+    "train.monitor_every_epochs": 0,
+    "train.log_every_steps": 2,
+    "attack.steps": 4,
+    "eval.suite": "pgd",
+    "eval.examples": 16,
+    "eval.norms": "linf",
+}
+
+
+def tiny_config(**changes):
+    """Keys are spelt with double underscores for dots."""
+    overrides = TINY_RUN | {key.replace("__", "."): value for key, value in changes.items()}
+    return recipes.to_config(recipes.to_settings(arobust.get_config("quickstart"), overrides))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

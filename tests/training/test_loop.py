@@ -1,0 +1,82 @@
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import arobust
+from arobust import files, modules
+from arobust.training import loop
+from arobust.training.checkpoints import saved_steps
+from tests.helpers import TinyNet, tiny_config
+
+EVERY_STEP = {"train__checkpoint_every_minutes": 1e-9}
+AUGMENTED = {"data__augmentation": "autoaugment_cifar10,pad_crop,flip"}
+
+
+def stored(workdir, item):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        return reader.restore(workdir / "checkpoints" / "6" / item)
+
+
+@pytest.mark.parametrize(("method", "stop_at"), [("pgd", 4), ("trades", 2)])
+def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, method, stop_at):
+    config = tiny_config(train__method=method, train__log_every_steps=5, **AUGMENTED, **EVERY_STEP)
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    arobust.train(config, whole)
+
+    save = loop._Trainer.save
+
+    def die_before_saving(self, state, step):
+        if step > stop_at:
+            raise KeyboardInterrupt
+        save(self, state, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop._Trainer, "save", die_before_saving)
+        arobust.train(config, resumed)
+    assert saved_steps(resumed / "checkpoints")[-1] == stop_at  # in mid-epoch, with a later step already logged
+    with (resumed / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "lo')
+    model = arobust.train(config, resumed)
+
+    for item in ("weights", "optimizer"):
+        np.testing.assert_equal(stored(resumed, item), stored(whole, item))
+    assert modules.fingerprint(model) == modules.fingerprint(arobust.load_model(whole))
+    assert (resumed / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
+
+
+def test_checkpoints_and_records_come_when_they_are_due(tmp_path):
+    options = {
+        "train__checkpoint_every_epochs": 2,
+        "train__keep_checkpoints": 9,
+        "train__monitor_every_epochs": 3,
+    }
+    arobust.train(tiny_config(train__epochs=5, train__monitor_examples=8, **options), tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [6, 12, 15]
+    records = files.read_json_lines(tmp_path / "metrics.jsonl")
+    assert [r["step"] for r in records] == [2, 3, 4, 6, 8, 9, 10, 12, 14, 15]
+    assert [r["epoch"] for r in records if {"train_robust_accuracy", "test_robust_accuracy"} <= set(r)] == [
+        3,
+        5,
+    ]
+    assert b"test_robust_accuracy" in next(tmp_path.glob("tensorboard/events.out.*")).read_bytes()
+
+
+class FailsAtStepFive(TinyNet):
+    def __init__(self):
+        super().__init__()
+        self.updates = nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, images):
+        if not self.dropout.deterministic:
+            self.updates[...] += 1
+        return super().__call__(images) + jnp.where(self.updates[...] >= 5, jnp.nan, 0)
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
+    with pytest.raises(arobust.UserError, match=r"step 5: the loss is nan.*step 4 is kept"):
+        arobust.train(tiny_config(**EVERY_STEP), tmp_path, model=FailsAtStepFive())
+    model = arobust.load_model(tmp_path, into=FailsAtStepFive())
+    assert model.updates[...] == 4
+    assert all(np.isfinite(value).all() for value in modules.get_weights(model).values())

@@ -1,0 +1,77 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import arobust
+from arobust import modules
+from arobust.training import schedules, step
+from arobust.training.settings import OptimizerSettings
+from tests.helpers import TinyNet, relative_error
+from tests.training.helpers import IMAGES, PLAIN_SGD, make_plan, take_steps
+
+
+def gradients(model, state):
+    return jax.tree.map(np.subtract, modules.get_weights(model, nnx.Param), state.params)
+
+
+@pytest.mark.parametrize(("method", "norm"), [("vanilla", "linf"), ("pgd", "linf"), ("pgd", "l1"), ("trades", "l2")])
+def test_one_device_and_four_agree(method, norm):
+    model, plan = TinyNet(), make_plan(method, norm=norm, eps=0.05 if norm == "linf" else 0.5)
+    (one, [one_metrics]), (four, [four_metrics]) = (take_steps(model, plan, device_count=n) for n in (1, 4))
+    assert four_metrics["loss"] == pytest.approx(one_metrics["loss"], rel=1e-5)
+    assert relative_error(gradients(model, four), gradients(model, one)) < 1e-5
+    assert relative_error(four.buffers, one.buffers) < 1e-5
+
+
+def test_attacking_in_pieces_changes_nothing(monkeypatch):
+    model, plan = TinyNet(), make_plan("pgd")
+    whole, _ = take_steps(model, plan)
+    monkeypatch.setattr(step, "CPU_PIECE_PIXELS", 2 * 8 * 8)
+    in_pieces, _ = take_steps(model, plan, device_count=2)
+    assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_pgd_step_updates_the_statistics_exactly_once(mode):
+    model = TinyNet()
+    state, _ = take_steps(model, make_plan(eps=0.0, mode=mode))
+    features = model.conv.conv(IMAGES[0].astype(np.float32) / 255)
+    np.testing.assert_allclose(state.buffers["conv.norm.mean"], 0.1 * features.mean(axis=(0, 1, 2)), rtol=1e-4)
+
+
+def test_accumulation_gives_the_whole_batchs_gradient():
+    model = arobust.create_model("small_vit", num_classes=10, image_size=8)
+    (whole, [metrics]), (parts, [mean]) = (take_steps(model, make_plan(accumulation_steps=n), 1, n) for n in (1, 2))
+    assert relative_error(gradients(model, parts), gradients(model, whole)) < 1e-5
+    assert mean["loss"] == pytest.approx(metrics["loss"], rel=1e-5)
+
+
+def test_clipping_bounds_the_update():
+    model = TinyNet()
+    state, [metrics] = take_steps(model, make_plan("vanilla", dataclasses.replace(PLAIN_SGD, clip_norm=0.01)))
+    assert metrics["gradient_norm"] > 0.1
+    assert sum(np.square(g).sum() for g in gradients(model, state).values()) ** 0.5 == pytest.approx(0.01, rel=1e-3)
+
+
+def test_the_attack_warms_up_in_one_compiled_program():
+    _, history = take_steps(TinyNet(), make_plan(eps=0.06, steps=6, warmup_epochs=1.5), steps=4)
+    assert [m["attack_eps"] for m in history] == pytest.approx([0.02, 0.04, 0.06, 0.06])
+    assert [m["attack_steps"] for m in history] == [2, 4, 6, 6]
+
+
+def test_bfloat16_training_keeps_float32_weights():
+    half, full = (
+        arobust.create_model("small_cnn", num_classes=10, image_size=8, dtype=t) for t in ("bfloat16", "float32")
+    )
+    (state, [found]), (_, [expected]) = take_steps(half, make_plan()), take_steps(full, make_plan())
+    assert {value.dtype for value in state.weights.values()} == {np.dtype("float32")}
+    assert 0 < abs(found["loss"] - expected["loss"]) < 0.02
+
+
+def test_the_learning_rate_follows_the_papers_schedule():
+    rate = schedules.learning_rate(dataclasses.replace(make_plan(optimizer=OptimizerSettings()), steps_per_epoch=5000))
+    assert [rate(s) for s in (0, 399, 799, 10_000)] == pytest.approx([1e-3 / 800, 5e-4, 1e-3, 5e-6], rel=1e-4)
+    assert rate(5400) == pytest.approx((1e-3 + 5e-6) / 2, rel=1e-3)
