@@ -1,11 +1,14 @@
 """The augmentations that a config can name. Each maps a uint8 HWC image to one of the same size."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from PIL import Image, ImageEnhance
 
-from arobust.data.autoaugment import CIFAR10_POLICY, autoaugment
+from arobust.data.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, autoaugment
+from arobust.data.geometry import central_square, random_resized_crop
+from arobust.errors import unknown
 
 Augmentation = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -27,8 +30,48 @@ def flip(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return image[:, ::-1] if rng.random() < 0.5 else image
 
 
+def _turn_hue(picture: Image.Image, turns: float) -> Image.Image:
+    hue, saturation, value = picture.convert("HSV").split()
+    shift = int(255 * turns)
+    hue = hue.point([(level + shift) % 256 for level in range(256)])
+    return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
+
+
+# Each adjustment with the largest change that is drawn for it, in either direction.
+JITTERS: dict[str, tuple[Callable[[Image.Image, float], Image.Image], float]] = {
+    "brightness": (lambda picture, change: ImageEnhance.Brightness(picture).enhance(1 + change), 0.2),
+    "contrast": (lambda picture, change: ImageEnhance.Contrast(picture).enhance(1 + change), 0.2),
+    "saturation": (lambda picture, change: ImageEnhance.Color(picture).enhance(1 + change), 0.2),
+    "hue": (_turn_hue, 0.1),
+}
+
+
+def color_jitter(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """torchvision's ColorJitter(0.2, 0.2, 0.2, 0.1): all four adjustments, in a random order."""
+    picture, jitters = Image.fromarray(image), list(JITTERS.values())
+    for index in rng.permutation(len(jitters)):
+        adjust, limit = jitters[index]
+        picture = adjust(picture, rng.uniform(-limit, limit))
+    return np.asarray(picture)
+
+
 AUGMENTATIONS: dict[str, Augmentation] = {
     "autoaugment_cifar10": functools.partial(autoaugment, CIFAR10_POLICY),
+    "autoaugment_imagenet": functools.partial(autoaugment, IMAGENET_POLICY),
     "pad_crop": pad_crop,
+    "random_resized_crop": random_resized_crop,
     "flip": flip,
+    "color_jitter": color_jitter,
 }
+
+
+def steps_for(names: Sequence[str], image_size: int) -> list[Augmentation]:
+    """What to apply in turn to an image of any shape, to get it augmented and `image_size` square."""
+    for name in names:
+        if name not in AUGMENTATIONS:
+            raise unknown("augmentation", name, AUGMENTATIONS)
+    steps = [AUGMENTATIONS[name] for name in names]
+    if random_resized_crop not in steps:
+        return [lambda image, _: central_square(image, image_size), *steps]
+    crop = functools.partial(random_resized_crop, size=image_size)
+    return [crop if step is random_resized_crop else step for step in steps]

@@ -1,4 +1,4 @@
-"""AutoAugment (Cubuk et al. 2019, arXiv 1805.09501), with torchvision's policy table and magnitudes.
+"""AutoAugment (Cubuk et al. 2019, arXiv 1805.09501), with torchvision's policy tables and magnitudes.
 
 As in torchvision, resampling is nearest-neighbour and uncovered pixels are black.
 """
@@ -41,10 +41,40 @@ CIFAR10_POLICY: Policy = (
     (("translate_y", 0.7, 9), ("autocontrast", 0.9, None)),
 )
 
+IMAGENET_POLICY: Policy = (
+    (("posterize", 0.4, 8), ("rotate", 0.6, 9)),
+    (("solarize", 0.6, 5), ("autocontrast", 0.6, None)),
+    (("equalize", 0.8, None), ("equalize", 0.6, None)),
+    (("posterize", 0.6, 7), ("posterize", 0.6, 6)),
+    (("equalize", 0.4, None), ("solarize", 0.2, 4)),
+    (("equalize", 0.4, None), ("rotate", 0.8, 8)),
+    (("solarize", 0.6, 3), ("equalize", 0.6, None)),
+    (("posterize", 0.8, 5), ("equalize", 1.0, None)),
+    (("rotate", 0.2, 3), ("solarize", 0.6, 8)),
+    (("equalize", 0.6, None), ("posterize", 0.4, 6)),
+    (("rotate", 0.8, 8), ("color", 0.4, 0)),
+    (("rotate", 0.4, 9), ("equalize", 0.6, None)),
+    (("equalize", 0.0, None), ("equalize", 0.8, None)),
+    (("invert", 0.6, None), ("equalize", 1.0, None)),
+    (("color", 0.6, 4), ("contrast", 1.0, 8)),
+    (("rotate", 0.8, 8), ("color", 1.0, 2)),
+    (("color", 0.8, 8), ("solarize", 0.8, 7)),
+    (("sharpness", 0.4, 7), ("invert", 0.6, None)),
+    (("shear_x", 0.6, 5), ("equalize", 1.0, None)),
+    (("color", 0.4, 0), ("equalize", 0.6, None)),
+    (("equalize", 0.4, None), ("solarize", 0.2, 4)),
+    (("solarize", 0.6, 5), ("autocontrast", 0.6, None)),
+    (("invert", 0.6, None), ("equalize", 1.0, None)),
+    (("color", 0.6, 4), ("contrast", 1.0, 8)),
+    (("equalize", 0.8, None), ("equalize", 0.6, None)),
+)
 
-def _affine(image: Image.Image, *, shear_y: float = 0, right: int = 0, down: int = 0) -> Image.Image:
+
+def _affine(
+    image: Image.Image, *, shear_x: float = 0, shear_y: float = 0, right: int = 0, down: int = 0
+) -> Image.Image:
     # Pillow's matrix maps output positions to input positions.
-    return image.transform(image.size, Image.Transform.AFFINE, (1, 0, -right, shear_y, 1, -down))
+    return image.transform(image.size, Image.Transform.AFFINE, (1, shear_x, -right, shear_y, 1, -down))
 
 
 def _shift(side: int, strength: float) -> int:
@@ -58,6 +88,7 @@ def _threshold(strength: float) -> int:
 
 # Each takes a strength in [-1, 1]. Those that have no direction ignore its sign.
 OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "shear_x": lambda image, strength: _affine(image, shear_x=0.3 * strength),
     "shear_y": lambda image, strength: _affine(image, shear_y=0.3 * strength),
     "translate_x": lambda image, strength: _affine(image, right=_shift(image.width, strength)),
     "translate_y": lambda image, strength: _affine(image, down=_shift(image.height, strength)),

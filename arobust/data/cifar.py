@@ -13,7 +13,7 @@ import numpy as np
 from arobust.data import pickles
 from arobust.data.download import Download
 from arobust.data.files import read_files
-from arobust.data.split import Split, SplitName
+from arobust.data.split import Split, SplitName, size_notes
 from arobust.errors import UserError
 
 IMAGE_SHAPE = (32, 32, 3)
@@ -36,7 +36,10 @@ class Cifar:
     label_bytes: int
     label_key: str
     examples: Mapping[SplitName, int]
-    fingerprints: Mapping[SplitName, str]
+    # Of the official splits, where known.
+    fingerprints: Mapping[SplitName, str] = dataclasses.field(default_factory=dict)
+    # The classes of each coarse label, which only TFDS's files need.
+    superclasses: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def editions(self, split: SplitName) -> tuple[tuple[str, ...], ...]:
         """The files of a split in each edition, in the official order."""
@@ -66,6 +69,48 @@ CIFAR10 = Cifar(
     },
 )
 
+_SUPERCLASSES = {
+    "aquatic_mammals": ("beaver", "dolphin", "otter", "seal", "whale"),
+    "fish": ("aquarium_fish", "flatfish", "ray", "shark", "trout"),
+    "flowers": ("orchid", "poppy", "rose", "sunflower", "tulip"),
+    "food_containers": ("bottle", "bowl", "can", "cup", "plate"),
+    "fruit_and_vegetables": ("apple", "mushroom", "orange", "pear", "sweet_pepper"),
+    "household_electrical_devices": ("clock", "keyboard", "lamp", "telephone", "television"),
+    "household_furniture": ("bed", "chair", "couch", "table", "wardrobe"),
+    "insects": ("bee", "beetle", "butterfly", "caterpillar", "cockroach"),
+    "large_carnivores": ("bear", "leopard", "lion", "tiger", "wolf"),
+    "large_man-made_outdoor_things": ("bridge", "castle", "house", "road", "skyscraper"),
+    "large_natural_outdoor_scenes": ("cloud", "forest", "mountain", "plain", "sea"),
+    "large_omnivores_and_herbivores": ("camel", "cattle", "chimpanzee", "elephant", "kangaroo"),
+    "medium_mammals": ("fox", "porcupine", "possum", "raccoon", "skunk"),
+    "non-insect_invertebrates": ("crab", "lobster", "snail", "spider", "worm"),
+    "people": ("baby", "boy", "girl", "man", "woman"),
+    "reptiles": ("crocodile", "dinosaur", "lizard", "snake", "turtle"),
+    "small_mammals": ("hamster", "mouse", "rabbit", "shrew", "squirrel"),
+    "trees": ("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree"),
+    "vehicles_1": ("bicycle", "bus", "motorcycle", "pickup_truck", "train"),
+    "vehicles_2": ("lawn_mower", "rocket", "streetcar", "tank", "tractor"),
+}
+
+CIFAR100 = Cifar(
+    title="CIFAR-100",
+    tfds_name="cifar100",
+    class_names=tuple(sorted(name for names in _SUPERCLASSES.values() for name in names)),
+    batches={"train": ("train",), "test": ("test",)},
+    folders=("cifar-100-binary", "cifar-100-python"),
+    archives=("cifar-100-binary.tar.gz", "cifar-100-python.tar.gz"),
+    download=dataclasses.replace(
+        CIFAR10.download,
+        name="cifar-100-binary.tar.gz",
+        size=168_513_733,
+        sha256="58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+    ),
+    label_bytes=2,
+    label_key="fine_labels",
+    examples=CIFAR10.examples,
+    superclasses=_SUPERCLASSES,
+)
+
 
 def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
     """A split from the folder or archive of either edition."""
@@ -88,13 +133,14 @@ def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
 
 def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
     """How `data` differs from the official split. Judged by content, so every route gets the same answer."""
-    official = cifar.examples[split]
-    if len(data) != official:
-        return (f"This {cifar.title} {split} split has {len(data):,} images, not the official {official:,}.",)
-    if data.fingerprint() != cifar.fingerprints[split]:
-        return (
-            f"This {cifar.title} {split} split differs from the official one in pixels, labels or order.",
-        )
+    if notes := size_notes(cifar.title, split, len(data), cifar.examples[split]):
+        return notes
+    if split in cifar.fingerprints:
+        is_official = data.fingerprint() == cifar.fingerprints[split]
+    else:  # Every class has the same number of images.
+        is_official = not np.ptp(np.bincount(data.labels, minlength=len(cifar.class_names)))
+    if not is_official:
+        return (f"This {cifar.title} {split} split differs from the official one in pixels, labels or order.",)
     return ()
 
 

@@ -40,9 +40,7 @@ def _read_archive(path: Path, names: Collection[str]) -> dict[str, bytes]:
                 while archive.fileobj.read(2**20):
                     pass
         except (tarfile.TarError, zlib.error, EOFError, OSError) as error:
-            raise UserError(
-                f"{path} is truncated, damaged or not a .tar.gz archive. Fetch it again."
-            ) from error
+            raise UserError(f"{path} is truncated, damaged or not a .tar.gz archive. Fetch it again.") from error
     return contents
 
 

@@ -4,48 +4,77 @@ import contextlib
 import io
 import logging
 import re
-import struct
-from collections.abc import Callable, Iterator
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from arobust.data import records
+from arobust.data.download import Download, DownloadError, fetch
 from arobust.errors import UserError
 
 T = TypeVar("T")
 
+# Makes a TFDS builder that writes under the given folder.
+BuilderFactory = Callable[[Path], Any]
+
 _NOTES_FILE = "arobust_notes.txt"
 
 
-def find(path: Path, name: str) -> Path | None:
-    """The newest prepared version of `name`. `path` is TFDS's root, the data set's folder or a version's."""
+def find(path: Path, name: str, configs: Sequence[str] = ()) -> Path | None:
+    """The newest prepared version of `name`, in the first of its `configs` that has one.
+
+    `path` is TFDS's root, or the folder of the data set, of a config or of a version.
+    """
     if (path / "dataset_info.json").is_file():
         return path
-    folder = path if path.name == name and not (path / name).is_dir() else path / name
-    # The pattern leaves out the "incomplete" folders of an interrupted preparation.
-    versions = [p for p in folder.glob("*") if re.fullmatch(r"\d+\.\d+\.\d+", p.name) and any(p.glob("*"))]
-    return max(versions, key=lambda p: [int(part) for part in p.name.split(".")], default=None)
+    folder = path if path.name in (name, *configs) and not (path / name).is_dir() else path / name
+    for parent in (*(folder / config for config in configs), folder):
+        # The pattern leaves out the "incomplete" folders of an interrupted preparation.
+        versions = [p for p in parent.glob("*") if re.fullmatch(r"\d+\.\d+\.\d+", p.name) and any(p.glob("*"))]
+        if versions:
+            return max(versions, key=lambda p: [int(part) for part in p.name.split(".")])
+    return None
 
 
-def read_examples(version: Path, name: str, split: str, decode: Callable[[Any], T]) -> list[T]:
-    """`decode` of each example's features (a protobuf map), in TFDS's stored order, which is shuffled."""
+def describe(version: Path, name: str, split: str) -> tuple[dict[Path, int], tuple[str, ...]]:
+    """A split's shards with the number of examples in each, and the names of the labels."""
     with _quiet():
         import tensorflow_datasets as tfds
-        from tensorflow_datasets.proto import tf_example_pb2
 
         with _blame(version):
             info = tfds.builder_from_directory(version).info
             if info.name != name:
                 raise UserError(f"{version} holds {info.name}, not {name}. Correct --config.data.dir.")
-            shards = list(zip(info.splits[split].filepaths, info.splits[split].shard_lengths, strict=True))
-    examples = []
-    for shard, length in shards:
-        with _blame(Path(shard), version):
-            records = _read_records(Path(shard))
-            if len(records) != length:
-                raise ValueError(f"it has {len(records):,} of its {length:,} examples")
-            for record in records:
-                examples.append(decode(tf_example_pb2.Example.FromString(record).features.feature))
+            if split not in info.splits or not info.splits[split].num_examples:
+                raise ValueError(f"it has no {split} examples")
+            shards = zip(map(Path, info.splits[split].filepaths), info.splits[split].shard_lengths, strict=True)
+            return dict(shards), tuple(info.features["label"].names)
+
+
+def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int, T]:
+    """By position, `decode` of each example's features. TFDS stores examples in a shuffled order."""
+    with _blame(shard, shard.parent):
+        examples = {position: decode(_features(record)) for position, record in records.scan(shard)}
+        if len(examples) != length:
+            raise ValueError(f"it has {len(examples):,} of its {length:,} examples")
     return examples
+
+
+def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
+    with _blame(shard, shard.parent):
+        return decode(_features(records.read(shard, position)))
+
+
+def image_and_label(features: Any, classes: int) -> tuple[bytes, int]:
+    """An example's image, still encoded, and its label."""
+    if "image" not in features or "label" not in features:
+        raise ValueError("its examples lack an image or a label")
+    label = features["label"].int64_list.value[0]
+    if not 0 <= label < classes:
+        raise ValueError(f"it has the label {label}, outside 0 to {classes - 1}")
+    return features["image"].bytes_list.value[0], label
 
 
 def read_notes(version: Path) -> tuple[str, ...]:
@@ -53,16 +82,44 @@ def read_notes(version: Path) -> tuple[str, ...]:
     return tuple(path.read_text(encoding="utf-8").splitlines()) if path.is_file() else ()
 
 
-def prepare(make_builder: Callable[[Path], Any], scratch: Path, root: Path, notes: tuple[str, ...]) -> Path:
+def download_and_prepare(title: str, download: Download, root: Path, read: Callable[[Path], BuilderFactory]) -> Path:
+    """Prepares a data set under `root`, and returns its version's folder.
+
+    `read` checks the downloaded archive, and may put files beside it.
+    """
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".arobust-download-", dir=root) as name:
+        archive = Path(name) / download.name
+        try:
+            notes = fetch(download, archive)
+            make_builder = read(archive)
+        except (DownloadError, UserError) as error:
+            reason = str(error).partition("\n")[0].replace(str(archive), archive.name).rstrip(".")
+            raise UserError(
+                f"{title} is not in {root}, and downloading {download.url} failed: {reason}.\n"
+                "If you have a copy (a folder, an archive or a TFDS directory), pass --config.data.dir=PATH.\n"
+                "To try arobust without a download, use --config=quickstart."
+            ) from error
+        print(f"Preparing {title} in {root}. This is done once.", file=sys.stderr)
+        return _prepare(make_builder, archive.parent, root, notes)
+
+
+def _prepare(make_builder: BuilderFactory, scratch: Path, root: Path, notes: tuple[str, ...]) -> Path:
     """Runs a builder in `scratch` and moves the result under `root`: it appears whole or not at all."""
     with _quiet():
         import tensorflow_datasets as tfds
+        from tensorflow_datasets.core import shuffle
 
         builder = make_builder(scratch)
-        builder.download_and_prepare(
-            file_format="array_record",  # writing TFRecord needs TensorFlow
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-        )
+        # Past this size TFDS shuffles on disk, which needs TensorFlow. Imagenette is a little larger.
+        limit, shuffle.MAX_MEM_BUFFER_SIZE = shuffle.MAX_MEM_BUFFER_SIZE, sys.maxsize
+        try:
+            builder.download_and_prepare(
+                file_format="array_record",  # writing TFRecord needs TensorFlow
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+            )
+        finally:
+            shuffle.MAX_MEM_BUFFER_SIZE = limit
     built = Path(builder.data_dir)
     if notes:
         (built / _NOTES_FILE).write_text("\n".join(notes) + "\n", encoding="utf-8")
@@ -76,33 +133,11 @@ def prepare(make_builder: Callable[[Path], Any], scratch: Path, root: Path, note
     return version
 
 
-def _read_records(shard: Path) -> list[bytes]:
-    if not shard.is_file():
-        raise ValueError("it is missing")
-    if ".tfrecord" in shard.name:
-        return list(_tfrecords(shard.read_bytes()))
-    if ".array_record" not in shard.name:
-        raise ValueError("only ArrayRecord and TFRecord files are supported")
-    from array_record.python.array_record_module import ArrayRecordReader
+def _features(record: bytes) -> Any:
+    """The protobuf map of an example's features."""
+    from tensorflow_datasets.proto import tf_example_pb2
 
-    with contextlib.closing(ArrayRecordReader(str(shard))) as reader:
-        return reader.read_all()
-
-
-def _tfrecords(content: bytes) -> Iterator[bytes]:
-    """A record is an 8-byte length, its 4-byte CRC, the data and its CRC.
-
-    The standard library has no CRC-32C, so damage is left for the decoder and the fingerprint to find.
-    """
-    header = struct.Struct("<Q4x")
-    offset = 0
-    while offset < len(content):
-        start = offset + header.size
-        length = header.unpack_from(content, offset)[0] if start <= len(content) else 0
-        offset = start + length + 4
-        if offset > len(content):
-            raise ValueError("it is truncated")
-        yield content[start : start + length]
+    return tf_example_pb2.Example.FromString(record).features.feature
 
 
 @contextlib.contextmanager
@@ -116,7 +151,7 @@ def _blame(path: Path, version: Path | None = None) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise UserError(
             f"Cannot read {path}: {reason}.\n"
-            f"Delete {version or path} to have it prepared again, or point --config.data.dir at another copy."
+            f"Delete {version or path} and prepare it again, or point --config.data.dir at another copy."
         ) from error
 
 

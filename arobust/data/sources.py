@@ -7,8 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from arobust.data import cifar_tfds, prepared
-from arobust.data.cifar import CIFAR10, Cifar, departures, read_cifar
+from arobust.data.cifar import CIFAR10, CIFAR100, Cifar, departures, read_cifar
+from arobust.data.custom import LAYOUTS, load_custom
 from arobust.data.digits import load_digits
+from arobust.data.imagenet import load_imagenet
+from arobust.data.imagenette import load_imagenette
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError, unknown
 
@@ -20,9 +23,19 @@ def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
     return dataclasses.replace(data, notes=data.notes + departures(cifar, data, split))
 
 
+def _load_custom(directory: str, split: SplitName) -> Split:
+    if not directory:
+        raise UserError(f"The data set 'custom' needs your images.\nPoint --config.data.dir at {LAYOUTS}.")
+    return load_custom(_resolve(directory, downloads=False), split)
+
+
 DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
     "cifar10": functools.partial(_load_cifar, CIFAR10),
+    "cifar100": functools.partial(_load_cifar, CIFAR100),
+    "imagenette": lambda directory, split: load_imagenette(_resolve(directory), split),
+    "imagenet": lambda directory, split: load_imagenet(_resolve(directory, downloads=False), split),
     "digits": load_digits,
+    "custom": _load_custom,
 }
 
 
@@ -43,15 +56,13 @@ def load_split(name: str, directory: str, split: SplitName) -> Split:
         ) from error
 
 
-def _resolve(directory: str) -> Path:
+def _resolve(directory: str, *, downloads: bool = True) -> Path:
     # TFDS's rule for its default, repeated here because importing TFDS takes seconds.
     typed = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises on "~nobody-known")
     if directory and not path.exists():
-        raise UserError(
-            f"data.dir is {directory!r}, but {path} does not exist.\n"
-            "Correct --config.data.dir, or create that folder to have the data downloaded into it."
-        )
+        advice = ", or create that folder to have the data downloaded into it" if downloads else ""
+        raise UserError(f"data.dir is {directory!r}, but {path} does not exist.\nCorrect --config.data.dir{advice}.")
     return path
 
 
@@ -71,6 +82,6 @@ def _find_and_read_cifar(cifar: Cifar, path: Path, split: SplitName) -> Split:
     # Part of a copy is a mistake to report (reading it names the missing files), not a reason to download.
     files = [name for each in _SPLITS for names in cifar.editions(each) for name in names]
     for folder in folders:
-        if (folder.name in cifar.folders and folder.is_dir()) or any((folder / f).exists() for f in files):
+        if (folder.name in cifar.folders and folder.is_dir()) or any((folder / f).is_file() for f in files):
             return read_cifar(cifar, folder, split)
     return cifar_tfds.read(cifar, cifar_tfds.download_and_prepare(cifar, path), split)

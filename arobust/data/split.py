@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +15,15 @@ class Images(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> np.ndarray: ...
+
+
+@runtime_checkable
+class StoredImages(Images, Protocol):
+    """Images in files, too many to decode just to pick some of them or to recognise them."""
+
+    def take(self, indices: np.ndarray, /) -> Images: ...
+
+    def signature(self) -> bytes: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,19 +52,36 @@ class Split:
         if np.all(self.labels[:-1] <= self.labels[1:]):
             rank_in_class = np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
             indices = np.sort(np.argsort(rank_in_class, kind="stable")[:n])
-        images = (
-            self.images[indices] if isinstance(self.images, np.ndarray) else _Subset(self.images, indices)
-        )
+        images: Images
+        if isinstance(self.images, np.ndarray):
+            images = self.images[indices]
+        elif isinstance(self.images, StoredImages):
+            images = self.images.take(indices)
+        else:
+            images = _Subset(self.images, indices)
         return dataclasses.replace(self, images=images, labels=self.labels[indices])
 
     def fingerprint(self) -> str:
-        """The SHA-256 of labels, image sizes and pixels, in order. Runs store it, so it must not change."""
+        """The SHA-256 of labels, image sizes and pixels, in order. Runs store it, so it must not change.
+
+        For images in files, their signature stands in for sizes and pixels.
+        """
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
+        if isinstance(self.images, StoredImages):
+            digest.update(self.images.signature())
+            return digest.hexdigest()
         for index in range(len(self)):
             image = self.images[index]
             digest.update(b"%dx%d" % image.shape[:2])
             digest.update(image.tobytes())
         return digest.hexdigest()
+
+
+def size_notes(title: str, split: SplitName, examples: int, official: int) -> tuple[str, ...]:
+    """A note if a published data set's split has another number of examples than it should."""
+    if examples == official:
+        return ()
+    return (f"This {title} {split} split has {examples:,} images, not the official {official:,}.",)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

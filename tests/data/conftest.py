@@ -1,4 +1,4 @@
-"""Keeps every test here away from the real download and from the user's own TFDS directory."""
+"""Keeps every test here away from the real download and from the user's own TFDS directory and cache."""
 
 import http.server
 import socket
@@ -16,6 +16,7 @@ def _offline(monkeypatch, tmp_path):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AROBUST_DATA_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "*")
         yield
 
@@ -26,7 +27,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server.requests.append(self.path)
         if server.fault == "silent":
             server.finished.wait()
-        elif server.fault == "404" or self.path != f"/{ARCHIVE}":
+        elif server.fault == "404" or self.path != f"/{server.archive}":
             self.send_error(404)
         else:
             self.send_response(200)
@@ -42,9 +43,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mirror(_offline, monkeypatch):
-    """A loopback server of the miniature archive. Set its `body`, or `fault`: silent, 404, cut or stall."""
+    """A loopback server of the miniature archive. Set `archive` and `body`, or `fault`: silent, 404, cut or stall."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.body, server.fault = archive_bytes(binary_files()), None
+        server.archive = ARCHIVE
         server.requests, server.finished = [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("AROBUST_DATA_MIRROR", server.url + "/")

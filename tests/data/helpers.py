@@ -1,4 +1,4 @@
-"""A miniature CIFAR-10, and writers for the official formats that share no code with the readers."""
+"""Miniature data sets, and writers for the official formats that share no code with the readers."""
 
 import io
 import pickle
@@ -6,6 +6,7 @@ import struct
 import tarfile
 
 import numpy as np
+from PIL import Image
 
 BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 PER_BATCH = 12
@@ -31,9 +32,7 @@ def batches():
 
 def binary_files():
     return {
-        f"{name}.bin": b"".join(
-            bytes([label]) + row.tobytes() for row, label in zip(rows, labels, strict=True)
-        )
+        f"{name}.bin": b"".join(bytes([label]) + row.tobytes() for row, label in zip(rows, labels, strict=True))
         for name, rows, labels in batches()
     }
 
@@ -71,16 +70,47 @@ def python2_pickle(rows, labels):
 def write_folder(folder, files):
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return folder
 
 
-def archive_bytes(files, folder="cifar-10-batches-bin"):
+def archive_bytes(files, folder="cifar-10-batches-bin", mode="w:gz"):
     """Members are in reverse, as the official archives are not in order either."""
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
         for name, content in reversed(files.items()):
-            member = tarfile.TarInfo(f"{folder}/{name}")
+            member = tarfile.TarInfo(f"{folder}/{name}" if folder else name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def convert_to_tfrecord(version):
+    """What the stock builder leaves by default, written with tensorboardX's implementation of the format."""
+    from array_record.python.array_record_module import ArrayRecordReader
+    from tensorboardX.record_writer import RecordWriter
+
+    for shard in list(version.glob("*.array_record-*")):
+        writer = RecordWriter(str(shard.with_name(shard.name.replace("array_record", "tfrecord"))))
+        for record in ArrayRecordReader(str(shard)).read_all():
+            writer.write(record)
+        writer.close()
+        shard.unlink()
+    info = version / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+
+
+def encode(picture, kind="PNG", **options):
+    buffer = io.BytesIO()
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def flat(shade):
+    """A JPEG of one shade of gray, which JPEG stores exactly."""
+    return encode(np.full((10, 12, 3), shade, np.uint8), "JPEG", quality=100)
+
+
+def shades(split):
+    return [int(split.images[row][0, 0, 0]) for row in range(len(split))]

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from arobust.data import AUGMENTATIONS, EvaluationImages, Split, training_batches
+from arobust.data import AUGMENTATIONS, EvaluationImages, Split, load_split, training_batches
 from arobust.errors import UserError
+from tests.data.helpers import encode, write_folder
 
 SETTINGS = {"image_size": 8, "augmentation": tuple(AUGMENTATIONS), "batch_size": 6, "seed": 0}
 
@@ -72,6 +73,7 @@ def test_augmentations_apply_in_the_order_given(monkeypatch):
     [
         ({"augmentation": ("flop",)}, "Did you mean 'flip'"),
         ({"batch_size": 0}, "batch size 0"),
+        ({"workers": 0}, "workers is 0"),
         ({"process_count": 4}, "batch size 6"),
     ],
 )
@@ -94,7 +96,7 @@ def test_an_open_stream_does_not_keep_the_process_alive():
     code = (
         "import numpy as np; from arobust.data import *;"
         "split = Split(np.zeros((3, 8, 8, 3), np.uint8), np.zeros(3, np.int32), ('a',));"
-        f"stream = training_batches(split, **{SETTINGS}); next(stream)"
+        f"stream = training_batches(split, workers=2, **{SETTINGS}); next(stream)"
     )
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, timeout=60
@@ -116,3 +118,48 @@ def test_training_and_evaluation_resize_alike():
     images, _ = take(split, 1, image_size=4, batch_size=1, augmentation=())
     assert images[0, 0, ..., 0].tolist() == [[0, 50, 150, 200]] * 4
     np.testing.assert_array_equal(EvaluationImages(split, 4)[:], images[0] / np.float32(255))
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    rng = np.random.default_rng(0)
+    pixels = [rng.integers(256, size=(20 + n, 30 - n, 3), dtype=np.uint8) for n in range(10)]
+    write_folder(tmp_path, {f"train/{n % 2}/{n}.png": encode(image) for n, image in enumerate(pixels)})
+    return load_split("custom", str(tmp_path), "train")
+
+
+@pytest.mark.parametrize("workers", [None, 2, 7])
+def test_workers_do_not_change_the_batches(on_disk, workers):
+    for expected, actual in zip(take(on_disk, 6, workers=1), take(on_disk, 6, workers=workers), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_workers_read_at_the_same_time_and_end_with_the_stream():
+    meeting, readers = threading.Barrier(3, timeout=20), set()
+
+    class Rendezvous(list):
+        def __getitem__(self, index):
+            if threading.current_thread() not in readers:
+                readers.add(threading.current_thread())
+                meeting.wait()
+            return super().__getitem__(index)
+
+    split = numbered(6)
+    take(Split(Rendezvous(split.images), split.labels, split.class_names), 1, workers=3)
+    assert [reader.is_alive() for reader in readers] == [False] * 3
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_workers_error_reaches_the_caller_unchanged(on_disk, tmp_path, workers):
+    (tmp_path / "train/1/3.png").write_bytes(b"spoilt after loading")
+    for read in (lambda: take(on_disk, 2, workers=workers), lambda: EvaluationImages(on_disk, 8)[:]):
+        with pytest.raises(UserError) as caught:
+            read()
+        assert str(caught.value).startswith(f"Cannot read the image {tmp_path / 'train/1/3.png'}: ")
+        assert len(str(caught.value).splitlines()) == 2
+
+
+@pytest.mark.parametrize("fraction", [0, 1.1, float("nan")])
+def test_a_bad_crop_fraction(fraction):
+    with pytest.raises(UserError, match="crop fraction"):
+        EvaluationImages(numbered(1), 8, fraction)

@@ -21,6 +21,7 @@ from tests.data.helpers import (
     archive_bytes,
     assert_is_miniature,
     binary_files,
+    convert_to_tfrecord,
     write_folder,
 )
 
@@ -33,21 +34,6 @@ def load_test(path):
 def version(mirror, tmp_path):
     load_test(tmp_path)
     return tmp_path / "cifar10" / "3.0.2"
-
-
-def convert_to_tfrecord(version):
-    """What the stock builder leaves by default, written with tensorboardX's implementation of the format."""
-    from array_record.python.array_record_module import ArrayRecordReader
-    from tensorboardX.record_writer import RecordWriter
-
-    for shard in list(version.glob("*.array_record-*")):
-        writer = RecordWriter(str(shard.with_name(shard.name.replace("array_record", "tfrecord"))))
-        for record in ArrayRecordReader(str(shard)).read_all():
-            writer.write(record)
-        writer.close()
-        shard.unlink()
-    info = version / "dataset_info.json"
-    info.write_text(info.read_text().replace("array_record", "tfrecord"))
 
 
 def test_first_use_downloads_once_and_agrees_with_the_files(mirror, tmp_path, capfd, caplog):

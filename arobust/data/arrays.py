@@ -1,0 +1,152 @@
+"""A user's images and labels in one NumPy `.npz` file. Nothing in it is ever unpickled."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from arobust.data.split import Split, SplitName
+from arobust.errors import UserError
+
+# Arrays are read whole, and a small compressed file can hold a huge one.
+MAX_ARRAY_BYTES = 64 * 2**30
+MAX_CLASSES = 1_000_000
+
+_PARTS: dict[SplitName, tuple[str, ...]] = {"train": ("train",), "test": ("test", "val", "valid", "validation")}
+_NAMINGS = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"), ("images_{}", "labels_{}"))
+_CHANNELS = (1, 3)
+
+
+def read_arrays(path: Path, split: SplitName) -> Split:
+    """A split, in the file's order."""
+    with path.open("rb") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        except Exception as error:  # zipfile documents no limit to what a damaged file raises
+            raise UserError(
+                f"{path} is truncated, damaged or not an .npz file.\n"
+                "Point --config.data.dir at a file written by numpy.savez, or at a folder with train/ and val/."
+            ) from error
+        try:
+            return _read(archive, split)
+        except ValueError as error:
+            raise UserError(f"Cannot use {path}: {error}") from error
+
+
+def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
+    keys = {key.lower(): key for key in archive.files}
+    if len(keys) < len(archive.files):
+        raise ValueError("some of its arrays' names differ only in case.\nKeep one of each.")
+    pair = _find_pair(keys, split)
+    if pair is None:
+        raise ValueError(
+            f"it has no {split} images and labels, only {', '.join(archive.files[:8]) or 'an empty list'}.\n"
+            f"Save them as x_{split} and y_{split}, or as {split}_images and {split}_labels."
+        )
+    labels = _labels(archive, pair[1])
+    if "class_names" in keys:
+        class_names, origin = _class_names(archive, keys["class_names"]), keys["class_names"]
+    else:
+        origin = (_find_pair(keys, "train") or pair)[1]
+        class_names = tuple(map(str, range(_labels(archive, origin).max() + 1)))
+    if labels.max() >= len(class_names):
+        raise ValueError(
+            f"{pair[1]} has the label {labels.max()}, but {origin} gives the classes 0 to {len(class_names) - 1}.\n"
+            "Number the classes from 0, and list them all in class_names."
+        )
+    return Split(_images(_load(archive, pair[0]), pair[0], len(labels)), labels, class_names)
+
+
+def _find_pair(keys: Mapping[str, str], split: SplitName) -> tuple[str, str] | None:
+    """The names of a split's images and labels."""
+    for part in _PARTS[split]:
+        pairs = [(x.format(part), y.format(part)) for x, y in _NAMINGS if x.format(part) in keys]
+        if len(pairs) > 1:
+            raise ValueError(f"it has both {keys[pairs[0][0]]} and {keys[pairs[1][0]]}.\nKeep one of them.")
+        for images, labels in pairs:
+            if labels not in keys:
+                raise ValueError(f"it has {keys[images]} but no {labels}.\nSave the labels under that name.")
+            return keys[images], keys[labels]
+    return None
+
+
+def _load(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
+    assert archive.zip is not None
+    size = max(member.file_size for member in archive.zip.infolist() if member.filename.removesuffix(".npy") == key)
+    if size > MAX_ARRAY_BYTES:
+        raise ValueError(f"{key} has {size:,} bytes, over {MAX_ARRAY_BYTES:,}.\nSave the images in class folders.")
+    try:
+        return np.asarray(archive[key])
+    except MemoryError as error:
+        raise ValueError(f"{key} does not fit in memory.\nSave the images in class folders.") from error
+    except Exception as error:
+        if "allow_pickle" in str(error):
+            raise ValueError(
+                f"{key} holds pickled Python objects, which could run code.\n"
+                "Save it as a plain array of numbers or strings. Images of several sizes belong in class folders."
+            ) from error
+        raise ValueError(f"{key} is damaged ({error}).\nSave the file again.") from error
+
+
+def _labels(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
+    labels = _load(archive, key)
+    if not labels.size or labels.shape[1:] not in ((), (1,)) or not labels.ndim:
+        raise ValueError(
+            f"{key} has the shape {labels.shape}, not (n,) or (n, 1) with n at least 1.\n"
+            "Save one class number for each image; for one-hot labels, that is labels.argmax(1)."
+        )
+    if labels.dtype.kind not in "biuf":
+        raise ValueError(f"{key} is of type {labels.dtype}.\nSave class numbers in it, and names in class_names.")
+    values = labels.ravel().astype(np.float64)
+    if (wrong := values[(values != np.rint(values)) | (values < 0) | (values >= MAX_CLASSES)]).size:
+        raise ValueError(f"{key} has the label {wrong[0]:g}.\nUse whole numbers from 0 to {MAX_CLASSES - 1:,}.")
+    return values.astype(np.int32)
+
+
+def _class_names(archive: np.lib.npyio.NpzFile, key: str) -> tuple[str, ...]:
+    array = _load(archive, key)
+    if array.ndim == 1 and array.dtype.kind in "SUiu":
+        names = tuple(name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in array)
+        if len(set(names)) == len(names):
+            return names
+    raise ValueError(f"{key} is not a list of different names.\nSave one string for each class, in the labels' order.")
+
+
+def _images(array: np.ndarray, key: str, count: int) -> np.ndarray:
+    """uint8 NHWC with three channels. Gray is repeated by a view, which takes no memory."""
+    shape = array.shape
+    if array.ndim == 3:
+        array = array[..., None]
+    elif array.ndim == 4 and shape[1] in _CHANNELS:
+        if shape[3] in _CHANNELS:
+            raise ValueError(
+                f"{key} has the shape {shape}, whose channels could be first or last.\n"
+                "Save the images in class folders, or enlarge them."
+            )
+        array = array.transpose(0, 2, 3, 1)
+    if array.ndim != 4 or array.shape[3] not in _CHANNELS or not array.size:
+        raise ValueError(
+            f"{key} has the shape {shape}.\n"
+            "Save gray or RGB images, as (n, height, width) or (n, height, width, channels)."
+        )
+    if len(array) != count:
+        raise ValueError(
+            f"{key} has {len(array):,} images for {count:,} labels.\nSave one label for each, along axis 0."
+        )
+    pixels = np.ascontiguousarray(array if array.dtype == np.uint8 else _to_uint8(array, key))
+    return pixels if pixels.shape[3] == 3 else np.broadcast_to(pixels, (*pixels.shape[:3], 3))
+
+
+def _to_uint8(array: np.ndarray, key: str) -> np.ndarray:
+    advice = "Save uint8 from 0 to 255, or floats from 0 to 1, without any normalisation."
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{key} is of type {array.dtype}.\n{advice}")
+    white = 255 if array.dtype.kind in "iu" else 1
+    low, high = float(array.min()), float(array.max())
+    # Resizing in floating point overshoots by a rounding error.
+    if not -1e-4 <= low <= high <= white + 1e-4:
+        raise ValueError(f"{key} is {array.dtype} with values from {low:g} to {high:g}.\n{advice}")
+    pixels = np.empty(array.shape, np.uint8)
+    for row, image in enumerate(array):  # One at a time, to avoid a second copy in floating point.
+        pixels[row] = np.rint(image.astype(np.float32) * (255 / white))
+    return pixels

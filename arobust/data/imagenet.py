@@ -1,0 +1,112 @@
+"""ImageNet, as in ILSVRC2012 (Russakovsky et al. 2015). Its terms of access rule out a download."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+from arobust.data import folders, prepared, shards, tars
+from arobust.data.imagenet_labels import with_classes
+from arobust.data.split import Split, SplitName
+from arobust.data.streamed import StreamedImages
+from arobust.data.wordnet import FOLDER_NAMES, WORDNET_ID, WordNetSet, refuse_split_folder, tfds_table
+from arobust.errors import UserError
+
+IMAGENET = WordNetSet(
+    title="ImageNet",
+    class_names=functools.partial(tfds_table, "datasets/imagenet2012/labels.txt"),
+    examples={"train": 1_281_167, "test": 50_000},
+)
+
+_TFDS_NAME = "imagenet2012"
+_OFFICIAL_NAMES: dict[SplitName, str] = {"train": "ILSVRC2012_img_train", "test": "ILSVRC2012_img_val"}
+_OWN_FOLDERS = ("imagenet", "imagenet2012", "imagenet-1k", "ilsvrc2012", "imagenet-object-localization-challenge")
+# Where Kaggle's edition keeps its images, and where TFDS asks for the archives to be put.
+_INNER_FOLDERS = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC", "", "downloads/manual")
+_KAGGLE_DEPTH = 3
+
+
+def load_imagenet(path: Path, split: SplitName) -> Split:
+    return IMAGENET.noted(_find_and_read(path, split), split)
+
+
+def _find_and_read(path: Path, split: SplitName) -> Split:
+    if path.is_file():
+        # An archive holds one split. The other, and the labels, are looked for beside it.
+        if path.stem not in _OFFICIAL_NAMES.values():
+            raise UserError(
+                f"{path} is not {' or '.join(f'{name}.tar' for name in _OFFICIAL_NAMES.values())}.\n"
+                "Give the archive its official name, or point --config.data.dir at a folder."
+            )
+        return _read(path.parent, split, path if path.stem == _OFFICIAL_NAMES[split] else None)
+    roots = [base / inner for base in (*folders.named(path, _OWN_FOLDERS), path) for inner in _INNER_FOLDERS]
+    for root in roots:
+        if _source(root, split):
+            return _read(root, split)
+    if version := prepared.find(path, _TFDS_NAME):
+        return shards.read(version, _TFDS_NAME, split)
+    refuse_split_folder(path)
+    raise UserError(
+        f"{path} lacks ImageNet's {FOLDER_NAMES[split][0]} images, and they cannot be downloaded without an account.\n"
+        f"Get {_OFFICIAL_NAMES[split]}.tar from https://image-net.org, or the edition on Kaggle.\n"
+        "Then point --config.data.dir at the folder with the archives, with train/ and val/, or with a TFDS copy."
+    )
+
+
+def _source(root: Path, split: SplitName) -> Path | None:
+    """The folder or archive in `root` that holds a split."""
+    official = _OFFICIAL_NAMES[split]
+    unpacked = [folder for folder in folders.named(root, (*FOLDER_NAMES[split], official.lower())) if _is_used(folder)]
+    archive = [root / f"{official}.tar"] if (root / f"{official}.tar").is_file() else []
+    return next(iter(unpacked + archive), None)
+
+
+def _is_used(folder: Path) -> bool:
+    """A flat test folder holds the challenge's unlabelled images."""
+    return folders.has_classes(folder) if folder.name.lower() in folders.TEST_NAMES else any(folder.iterdir())
+
+
+def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
+    source = source or _source(root, split)
+    if source is None:
+        raise IMAGENET.missing(root, split)
+    found, checked = _list_images(source)
+    if not len(found):
+        raise IMAGENET.missing(source, split)
+    if split == "test" and not (source.is_dir() and folders.has_classes(source)):
+        found = with_classes(found, [source, root, *root.parents[:_KAGGLE_DEPTH]])
+    elif found.class_names() in (("",), (source.stem,)):
+        raise UserError(f"The images in {source} are not sorted by class.\nPut each in a folder named by WordNet id.")
+    found.check(checked)
+    return IMAGENET.label(found, found.class_names() if split == "train" else _training_classes(root))
+
+
+def _list_images(source: Path) -> tuple[StreamedImages, int]:
+    """The images, and up to how many it is cheap to check them all."""
+    if archives := [source] if source.is_file() else _class_archives(source):
+        return tars.read(archives), tars.CHECKED_FILES
+    read = folders.read_classes if folders.has_classes(source) else folders.read_flat
+    return read(source), folders.CHECKED_FILES
+
+
+def _class_archives(folder: Path) -> list[Path]:
+    """What unpacking the training archive once leaves, unless the folders unpacked from them are to be read."""
+    archives = {path.stem: path for path in sorted(folder.glob("n*.tar")) if WORDNET_ID.fullmatch(path.stem)}
+    unpacked = {each.name for each in folders.subfolders(folder) if WORDNET_ID.fullmatch(each.name)}
+    if unpacked >= archives.keys():
+        return []
+    if unpacked - archives.keys():
+        raise UserError(f"{folder} has some classes as folders and others as .tar files. Finish unpacking them.")
+    return list(archives.values())
+
+
+def _training_classes(root: Path) -> tuple[str, ...]:
+    """The classes that the training images beside a test split would have, if there are any."""
+    source = _source(root, "train")
+    if source is None:
+        return ()
+    # Evaluation has no reason to stop for a training set that is still being downloaded or unpacked.
+    with contextlib.suppress(UserError):
+        if source.is_file():
+            return tuple(sorted(tars.inner_archives(source)))
+        return tuple(archive.stem for archive in _class_archives(source)) or folders.classes_in(source)
+    return ()

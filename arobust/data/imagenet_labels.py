@@ -1,0 +1,88 @@
+"""The classes of ImageNet's validation images, which are published in one flat folder, apart from their labels."""
+
+import dataclasses
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from arobust.data.files import read_files
+from arobust.data.streamed import StreamedImages, index_rows
+from arobust.data.wordnet import WORDNET_ID, tfds_table
+from arobust.errors import UserError
+
+_SOLUTION = "LOC_val_solution.csv"
+_DEVKITS = ("ILSVRC2012_devkit_t12/data", "ILSVRC2012_devkit_t12.tar.gz")
+_GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+_META = "meta.mat"
+
+
+def with_classes(found: StreamedImages, places: Sequence[Path]) -> StreamedImages:
+    """`found`, from one container, labelled by Kaggle's table or the devkit in one of `places`, or else by TFDS's."""
+    source, classes = _find_table(places)
+    rows = []
+    for row, entry in enumerate(found.index):
+        name = found.name(row)
+        if (stem := name.rpartition(".")[0]) not in classes:
+            raise UserError(
+                f"{found.where(row)} is not in a class folder, and has no label in {source}.\n"
+                f"Remove it, or put a complete {_SOLUTION} or devkit beside the validation images."
+            )
+        rows.append((classes[stem], name, entry["position"], entry["size"]))
+    return dataclasses.replace(found, index=index_rows(0, rows))
+
+
+def _find_table(places: Sequence[Path]) -> tuple[object, dict[str, str]]:
+    for place in places:
+        if (place / _SOLUTION).is_file():
+            return place / _SOLUTION, read_solution(place / _SOLUTION)
+        for devkit in (place / name for name in _DEVKITS):
+            if devkit.exists():
+                return devkit, _by_image(_read_devkit(devkit))
+    return "the official list", _by_image(tfds_table("datasets/imagenet2012/validation_labels.txt"))
+
+
+def _by_image(classes: Sequence[str]) -> dict[str, str]:
+    return {f"ILSVRC2012_val_{number:08d}": name for number, name in enumerate(classes, 1)}
+
+
+def read_solution(path: Path) -> dict[str, str]:
+    """Kaggle's table: an image's name, then its class and boxes, in each row. A spreadsheet may have saved it."""
+    text = _text(read_files(path.parent, [path.name])[path.name])
+    classes: dict[str, str] = {}
+    # Cells are recognised by their form, so the delimiter, the columns' order and any heading do not matter.
+    for number, line in enumerate(text.splitlines(), 1):
+        if image := re.search(r"ILSVRC2012_val_\d+", line):
+            names = set(WORDNET_ID.findall(line))
+            if len(names) != 1 or {classes.setdefault(image[0], min(names))} != names:
+                raise UserError(f"Line {number} of {path} does not give {image[0]} exactly one class. Fetch it again.")
+    if not classes:
+        raise UserError(f"{path} has no rows such as 'ILSVRC2012_val_00000001,n01751748 ...'. Fetch it again.")
+    return classes
+
+
+def _read_devkit(devkit: Path) -> list[str]:
+    """The devkit numbers classes in an order of its own, which `meta.mat` maps to WordNet ids."""
+    import scipy.io
+
+    contents = read_files(devkit, (_GROUND_TRUTH, _META))
+    if missing := [name for name in (_GROUND_TRUTH, _META) if name not in contents]:
+        raise UserError(f"{devkit} lacks {' and '.join(missing)}. Fetch the devkit again, or remove it.")
+    try:
+        synsets = scipy.io.loadmat(io.BytesIO(contents[_META]), squeeze_me=True)["synsets"]
+        names = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
+    except Exception as error:  # SciPy documents no limit to what a damaged file raises
+        raise UserError(f"{devkit / _META} is damaged or has no synsets. Fetch the devkit again.") from error
+    lines = [line.strip() for line in _text(contents[_GROUND_TRUTH]).rstrip().splitlines()]
+    for number, line in enumerate(lines, 1):
+        if line not in names:
+            raise UserError(
+                f"Line {number} of {devkit / _GROUND_TRUTH} is {line[:40]!r}, not a class's number in {_META}.\n"
+                "Fetch the devkit again."
+            )
+    return [names[line] for line in lines]
+
+
+def _text(content: bytes) -> str:
+    """Only ASCII matters here, so all that has to be told apart is UTF-16."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")

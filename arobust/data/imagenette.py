@@ -1,0 +1,138 @@
+"""Imagenette, ten classes of ImageNet chosen by Jeremy Howard (github.com/fastai/imagenette)."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from arobust.data import folders, prepared, shards, tars
+from arobust.data.download import Download
+from arobust.data.split import Split, SplitName
+from arobust.data.streamed import StreamedImages
+from arobust.data.wordnet import FOLDER_NAMES, WordNetSet, refuse_split_folder, tfds_table
+from arobust.errors import UserError
+
+IMAGENETTE = WordNetSet(
+    title="Imagenette",
+    class_names=functools.partial(tfds_table, "image_classification/imagenette_labels.txt"),
+    examples={"train": 9_469, "test": 3_925},
+)
+# Size and checksum as recorded by tensorflow-datasets.
+DOWNLOAD = Download(
+    base_url="https://s3.amazonaws.com/fast-ai-imageclas",
+    name="imagenette2.tgz",
+    size=1_557_161_267,
+    sha256="6cbfac238434d89fe99e651496f0812ebc7a10fa62bd42d6874042bf01de4efd",
+)
+
+_TFDS_NAME = "imagenette"
+# Largest images first. The names without a 2 are the first release, which has another split.
+_EDITIONS = tuple(f"imagenette{release}{size}" for release in ("2", "") for size in ("", "-320", "-160"))
+_TFDS_CONFIGS = tuple(f"{size}{release}" for release in ("-v2", "") for size in ("full-size", "320px", "160px"))
+
+
+def load_imagenette(path: Path, split: SplitName) -> Split:
+    return IMAGENETTE.noted(_find_and_read(path, split), split)
+
+
+def _find_and_read(path: Path, split: SplitName) -> Split:
+    """The choice of a copy does not depend on `split`, so that a run cannot mix two editions."""
+    if path.is_file():
+        return _read_archive(path, split)
+    for root in (*(path / name for name in _EDITIONS), path):
+        if folders.named(root, folders.SPLIT_NAMES):
+            return _read_folder(root, split)
+    for archive in (path / f"{name}{suffix}" for name in _EDITIONS for suffix in (".tgz", ".tar.gz", ".tar")):
+        if archive.is_file():
+            return _read_archive(archive, split)
+    version = prepared.find(path, _TFDS_NAME, _TFDS_CONFIGS)
+    if version is None:
+        refuse_split_folder(path)
+        version = prepared.download_and_prepare(IMAGENETTE.title, DOWNLOAD, path, _read_download)
+    return shards.read(version, _TFDS_NAME, split)
+
+
+def _read_folder(root: Path, split: SplitName) -> Split:
+    candidates = folders.named(root, FOLDER_NAMES[split])
+    if not candidates:
+        raise IMAGENETTE.missing(root, split)
+    found = folders.read_classes(candidates[0])
+    found.check(folders.CHECKED_FILES)
+    return IMAGENETTE.label(found, folders.training_classes(root))
+
+
+def _read_archive(archive: Path, split: SplitName) -> Split:
+    everything = tars.read([archive])
+    found = _select(everything, split)
+    if not len(found):
+        raise IMAGENETTE.missing(archive, split)
+    found.check(tars.CHECKED_FILES)
+    return IMAGENETTE.label(found, _select(everything, "train").class_names())
+
+
+def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
+    """An archive's images in folders such as "imagenette2/val/n01440764", with the last part as their class."""
+    paths, inverse = np.unique(everything.index["class"], return_inverse=True)
+    places = [PurePosixPath(os.fsdecode(path)) for path in paths]
+    parents = [place.parent.name.lower() for place in places]
+    wanted = next((name for name in FOLDER_NAMES[split] if name in parents), None)
+    rows = np.flatnonzero(np.array([parent == wanted for parent in parents], bool)[inverse])
+    found = everything.take(rows)
+    found.index["class"] = np.array([os.fsencode(place.name) for place in places], bytes)[inverse[rows]]
+    return found
+
+
+def _read_download(archive: Path) -> prepared.BuilderFactory:
+    # Decompressed in place, among the download's scratch files, so that no copy stays in the cache.
+    plain = archive.with_suffix(".tar")
+    tars.inflate(archive, plain)
+    everything = tars.read([plain.replace(archive)])
+    splits = {split: _select(everything, split) for split in shards.TFDS_SPLITS}
+    for split, found in splits.items():
+        if not len(found):
+            raise IMAGENETTE.missing(archive, split)
+        if foreign := set(found.class_names()) - set(IMAGENETTE.class_names()):
+            raise UserError(f"{archive} has the class {min(foreign)}, which is not one of Imagenette's.")
+        found.check(tars.CHECKED_FILES)
+    return functools.partial(_builder, splits)
+
+
+def _builder(splits: Mapping[SplitName, StreamedImages], data_dir: Path) -> Any:
+    """The stock builder's name, version and keys, without its need for TensorFlow.
+
+    It also stores file names, from which the official order is restored. The stock builder ignores them when it reads.
+    """
+    import tensorflow_datasets as tfds
+
+    stock: Any = tfds.builder_cls(_TFDS_NAME)
+    with tfds.core.registered.skip_registration():
+
+        class Builder(stock):
+            name = _TFDS_NAME
+
+            def _info(self) -> Any:
+                features = {
+                    "image": tfds.features.Image(encoding_format="jpeg"),
+                    "label": tfds.features.ClassLabel(names=IMAGENETTE.class_names()),
+                    "file_name": tfds.features.Text(),
+                }
+                return tfds.core.DatasetInfo(
+                    builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
+                )
+
+            def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
+                return {shards.TFDS_SPLITS[split]: self._generate_examples(found) for split, found in splits.items()}
+
+            def _generate_examples(self, found: StreamedImages) -> Iterator[tuple[str, dict[str, Any]]]:
+                seen = set()
+                for row, label in enumerate(map(os.fsdecode, found.index["class"])):
+                    name = found.name(row)
+                    # Keys must differ, and a mirror's archive may use a name in several classes.
+                    key = f"{row}/{name}" if name in seen else name
+                    seen.add(name)
+                    yield key, {"image": found.open(row), "label": label, "file_name": name}
+
+    return Builder(data_dir=data_dir, config=_TFDS_CONFIGS[0])

@@ -1,0 +1,118 @@
+"""Images that stay on disk, in folders, archives or shards, behind an index of some 50 bytes for each."""
+
+import dataclasses
+import hashlib
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from arobust.data import images
+from arobust.data.split import Split
+from arobust.errors import UserError
+
+# Runs store fingerprints, so these two must not change.
+_SIZED_FILES = 50_000
+_HASHED_FILES = 500
+_SPOT_CHECKED_FILES = 1_000
+
+# Opens an image's bytes, given its container and its row of the index.
+Opener = Callable[[Path, np.void], BinaryIO]
+
+
+def index_rows(container: int, rows: Iterable[tuple[str, str, int, int]]) -> np.ndarray:
+    """Part of an index, from each image's class, file name, position in the container and size (-1 if not known)."""
+    encoded: list[tuple[Any, ...]] = [
+        (container, os.fsencode(group), os.fsencode(name), *place) for group, name, *place in rows
+    ]
+    group, name = (f"S{max([1, *(len(row[column]) for row in encoded)])}" for column in (1, 2))
+    return np.array(
+        encoded, [("container", "i4"), ("class", group), ("name", name), ("position", "i8"), ("size", "i8")]
+    )
+
+
+def canonical(name: str | bytes) -> str:
+    """One spelling for a name with accents, which macOS and Linux store differently."""
+    return unicodedata.normalize("NFC", os.fsdecode(name))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StreamedImages:
+    """Images that are read and decoded on demand, from any number of threads."""
+
+    containers: Sequence[Path]
+    index: np.ndarray
+    opener: Opener
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        with images.blame(self.where(row)), self.open(row) as file:
+            return images.decode(file)
+
+    def open(self, row: int) -> BinaryIO:
+        return self.opener(self.containers[self.index[row]["container"]], self.index[row])
+
+    def name(self, row: int) -> str:
+        return os.fsdecode(self.index[row]["name"])
+
+    def where(self, row: int) -> Path:
+        entry = self.index[row]
+        return self.containers[entry["container"]] / (self.name(row) or f"record {entry['position']}")
+
+    def take(self, rows: np.ndarray) -> "StreamedImages":
+        return dataclasses.replace(self, index=self.index[rows])
+
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(sorted({canonical(name) for name in np.unique(self.index["class"])}))
+
+    def check(self, all_up_to: int) -> None:
+        """Looks for unreadable files: in all if there are at most `all_up_to`, and else in an even sample."""
+        for row in self._spread(all_up_to if len(self) <= all_up_to else _SPOT_CHECKED_FILES):
+            with images.blame(self.where(row)), self.open(row) as file:
+                images.check(file)
+
+    def signature(self) -> bytes:
+        """A digest of every name, and of the sizes and the bytes of even samples. It is the same in any container."""
+        digest = hashlib.sha256(b"\0".join(_canonical_names(self.index["name"]).tolist()))
+        for row in self._spread(_SIZED_FILES):
+            size = self.index[row]["size"]
+            if size < 0:
+                with images.blame(path := self.where(row)):
+                    size = path.stat().st_size
+            digest.update(b"\0%d" % size)
+        for row in self._spread(_HASHED_FILES):
+            with images.blame(self.where(row)), self.open(row) as file:
+                while chunk := file.read(2**20):
+                    digest.update(chunk)
+        return digest.digest()
+
+    def _spread(self, most: int) -> list[int]:
+        count = min(most, len(self))
+        return [step * len(self) // count for step in range(count)]
+
+
+def labelled(found: StreamedImages, class_names: Sequence[str]) -> Split:
+    """`found` as a split, in the order of `class_names` and then of file names."""
+    numbers = {name: number for number, name in enumerate(class_names)}
+    present, first_rows, inverse = np.unique(found.index["class"], return_index=True, return_inverse=True)
+    for name, row in zip(map(canonical, present), first_rows, strict=True):
+        if name not in numbers:
+            shown = ", ".join(class_names[:5]) + (", ..." if len(class_names) > 5 else "")
+            raise UserError(
+                f"{found.where(row)} is of the class {name!r}, which is not a training class ({shown}).\n"
+                "Correct the class's name, add training images for it, or remove it."
+            )
+    labels = np.array([numbers[canonical(name)] for name in present], np.int32)[inverse]
+    order = np.lexsort((_canonical_names(found.index["name"]), labels))
+    return Split(found.take(order), labels[order], tuple(class_names))
+
+
+def _canonical_names(names: np.ndarray) -> np.ndarray:
+    if names.tobytes().isascii():
+        return names
+    return np.array([os.fsencode(canonical(name)) for name in names])

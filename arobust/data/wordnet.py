@@ -1,0 +1,63 @@
+"""What ImageNet and Imagenette share: classes named by WordNet id, and the search for a copy on disk."""
+
+import dataclasses
+import importlib.util
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from arobust.data import folders
+from arobust.data.split import Split, SplitName, size_notes
+from arobust.data.streamed import StreamedImages, labelled
+from arobust.errors import UserError
+
+WORDNET_ID = re.compile(r"n\d{8}")
+# The labelled images that both publishers hold out are called validation images. ImageNet's test images have no labels.
+FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
+    "train": folders.TRAIN_NAMES,
+    "test": folders.VALIDATION_NAMES + folders.TEST_NAMES,
+}
+
+
+def tfds_table(relative_path: str) -> tuple[str, ...]:
+    """The lines of a label file that ships with TFDS, found without importing it, which takes seconds."""
+    spec = importlib.util.find_spec("tensorflow_datasets")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'tensorflow_datasets'")
+    return tuple((Path(spec.origin).parent / relative_path).read_text(encoding="ascii").split())
+
+
+@dataclasses.dataclass(frozen=True)
+class WordNetSet:
+    """The published facts about ImageNet or a subset of it."""
+
+    title: str
+    class_names: Callable[[], tuple[str, ...]]
+    examples: Mapping[SplitName, int]
+
+    def label(self, found: StreamedImages, training_classes: Sequence[str]) -> Split:
+        """Numbers the classes as the training set does or, without one, as the publisher does if they are its own."""
+        present, official = found.class_names(), self.class_names()
+        return labelled(found, training_classes or (official if set(present) <= set(official) else present))
+
+    def noted(self, data: Split, split: SplitName) -> Split:
+        """`data`, with notes on how it differs from the official split."""
+        notes = size_notes(self.title, split, len(data), self.examples[split])
+        if data.class_names != (official := self.class_names()):
+            notes += (f"This {self.title} has {len(data.class_names)} classes, not the official {len(official)} ids.",)
+        return dataclasses.replace(data, notes=data.notes + notes)
+
+    def missing(self, place: Path, split: SplitName) -> UserError:
+        return UserError(
+            f"{place} lacks {self.title}'s {FOLDER_NAMES[split][0]} images.\n"
+            "Fetch the data again, or point --config.data.dir at a complete copy."
+        )
+
+
+def refuse_split_folder(path: Path) -> None:
+    """A folder of classes is one level too deep. Taking it for an empty one would start a download into it."""
+    if any(WORDNET_ID.fullmatch(folder.name) for folder in folders.subfolders(path)):
+        raise UserError(
+            f"{path} holds class folders, so it is one split.\n"
+            "Point --config.data.dir at the folder that holds train/ and val/."
+        )

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from arobust.data import EvaluationImages, arrays, load_split
+from arobust.errors import UserError
+from tests.data.helpers import IMAGES
+
+RGB = IMAGES[:4, :5, :6]
+GRAY = np.repeat(RGB[..., :1], 3, axis=-1)
+GOOD = {"x_train": RGB, "y_train": [2, 0, 1, 2], "x_test": RGB[::-1], "y_test": [1, 0, 0, 1]}
+
+
+def load(folder, split="test", **changes):
+    np.savez(folder / "my data.npz", **{key: value for key, value in (GOOD | changes).items() if value is not None})
+    return load_split("custom", str(folder), split)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x_train y_train x_test y_test",
+        "train_images train_labels test_images test_labels",
+        "X_train Y_train X_val y_val",
+    ],
+)
+def test_usual_names(tmp_path, names):
+    np.savez_compressed(tmp_path / "a.npz", **dict(zip(names.split(), GOOD.values(), strict=True)))
+    for path in (tmp_path, tmp_path / "a.npz"):
+        for split in ("train", "test"):
+            data = load_split("custom", str(path), split)
+            np.testing.assert_array_equal(data.images, GOOD[f"x_{split}"], strict=True)
+            assert (data.labels.tolist(), data.class_names) == (GOOD[f"y_{split}"], ("0", "1", "2"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (RGB / 255, RGB),
+        ((RGB / 255).astype(np.float16), RGB),
+        (RGB.astype(np.int64), RGB),
+        (RGB.transpose(0, 3, 1, 2), RGB),
+        (RGB[..., 0], GRAY),
+        (RGB[..., :1], GRAY),
+        (RGB[:, None, ..., 0] / 255, GRAY),
+    ],
+)
+def test_forms_of_images(tmp_path, stored, expected):
+    data = load(tmp_path, x_test=stored)
+    np.testing.assert_array_equal(data.images, expected, strict=True)
+    assert EvaluationImages(data.first(3), 8)[:].shape == (3, 8, 8, 3)
+
+
+@pytest.mark.parametrize("labels", [[[1], [0], [0], [1]], [1.0, 0.0, 0.0, 1.0], [True, False, False, True]])
+def test_forms_of_labels(tmp_path, labels):
+    np.testing.assert_array_equal(load(tmp_path, y_test=labels).labels, np.int32([1, 0, 0, 1]), strict=True)
+
+
+@pytest.mark.parametrize("names", [["zèbre", "ant"], ["zèbre".encode(), b"ant"]])
+def test_class_names_without_training_arrays(tmp_path, names):
+    assert load(tmp_path, class_names=names, x_train=None, y_train=None).class_names == ("zèbre", "ant")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x_test": None}, "no test images and labels, only x_train"),
+        ({"y_test": None}, "has x_test but no y_test"),
+        ({"test_images": RGB}, "both x_test and test_images"),
+        ({"X_test": RGB}, "differ only in case"),
+        ({"x_test": np.full(RGB.shape, 255.0)}, "float64 with values from 255"),
+        ({"x_test": RGB / 255 - 0.5}, "values from -0."),
+        ({"x_test": RGB * np.nan}, "values from nan"),
+        ({"x_test": RGB.astype(np.uint16) * 257}, "uint16 with values"),
+        ({"x_test": RGB.reshape(4, -1)}, r"shape \(4, 90\)"),
+        ({"x_test": RGB[:, :3]}, "first or last"),
+        ({"x_test": RGB[:3]}, "3 images for 4 labels"),
+        ({"x_test": RGB.astype(object)}, "x_test holds pickled"),
+        ({"y_test": np.eye(4)}, "one-hot"),
+        ({"y_test": []}, r"shape \(0,\)"),
+        ({"y_test": list("abab")}, "class numbers"),
+        ({"y_test": [0, 1, -1, 1]}, "label -1"),
+        ({"y_test": [0, 1, 0.5, 1]}, "label 0.5"),
+        ({"y_test": [0, 1, 3, 1]}, "label 3, but y_train gives the classes 0 to 2"),
+        ({"class_names": ["a"]}, "label 1, but class_names"),
+        ({"class_names": ["a", "a"]}, "different names"),
+    ],
+)
+def test_what_is_refused(tmp_path, changes, message):
+    with pytest.raises(UserError, match=rf"my data\.npz: .*(?s:.*){message}"):
+        load(tmp_path, **changes)
+
+
+def test_damaged_and_oversized_files(tmp_path, monkeypatch):
+    load(tmp_path)
+    file = tmp_path / "my data.npz"
+    good = file.read_bytes()
+    for content, message in [(good[:-40], "truncated"), (good.replace(RGB[0, 0].tobytes(), bytes(18)), "is damaged")]:
+        file.write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            load_split("custom", str(file), "test")
+    monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 400)
+    with pytest.raises(UserError, match="x_test has 488 bytes"):
+        load(tmp_path)

@@ -1,0 +1,195 @@
+import os
+import re
+import shutil
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from arobust.data import folders, images, load_split, streamed
+from arobust.errors import UserError
+from tests.data.helpers import IMAGES, encode, flat, shades, write_folder
+
+RGB = IMAGES[0, :6, :9]
+GRAY = RGB[..., 0]
+GRAY_AS_RGB = np.dstack([GRAY] * 3)
+PETS = {"train/dog/1.jpg": flat(3), "train/cat/b.jpg": flat(2), "train/cat/a.jpg": flat(1), "train/eel/1.jpg": flat(4)}
+
+
+def load(path, split="train"):
+    return load_split("custom", str(path), split)
+
+
+def read(folder, content, name="x.png"):
+    return load(write_folder(folder, {f"train/a/{name}": content})).images[0]
+
+
+def palette():
+    picture = Image.fromarray(GRAY)
+    picture.putpalette([value for index in range(256) for value in (index, 255 - index, 7)])
+    return picture
+
+
+FROM_PALETTE = np.dstack([GRAY, 255 - GRAY, np.full_like(GRAY, 7)])
+MODES = {
+    "gray.png": (encode(GRAY), GRAY_AS_RGB),
+    "gray with alpha.png": (encode(RGB[..., :2].copy()), GRAY_AS_RGB),
+    "one bit.png": (encode(GRAY > 127), (GRAY_AS_RGB > 127) * 255),
+    "rgba.png": (encode(np.dstack([RGB, GRAY])), RGB),
+    "palette.gif": (encode(palette(), "GIF"), FROM_PALETTE),
+    "clear palette.png": (encode(palette(), transparency=bytes(range(256))), FROM_PALETTE),
+    "16 bits.png": (encode(GRAY.astype(np.uint16) * 257), GRAY_AS_RGB),
+    "16 bits big-endian.tif": (encode((GRAY.astype(np.uint16) * 257).astype(">u2"), "TIFF"), GRAY_AS_RGB),
+    "16 bits.pgm": (b"P5 9 6 65535\n" + np.repeat(GRAY, 2).tobytes(), GRAY_AS_RGB),
+    "float.tiff": (encode(GRAY / np.float32(255), "TIFF"), GRAY_AS_RGB),
+    "cmyk.JPG": (encode(Image.new("CMYK", (9, 6), (255, 0, 255, 0)), "JPEG"), np.broadcast_to([0, 255, 0], RGB.shape)),
+    "really a png.JPEG": (encode(RGB), RGB),
+    "trailing bytes.png": (encode(RGB) + b"from the camera", RGB),
+    "damaged exif.png": (encode(RGB, exif=b"Exif\0\0nonsense"), RGB),
+    "café.WebP": (encode(RGB, "WEBP", lossless=True), RGB),
+    "a.b.BMP": (encode(RGB, "BMP"), RGB),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", MODES)
+def test_every_kind_of_image_becomes_rgb(tmp_path, name):
+    content, expected = MODES[name]
+    np.testing.assert_array_equal(read(tmp_path, content, name), expected.astype(np.uint8), strict=True)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation(tmp_path, orientation, kind):
+    exif = Image.Exif()
+    exif[274] = orientation
+    ours = read(tmp_path, encode(RGB, kind, exif=exif))
+    assert ours.shape == ((9, 6, 3) if orientation > 4 else (6, 9, 3))
+    with Image.open(tmp_path / "train/a/x.png") as picture:
+        np.testing.assert_array_equal(ours, ImageOps.exif_transpose(picture))
+
+
+def enormous_png():
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
+    return encode(RGB)[:12] + header + struct.pack(">I", zlib.crc32(header)) + encode(RGB)[33:]
+
+
+BAD = {
+    "empty": (b"", "empty"),
+    "web page": (b"<html>Not found</html>", "none of the formats"),
+    "half a JPEG": (encode(IMAGES[0], "JPEG")[:-200], "truncated"),
+    "half a PNG": (encode(IMAGES[0])[:-200], "truncated"),
+    "enormous": (enormous_png(), "too large"),
+    "floats to 255": (encode(GRAY.astype(np.float32), "TIFF"), "outside 0 to 1"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_bad_image_is_named_when_loading(tmp_path, kind):
+    content, reason = BAD[kind]
+    with pytest.raises(UserError, match=f"{re.escape(str(tmp_path / 'train/dog/bad.jpg'))}: .*{reason}"):
+        load(write_folder(tmp_path, PETS | {"train/dog/bad.jpg": content}))
+
+
+def test_a_broken_link_is_named(tmp_path):
+    (write_folder(tmp_path, PETS) / "train/dog/gone.jpg").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match=r"gone\.jpg: No such file"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["val", "validation", "test", "Valid"])
+def test_a_missing_class_shifts_nothing(tmp_path, name):
+    write_folder(tmp_path, PETS | {f"{name}/eel/1.jpg": flat(6), f"{name}/cat/1.jpg": flat(5)})
+    train, test = load(tmp_path), load(tmp_path, "test")
+    assert train.class_names == test.class_names == ("cat", "dog", "eel")
+    assert (shades(train), train.labels.tolist(), train.labels.dtype) == ([1, 2, 3, 4], [0, 0, 1, 2], np.int32)
+    assert (shades(test), test.labels.tolist(), test.notes) == ([5, 6], [0, 2], ())
+    for file in PETS:
+        (tmp_path / file).unlink()
+    assert load(tmp_path, "test").labels.tolist() == [0, 2]
+    shutil.rmtree(tmp_path / "train")
+    assert load(tmp_path, "test").class_names == ("cat", "eel")
+
+
+def test_the_test_folder_is_preferred_if_it_has_classes(tmp_path):
+    write_folder(tmp_path, PETS | {"val/cat/1.jpg": flat(5), "test/1.jpg": flat(6)})
+    assert shades(load(tmp_path, "test")) == [5]
+    assert shades(load(write_folder(tmp_path, {"test/cat/1.jpg": flat(7)}), "test")) == [7]
+
+
+def test_stray_files_are_skipped_and_subfolders_and_links_followed(tmp_path):
+    stray = [".DS_Store", "cat/._a.jpg", "cat/Thumbs.db", "cat/notes.txt", "cat/.git/x.png", "cat/@eaDir/a.jpg"]
+    stray += [".ipynb_checkpoints/x.png", "__MACOSX/cat/a.jpg", "labels/all.csv", "overview.png", "cat/jpg"]
+    files = {f"train/{name}": b"junk" for name in stray} | {"train/dog/2019.jpg/x.jpg": flat(9), "fox/1.jpg": flat(8)}
+    write_folder(tmp_path, PETS | files)
+    (tmp_path / "train/fox").symlink_to(tmp_path / "fox")
+    (tmp_path / "train/cat/again").symlink_to(tmp_path / "train/cat")
+    data = load(tmp_path)
+    assert (data.class_names, shades(data)) == (("cat", "dog", "eel", "fox"), [1, 2, 3, 9, 4, 8])
+
+
+def test_accents_mean_the_same_in_either_spelling(tmp_path):
+    files = {"crème brûlée/é 1.jpg": flat(2), "crème brûlée/f.jpg": flat(1), "crz/1.jpg": flat(0)}
+    for split, form in [("train", "NFC"), ("val", "NFD")]:
+        write_folder(tmp_path / split, {unicodedata.normalize(form, name): file for name, file in files.items()})
+    train, test = load(tmp_path), load(tmp_path, "test")
+    assert (test.class_names, shades(test)) == (("crz", "crème brûlée"), [0, 1, 2])
+    assert train.fingerprint() == test.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (PETS, "has no val/, validation/ or test/ folder"),
+        (PETS | {"val/Cat/1.jpg": flat(0)}, r"Cat/1\.jpg is of the class 'Cat', which is not a training class"),
+        (PETS | {"val/1.jpg": flat(0)}, "val has no class folders"),
+        ({"cat/1.jpg": flat(0)}, "has no folders for the splits"),
+        ({"a.npz": b"", "b.npz": b""}, r"holds 2 \.npz files"),
+    ],
+)
+def test_a_wrong_layout(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        load(write_folder(tmp_path, files), "test")
+
+
+def test_custom_needs_a_directory():
+    with pytest.raises(UserError, match="needs your images"):
+        load("")
+
+
+CHANGES = {
+    "renamed": lambda cat: (cat / "b.jpg").rename(cat / "c.jpg"),
+    "added": lambda cat: (cat / "c.jpg").write_bytes(flat(1)),
+    "relabelled": lambda cat: (cat / "b.jpg").rename(cat.parent / "dog/b.jpg"),
+    "replaced": lambda cat: (cat / "b.jpg").write_bytes(flat(3)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_fingerprint_follows_content_not_place_or_time(tmp_path, change):
+    here, there = write_folder(tmp_path / "here", PETS), write_folder(tmp_path / "there", PETS)
+    os.utime(there / "train/cat/a.jpg", (0, 0))
+    assert load(here).fingerprint() == load(there).fingerprint()
+    CHANGES[change](there / "train/cat")
+    assert load(here).fingerprint() != load(there).fingerprint()
+
+
+def test_a_large_set_is_sampled_and_never_decoded(tmp_path, monkeypatch):
+    write_folder(tmp_path, {f"train/{n % 2}/{n:02d}.jpg": flat(n) for n in range(40)})
+    opened, real_open = [], folders._open
+    monkeypatch.setattr(folders, "_open", lambda *entry: opened.append(entry) or real_open(*entry))
+    monkeypatch.setattr(folders, "CHECKED_FILES", 10)
+    monkeypatch.setattr(streamed, "_SPOT_CHECKED_FILES", 3)
+    monkeypatch.setattr(streamed, "_HASHED_FILES", 2)
+    with monkeypatch.context() as patch:
+        patch.delattr(images, "decode")
+        data = load(tmp_path)
+        assert data.fingerprint() != data.first(4).fingerprint()
+    assert len(opened) == 3 + 2 + 2
+    assert shades(data.first(4)) == [0, 2, 1, 3]
+    before = data.fingerprint()
+    (tmp_path / "train/1/39.jpg").write_bytes(encode(RGB))
+    assert load(tmp_path).fingerprint() != before
