@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from arobust.experiment.jobs import train
     from arobust.experiment.networks import load_model
     from arobust.experiment.recipes import recipe
+    from arobust.experiment.weights import load_weights
     from arobust.models.zoo import create_model, list_models
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "list_configs",
     "list_models",
     "load_model",
+    "load_weights",
     "recipe",
     "train",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "list_configs": "experiment.configs",
     "list_models": "models.zoo",
     "load_model": "experiment.networks",
+    "load_weights": "experiment.weights",
     "recipe": "experiment.recipes",
     "train": "experiment.jobs",
 }

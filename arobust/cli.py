@@ -20,6 +20,7 @@ _DESCRIPTION = """Adversarial training and robustness evaluation.
   arobust --config=C [--workdir=D]        train, evaluate and write the report; run it again to resume
   arobust train --config=C [--workdir=D]  training only
   arobust eval --workdir=D                evaluate a saved run
+  arobust export --workdir=D --output=F   write a run's weights as safetensors
   arobust list [configs|models]           what exists
 
 Any config key can be set, as in --config.train.epochs=10 or --config.attack.eps=4/255.
@@ -28,6 +29,7 @@ Start with --config=quickstart."""
 _FLAGS = {
     "config": "a config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades",
     "workdir": "the run directory (default: under runs/)",
+    "output": "the file to write",
 }
 
 
@@ -52,6 +54,13 @@ def _eval(arguments: argparse.Namespace, overrides: Overrides) -> None:
     _show(jobs.evaluate_saved(arguments.workdir, overrides), arguments.workdir)
 
 
+def _export(arguments: argparse.Namespace, overrides: Overrides) -> None:
+    from arobust.experiment import weights
+
+    weights.export(arguments.workdir, arguments.output)
+    print(f"Weights: {arguments.output}")
+
+
 def _list(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.experiment import listing
 
@@ -63,6 +72,7 @@ _COMMANDS = {
     "": (_run, ("config",), ("workdir", "config.")),
     "train": (_train, ("config",), ("workdir", "config.")),
     "eval": (_eval, ("workdir",), ("config.",)),
+    "export": (_export, ("workdir", "output"), ()),
     "list": (_list, (), ("subject",)),
 }
 

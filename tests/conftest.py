@@ -43,3 +43,12 @@ def _log_to_pytest():
     yield
     logger = logging.getLogger("arobust")
     logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def quick_compilation():
+    """For large programs that run once, where optimising them takes longer than it saves."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()

@@ -143,4 +143,4 @@ def test_list(capsys):
     assert main(["list"]) == 0
     listed = capsys.readouterr().out
     assert re.search(r"cifar10_pvtv2 +cifar10 +pvtv2_b1_cifar", listed)
-    assert re.search(r"pvtv2_b1_cifar +pvtv2 +32 px +12,406,474", listed)
+    assert re.search(r"pvtv2_b1_cifar +pvtv2 +32 px +10 +12,406,474", listed)

@@ -47,7 +47,12 @@ def get_config(name: str) -> ConfigDict:
         raise UserError(_describe_failure(path, error)) from error
     if not isinstance(config, ConfigDict | dict):
         raise UserError(f"get_config() in {path} must return the config. It returned {config!r}.")
-    return recipes.to_config(recipes.to_settings(config, _changes(variations)))
+    changes = _changes(variations)
+    if "data.augmentation" in changes and "random_resized_crop" not in recipes.to_settings(config).data.augmentation:
+        raise UserError(
+            "The variation 'autoaugment' is for the 224 px recipes. The CIFAR ones already use AutoAugment."
+        )
+    return recipes.to_config(recipes.to_settings(config, changes))
 
 
 def run_name(name: str) -> str:

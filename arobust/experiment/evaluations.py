@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import logging
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -14,9 +15,9 @@ from arobust import data, devices, files, modules
 from arobust.errors import UserError
 from arobust.evaluation import suites
 from arobust.evaluation.api import run_suite
-from arobust.experiment import networks
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
+from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +25,7 @@ logger = logging.getLogger(__name__)
 def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
     """The results of `settings.eval` on the run's newest weights, which `model` holds."""
     facts, options = run.facts(), settings.eval
-    if list(test.class_names) != facts["class_names"]:
-        raise UserError(
-            f"The test set's class names ({_some(test.class_names)}) are not those that the run was trained on "
-            f"({_some(facts['class_names'])}).\nCheck data.dir."
-        )
+    check_classes(test, facts["class_names"])
     test = test.first(options.examples or 0)
     identity = {
         "suite": options.suite,
@@ -46,7 +43,7 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test:
     else:
         folder.mkdir(parents=True, exist_ok=True)
         files.write_json(folder / "settings.json", identity)
-        images = data.EvaluationImages(test, settings.data.image_size)
+        images = unaugmented(test, settings)
         found = run_suite(
             *(model, images, test.labels),
             eps=options.radii,
@@ -62,7 +59,7 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test:
             "model": settings.model.name,
             "dataset": settings.data.name,
             "method": settings.train.method,
-            "step": networks.newest_step(run),
+            "step": checkpoints.saved_steps(run.checkpoints)[-1],
             **identity,
             "accuracy": found.accuracy,
             "intervals": found.intervals,
@@ -81,6 +78,18 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test:
     return results
 
 
+def unaugmented(split: data.Split, settings: Settings) -> data.EvaluationImages:
+    return data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)
+
+
+def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
+    if list(test.class_names) != list(trained_on):
+        raise UserError(
+            f"The test set's class names ({_some(test.class_names)}) are not those of the training set "
+            f"({_some(trained_on)}).\nCheck data.dir."
+        )
+
+
 def environment() -> dict[str, Any]:
     versions = {}
     for name in ("arobust", "jax", "jaxlib", "flax", "optax", "numpy"):
@@ -91,5 +100,5 @@ def environment() -> dict[str, Any]:
     return {"versions": versions, "devices": devices.describe(devices.data_mesh())}
 
 
-def _some(names: Any) -> str:
+def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f", ...: {len(names)} in all" if len(names) > 4 else "")

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from arobust import data, devices, modules
 from arobust.errors import UserError
 from arobust.evaluation.api import run_suite
-from arobust.experiment import evaluations, networks, recipes, validation
+from arobust.experiment import evaluations, networks, recipes, validation, weights
 from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
@@ -28,7 +28,7 @@ class _Job(NamedTuple):
     run: RunDirectory
     settings: Settings
     model: nnx.Module
-    train: data.Split
+    train: data.Split | None
     test: data.Split
 
 
@@ -84,9 +84,14 @@ def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Mod
     run.check_belongs(settings)
 
     test = _load_split(settings, "test")
-    train = _load_split(settings, "train").first(settings.data.train_examples or 0)
-    model = networks.build(settings, len(train.class_names)) if model is None else model
-    networks.check_output(model, settings, len(train.class_names))
+    train = None  # evaluating existing weights needs no training images
+    if settings.train.epochs:
+        train = _load_split(settings, "train").first(settings.data.train_examples or 0)
+        evaluations.check_classes(test, train.class_names)
+    model = networks.build(settings, len(test.class_names)) if model is None else model
+    networks.check_output(model, settings, len(test.class_names))
+    if settings.model.weights and not checkpoints.saved_steps(run.checkpoints):
+        weights.start_from(model, settings.model.weights, test.class_names, will_train=train is not None)
     return _Job(run, settings, model, train, test)
 
 
@@ -98,14 +103,14 @@ def _load_split(settings: Settings, name: Any) -> data.Split:
 
 
 def _fit(job: _Job) -> None:
-    run, settings, model, train, _ = job
-    steps_per_epoch = -(-len(train) // settings.train.batch_size)
+    run, settings, model, train, test = job
+    steps_per_epoch = -(-len(train or ()) // settings.train.batch_size)
     plan = Plan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
     facts = {
-        "class_names": list(train.class_names),
-        "train_examples": len(train),
-        "train_data_sha256": train.fingerprint(),
-        "data_notes": list(train.notes),
+        "class_names": list(test.class_names),
+        "train_examples": len(train or ()),
+        "train_data_sha256": train.fingerprint() if train else None,
+        "data_notes": list(train.notes if train else ()),
         "total_steps": plan.total_steps,
         "parameters": modules.count_parameters(model),
         **evaluations.environment(),
@@ -122,6 +127,7 @@ def _fit(job: _Job) -> None:
     )
 
     def batches(start_step: int) -> Any:
+        assert train is not None
         return data.training_batches(
             train,
             image_size=settings.data.image_size,
@@ -129,6 +135,7 @@ def _fit(job: _Job) -> None:
             batch_size=settings.train.batch_size,
             seed=settings.seed,
             start_step=start_step,
+            workers=settings.data.workers,
         )
 
     outputs = loop.Outputs(run.checkpoints, run.metrics, run.events)
@@ -140,9 +147,10 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
     """Clean and PGD accuracy on unaugmented training and test images, at the training radius."""
     settings, values = job.settings, {}
     for name, whole in (("train", job.train), ("test", job.test)):
+        assert whole is not None
         split = whole.first(settings.train.monitor_examples)
         found = run_suite(
-            *(model, data.EvaluationImages(split, settings.data.image_size), split.labels),
+            *(model, evaluations.unaugmented(split, settings), split.labels),
             eps={settings.attack.norm: settings.attack.eps},
             suite="pgd",
             batch_size=settings.eval.batch_size,

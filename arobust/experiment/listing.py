@@ -17,9 +17,10 @@ def _show_configs() -> None:
 
 
 def _show_models() -> None:
-    print(f"{'Model':28}{'Family':14}{'Input':>7}{'Parameters (10 classes)':>26}")
+    print(f"{'Model':24}{'Family':14}{'Input':>7}{'Classes':>9}{'Parameters':>13}  PyTorch twin")
     for name, entry in zoo.MODELS.items():
-        print(f"{name:28}{entry.family:14}{entry.image_size:>4} px{count_parameters(name, 10):>26,}", flush=True)
+        count, twin = count_parameters(name, entry.classes), "yes" if entry.twin_names else ""
+        print(f"{name:24}{entry.family:14}{entry.image_size:>4} px{entry.classes:>9}{count:>13,}  {twin}", flush=True)
 
 
 def count_parameters(name: str, num_classes: int) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import jax
 from flax import nnx
 
 from arobust import modules
@@ -81,13 +82,11 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
     was passed to `train` as an object.
     """
     run = RunDirectory(workdir)
-    settings, facts, step = run.settings(), run.facts(), newest_step(run)
-    model = build(settings, len(facts["class_names"])) if into is None else into
-    modules.set_weights(model, checkpoints.read_weights(run.checkpoints, step, modules.get_weights(model)))
-    if step < facts["total_steps"]:
-        logger.warning(
-            "%s is unfinished: these are the weights of step %d of %d.", run.path, step, facts["total_steps"]
-        )
+    settings, step = run.settings(), newest_step(run)
+    model = build(settings, len(run.facts()["class_names"])) if into is None else into
+    stored = checkpoints.read_weights(run.checkpoints, step)
+    modules.check_fit(modules.get_weights(model), stored, run.path)
+    modules.set_weights(model, jax.device_put(stored))
     model.eval()
     return model
 
@@ -96,6 +95,8 @@ def newest_step(run: RunDirectory) -> int:
     steps = checkpoints.saved_steps(run.checkpoints)
     if not steps:
         raise UserError(f"{run.path} has no checkpoint yet. Train it first, with the command that started it.")
+    if steps[-1] < (total := run.facts()["total_steps"]):
+        logger.warning("%s is unfinished: these are the weights of step %d of %d.", run.path, steps[-1], total)
     return steps[-1]
 
 

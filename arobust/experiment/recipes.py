@@ -9,10 +9,31 @@ from ml_collections import ConfigDict
 from arobust.errors import unknown
 from arobust.experiment.parsing import flatten, from_flat
 from arobust.experiment.settings import Settings
+from arobust.models.zoo import IMAGENET_STATISTICS
+
+_LARGE_IMAGES = {
+    "image_size": 224,
+    "test_crop_fraction": 0.875,
+    "augmentation": ("random_resized_crop", "flip", "color_jitter"),
+    "mean": IMAGENET_STATISTICS[0],
+    "std": IMAGENET_STATISTICS[1],
+}
 
 # Differences from the defaults in `settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "cifar10": {},
+    "cifar100": {"data": {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}},
+    "imagenette": {
+        "data": _LARGE_IMAGES,
+        "attack": {"steps": 20, "relative_step_size": 1 / 15},
+        "eval": {"eps": {"l2": 8.0, "l1": 1600.0}},
+    },
+    # The paper gives only ImageNet's Linf radius. The attack's steps, the other radii and the augmentation are ours.
+    "imagenet": {
+        "data": _LARGE_IMAGES,
+        "attack": {"eps": 4 / 255, "steps": 3, "relative_step_size": 2 / 3},
+        "eval": {"eps": {"linf": 4 / 255, "l2": 4.0, "l1": 800.0}},
+    },
     "digits": {
         "data": {"image_size": 8, "augmentation": (), "mean": (0.3,) * 3, "std": (0.4,) * 3},
         "train": {"epochs": 20, "batch_size": 64, "monitor_every_epochs": 4, "monitor_examples": 256}
@@ -28,6 +49,10 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "trades": {"train.method": "trades"},
     "vanilla": {"train.method": "vanilla"},
     "nodecay": {"optimizer.weight_decay": 0.0},
+    "autoaugment": {
+        "data.augmentation": ("random_resized_crop", "flip", "autoaugment_imagenet", "color_jitter"),
+        "attack.warmup_epochs": 20.0,
+    },
 }
 
 

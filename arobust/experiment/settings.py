@@ -13,6 +13,7 @@ from arobust.training.settings import AttackSettings, OptimizerSettings, TrainSe
 @dataclass(frozen=True)
 class ModelSettings:
     name: str = ""
+    weights: str = ""
     dtype: Literal["float32", "bfloat16"] = "float32"
 
 
@@ -22,6 +23,8 @@ class DataSettings:
     dir: str = ""
     train_examples: int | None = None
     image_size: int = 32
+    test_crop_fraction: float = 1.0
+    workers: int | None = None
     augmentation: tuple[str, ...] = ("autoaugment_cifar10", "pad_crop", "flip")
     mean: tuple[float, ...] = CIFAR10_STATISTICS[0]
     std: tuple[float, ...] = CIFAR10_STATISTICS[1]

@@ -21,7 +21,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "data.train_examples data.image_size train.batch_size train.accumulation_steps train.log_every_steps "
         "train.monitor_examples train.checkpoint_every_epochs train.checkpoint_every_minutes "
         "train.keep_checkpoints optimizer.clip_norm attack.steps attack.relative_step_size eval.examples "
-        "eval.batch_size",
+        "eval.batch_size data.workers",
     ),
     (
         "at least 0",
@@ -30,6 +30,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "optimizer.final_learning_rate optimizer.weight_decay attack.warmup_epochs",
     ),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.warmup_fraction optimizer.momentum"),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, "data.test_crop_fraction"),
     ("from 0 to 2**31 - 1", lambda value: 0 <= value < 2**31, "seed"),
     (
         "three numbers in [0, 1]",

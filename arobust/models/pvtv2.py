@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from arobust.models import layers
+from arobust.models import layers, pytorch
 from arobust.models.layers import Conv, Dense, LayerNorm, init
 
 WIDTHS = (64, 128, 320, 512)
@@ -55,10 +55,21 @@ class PooledContext(layers.HasShortcuts):
         return layers.gelu(self.norm(x)), jnp.asarray(np.log(counts)) if counts.max() > 1 else None
 
 
+class StridedContext(nnx.Module):
+    """The source of keys and values otherwise: one token for each patch of the map."""
+
+    def __init__(self, width: int, patch: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, patch, stride=patch, padding=0, init=init.he_out, rngs=rngs)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        return self.norm(self.conv(x)), None
+
+
 class Attention(layers.HasShortcuts):
     """Attention from every position to a reduced copy of the map."""
 
-    def __init__(self, width: int, context: PooledContext, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, context: PooledContext | StridedContext | None, *, rngs: nnx.Rngs) -> None:
         self.heads = width // HEAD_WIDTH
         self.query = Dense(width, width, init=DENSE_INIT, rngs=rngs)
         self.context = context
@@ -66,7 +77,7 @@ class Attention(layers.HasShortcuts):
         self.output = Dense(width, width, init=DENSE_INIT, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        context, log_counts = self.context(x)
+        context, log_counts = (x, None) if self.context is None else self.context(x)
         keys, values = jnp.split(self.key_value(context), 2, axis=-1)
         if self.shortcuts and context.shape[1:3] == (1, 1):  # a softmax over one key is 1
             return jnp.broadcast_to(self.output(values), x.shape)
@@ -89,54 +100,52 @@ class ConvMlp(nnx.Module):
         return self.project(layers.gelu(self.depthwise(jax.nn.relu(x) if self.relu else x)))
 
 
+def _context(stage: int, *, linear: bool, rngs: nnx.Rngs) -> PooledContext | StridedContext | None:
+    if linear:
+        return PooledContext(WIDTHS[stage], rngs=rngs)
+    return StridedContext(WIDTHS[stage], 8 >> stage, rngs=rngs) if stage < 3 else None
+
+
 class Stage(nnx.Module):
     def __init__(self, index: int, depth: int, *, linear: bool, rngs: nnx.Rngs) -> None:
         width = WIDTHS[index]
         inputs, size, stride = (WIDTHS[index - 1], 3, 2) if index else (3, 7, 4)
         self.embed = Conv(inputs, width, size, stride=stride, init=init.he_out, rngs=rngs)
         self.embed_norm = LayerNorm(width)
-        self.blocks = nnx.List()
+        self.blocks = layers.Chain()
         for _ in range(depth):
-            attention = Attention(width, PooledContext(width, rngs=rngs), rngs=rngs)
+            attention = Attention(width, _context(index, linear=linear, rngs=rngs), rngs=rngs)
             mlp = ConvMlp(width, width * MLP_RATIOS[index], relu=linear, rngs=rngs)
             self.blocks.append(layers.TransformerBlock(width, attention, mlp, eps=1e-6))
         self.norm = LayerNorm(width, eps=1e-6)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.embed_norm(self.embed(x))
-        for block in self.blocks:
-            x = block(x)
-        return self.norm(x)
+        return self.norm(self.blocks(self.embed_norm(self.embed(x))))
 
 
 class PVTv2(nnx.Module):
     def __init__(
         self, depths: tuple[int, ...], *, linear: bool, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:
-        self.stages = nnx.List(Stage(i, depth, linear=linear, rngs=rngs) for i, depth in enumerate(depths))
+        self.stages = layers.Chain(Stage(i, depth, linear=linear, rngs=rngs) for i, depth in enumerate(depths))
         self.head = Dense(WIDTHS[-1], num_classes, init=DENSE_INIT, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for stage in self.stages:
-            x = stage(x)
-        return self.head(layers.global_average(x))
+        return self.head(layers.global_average(self.stages(x)))
 
 
 pvtv2_b1_cifar = partial(PVTv2, (2, 2, 2, 2), linear=True)
+pvtv2_b2 = partial(PVTv2, (3, 4, 6, 3), linear=False)
 
-TIMM_NAMES = (
+TWIN_NAMES: pytorch.Renames = (
     (r"^stages\.0\.embed", "patch_embed.embed"),
     (r"(stages\.\d)\.embed", r"\1.downsample.embed"),
     (r"\.embed_norm", ".norm"),
     (r"\.embed\.", ".proj."),
-    (r"attention_norm", "norm1"),
-    (r"mlp_norm", "norm2"),
-    (r"attention\.query", "attn.q"),
-    (r"attention\.key_value", "attn.kv"),
-    (r"attention\.context\.conv", "attn.sr"),
-    (r"attention\.context\.norm", "attn.norm"),
-    (r"attention\.output", "attn.proj"),
-    (r"\.expand", ".fc1"),
+    (r"\.query", ".q"),
+    (r"\.key_value", ".kv"),
+    (r"\.context\.conv", ".sr"),
+    (r"\.context\.norm", ".norm"),
     (r"\.depthwise", ".dwconv"),
-    (r"\.project", ".fc2"),
+    *pytorch.TIMM_BLOCK_NAMES,
 )

@@ -1,45 +1,123 @@
-"""ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016)."""
+"""ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016), with the stride on the 3x3 convolution.
 
+The stem, the stages and the block also serve ResNeXt, WideResNet, PreActResNet, DenseNet and BoTNet.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 from flax import nnx
 
-from arobust.models import layers
-from arobust.models.layers import ConvNorm
+from arobust.models import layers, pytorch
+from arobust.models.layers import Chain, ConvNorm
+from arobust.models.layers.init import Scheme, he_out, pytorch_default
+
+BASIC_WIDTHS = (64, 128, 256, 512)
+BOTTLENECK_WIDTHS = (256, 512, 1024, 2048)
 
 
-class Bottleneck(nnx.Module):
-    def __init__(self, inputs: int, inner: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
-        self.branch = nnx.Sequential(
-            ConvNorm(inputs, inner, 1, activation=jax.nn.relu, rngs=rngs),
-            ConvNorm(inner, inner, 3, stride=stride, activation=jax.nn.relu, rngs=rngs),
-            ConvNorm(inner, outputs, 1, rngs=rngs),
+class Stem(ConvNorm):
+    """Size 7 is ImageNet's stem, which quarters the map. Smaller ones keep its size."""
+
+    def __init__(self, size: int, *, init: Scheme = pytorch_default, rngs: nnx.Rngs) -> None:
+        self.pools = size == 7
+        super().__init__(3, 64, size, stride=2 if self.pools else 1, activation=jax.nn.relu, init=init, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = super().__call__(x)
+        return layers.max_pool(x, 3, 2, 1) if self.pools else x
+
+
+def stages(depths: Sequence[int], widths: Sequence[int], inputs: int, block: Callable[..., nnx.Module]) -> Chain:
+    """Chains of `block(inputs, outputs, stride)`. Every stage but the first starts by halving the map."""
+    built = Chain()
+    for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
+        built.append(
+            Chain([block(inputs, width, 2 if stage else 1), *(block(width, width, 1) for _ in range(1, depth))])
         )
-        reshapes = stride != 1 or inputs != outputs
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride=stride, rngs=rngs) if reshapes else None
+        inputs = width
+    return built
+
+
+class Block(nnx.Module):
+    """Adds `branch` to its input, which a 1x1 convolution reshapes where needed."""
+
+    def __init__(
+        self,
+        branch: Chain,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        *,
+        shortcut_bias: bool = False,
+        init: Scheme = pytorch_default,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.branch = branch
+        project = partial(ConvNorm, inputs, outputs, 1, stride=stride, bias=shortcut_bias, init=init, rngs=rngs)
+        self.shortcut = project() if stride != 1 or inputs != outputs else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return jax.nn.relu(self.branch(x) + (x if self.shortcut is None else self.shortcut(x)))
 
 
+def basic_branch(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: nnx.Rngs) -> Chain:
+    conv = partial(ConvNorm, init=init, rngs=rngs)
+    return Chain([conv(inputs, outputs, 3, stride=stride, activation=jax.nn.relu), conv(outputs, outputs, 3)])
+
+
+def bottleneck_branch(
+    inputs: int, outputs: int, stride: int, *, narrowing: int = 4, groups: int = 1, init: Scheme, rngs: nnx.Rngs
+) -> Chain:
+    conv, inner = partial(ConvNorm, init=init, rngs=rngs), outputs // narrowing
+    return Chain(
+        [
+            conv(inputs, inner, 1, activation=jax.nn.relu),
+            conv(inner, inner, 3, stride=stride, groups=groups, activation=jax.nn.relu),
+            conv(inner, outputs, 1),
+        ]
+    )
+
+
 class ResNet(nnx.Module):
-    def __init__(self, depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
-        self.stem = ConvNorm(3, 64, 3, activation=jax.nn.relu, rngs=rngs)
-        self.blocks = nnx.List()
-        width = 64
-        for stage, depth in enumerate(depths):
-            for index in range(depth):
-                stride = 2 if stage > 0 and index == 0 else 1
-                self.blocks.append(Bottleneck(width, 64 << stage, 256 << stage, stride, rngs=rngs))
-                width = 256 << stage
-        self.head = layers.Dense(width, num_classes, rngs=rngs)
+    def __init__(
+        self,
+        depths: tuple[int, ...],
+        branch: Callable[..., Chain] = bottleneck_branch,
+        widths: tuple[int, ...] = BOTTLENECK_WIDTHS,
+        *,
+        stem_size: int = 7,
+        num_classes: int,
+        image_size: int,
+        rngs: nnx.Rngs,
+    ) -> None:
+        init = he_out if stem_size == 7 else pytorch_default
+
+        def block(*shape: int) -> Block:
+            return Block(branch(*shape, init=init, rngs=rngs), *shape, init=init, rngs=rngs)
+
+        self.stem = Stem(stem_size, init=init, rngs=rngs)
+        self.stages = stages(depths, widths, 64, block)
+        self.head = layers.Dense(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.stem(x)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(layers.global_average(x))
+        return self.head(layers.global_average(self.stages(self.stem(x))))
 
 
-resnet50_cifar = partial(ResNet, (3, 4, 6, 3))
+resnet18 = partial(ResNet, (2, 2, 2, 2), basic_branch, BASIC_WIDTHS)
+resnet50 = partial(ResNet, (3, 4, 6, 3))
+resnet101 = partial(ResNet, (3, 4, 23, 3))
+resnet18_cifar = partial(resnet18, stem_size=3)
+resnet50_cifar = partial(resnet50, stem_size=3)
+
+TWIN_NAMES: pytorch.Renames = (
+    (r"^stem\.conv", "conv1"),
+    (r"^stem\.norm", "bn1"),
+    (r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"),
+    (r"branch\.(\d)\.conv", lambda match: f"conv{int(match[1]) + 1}"),
+    (r"branch\.(\d)\.norm", lambda match: f"bn{int(match[1]) + 1}"),
+    (r"shortcut\.conv", "downsample.0"),
+    (r"shortcut\.norm", "downsample.1"),
+    (r"^head", "fc"),
+)

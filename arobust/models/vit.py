@@ -1,47 +1,90 @@
 """ViT: Dosovitskiy et al., "An Image is Worth 16x16 Words" (2021)."""
 
+from functools import partial
+from typing import NamedTuple
+
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from arobust.models import layers
-from arobust.models.layers import init
+from arobust.models import layers, pytorch
+from arobust.models.layers import Chain, Dense, init
+
+
+class Size(NamedTuple):
+    """The defaults follow timm."""
+
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    mlp_width: int
+    qkv_bias: bool = True
+    dropout: float = 0.0
+    eps: float = 1e-6
+    dense_init: init.Scheme = init.gaussian(0.02)
+    class_token_std: float = 1e-6
+    position_std: float = 0.02
+
+
+SMALL_16 = Size(16, 384, 12, 6, 1536)
+BASE_16 = Size(16, 768, 12, 12, 3072)
+CIFAR = Size(4, 512, 6, 8, 512, False, 0.1, 1e-5, init.pytorch_default, class_token_std=1.0, position_std=1.0)
+
+
+def encoder(size: Size, *, scale: float | None = None, rngs: nnx.Rngs) -> Chain:
+    attention = partial(layers.SelfAttention, qkv_bias=size.qkv_bias, scale=scale, init=size.dense_init, rngs=rngs)
+    return Chain(
+        layers.TransformerBlock(
+            size.width,
+            attention(size.width, size.heads),
+            layers.Mlp(size.width, size.mlp_width, dropout=size.dropout, init=size.dense_init, rngs=rngs),
+            eps=size.eps,
+            drop=layers.Dropout(size.dropout, rngs=rngs),
+        )
+        for _ in range(size.depth)
+    )
 
 
 class ViT(nnx.Module):
     def __init__(
         self,
-        patch: int,
-        width: int,
-        depth: int,
-        heads: int,
+        size: Size,
         *,
+        scale: float | None = None,
+        hidden_head: bool = False,
         num_classes: int,
         image_size: int,
         rngs: nnx.Rngs,
     ) -> None:
-        self.embed = layers.Conv(3, width, patch, stride=patch, padding=0, rngs=rngs)
-        self.class_token = init.normal(rngs, (1, width), 0.02)
-        self.positions = init.normal(rngs, ((image_size // patch) ** 2 + 1, width), 0.2)
-        self.blocks = nnx.List(
-            layers.TransformerBlock(
-                width, layers.SelfAttention(width, heads, rngs=rngs), layers.Mlp(width, 2 * width, rngs=rngs)
-            )
-            for _ in range(depth)
-        )
-        self.norm = layers.LayerNorm(width)
-        self.head = layers.Dense(width, num_classes, rngs=rngs)
+        self.embed = layers.PatchTokens(3, size.width, size.patch, size.class_token_std, rngs=rngs)
+        self.positions = init.normal(rngs, ((image_size // size.patch) ** 2 + 1, size.width), size.position_std)
+        self.dropout = layers.Dropout(size.dropout, rngs=rngs)
+        self.blocks = encoder(size, scale=scale, rngs=rngs)
+        self.norm = layers.LayerNorm(size.width, eps=size.eps)
+        self.hidden = Dense(size.width, size.width, rngs=rngs) if hidden_head else None
+        self.head = Dense(size.width, num_classes, init=size.dense_init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.embed(x)
-        x = x.reshape(len(x), -1, x.shape[-1])
-        token = jnp.broadcast_to(self.class_token[...].astype(x.dtype), (len(x), 1, x.shape[-1]))
-        x = jnp.concatenate([token, x], axis=1) + self.positions[...].astype(x.dtype)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(self.norm(x[:, 0]))
+        x = self.dropout(self.embed(x) + self.positions[...].astype(x.dtype))
+        x = self.norm(self.blocks(x)[:, 0])
+        return self.head(x if self.hidden is None else self.dropout(layers.gelu(self.hidden(x))))
+
+
+vit_s16 = partial(ViT, SMALL_16)
+vit_b16 = partial(ViT, BASE_16)
+# The paper's source scales attention by the model's width, not the head's.
+vit_cifar = partial(ViT, CIFAR, scale=CIFAR.width**-0.5, hidden_head=True)
 
 
 def small_vit(*, num_classes: int, image_size: int, rngs: nnx.Rngs) -> ViT:
-    """For quick runs: at most 16 patches, whatever the image size."""
-    return ViT(max(image_size // 4, 4), 64, 2, 2, num_classes=num_classes, image_size=image_size, rngs=rngs)
+    """For quick runs, and not one of the paper's networks. From 16 px up it cuts an image into 16 patches."""
+    size = Size(max(image_size // 4, 4), 64, 2, 2, 128, dense_init=init.pytorch_default, position_std=0.2)
+    return ViT(size, num_classes=num_classes, image_size=image_size, rngs=rngs)
+
+
+TWIN_NAMES: pytorch.Renames = (
+    (r"^embed\.class_token", "cls_token"),
+    (r"^embed\.conv", "patch_embed.proj"),
+    (r"^positions", "pos_embed"),
+    *pytorch.TIMM_BLOCK_NAMES,
+)

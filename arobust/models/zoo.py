@@ -11,22 +11,102 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from arobust.errors import UserError, unknown
-from arobust.models import pvtv2, resnet, small, vit
+from arobust.models import (
+    botnet,
+    cct,
+    ceit,
+    coatnet,
+    cpvt,
+    cvt,
+    densenet,
+    levit,
+    mixer,
+    mobilevit,
+    poolformer,
+    preactresnet,
+    pvtv2,
+    resnet,
+    resnext,
+    small,
+    swin,
+    vgg,
+    vit,
+    vitae,
+    wideresnet,
+)
+from arobust.models.pytorch import Renames
 
 
 class Entry(NamedTuple):
-    """`build(num_classes=, image_size=, rngs=)` gives a network whose last layer is named `head`."""
+    """`build(num_classes=, image_size=, rngs=)` gives a network whose last layer is named `head`.
+
+    It is designed for `image_size`, and works at any multiple of `size_step`. `twin_names` turn its parameter paths
+    into those of a PyTorch network that computes the same function.
+    """
 
     build: Callable[..., nnx.Module]
     family: str
     image_size: int
+    size_step: int = 1
+    twin_names: Renames | None = None
+    classes: int = 10  # only for quoting its size
 
 
 MODELS = {
+    # For quick runs.
     "small_cnn": Entry(small.SmallCnn, "cnn", 32),
-    "small_vit": Entry(vit.small_vit, "vit", 32),
-    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32),
-    "pvtv2_b1_cifar": Entry(pvtv2.pvtv2_b1_cifar, "pvtv2", 32),
+    "small_vit": Entry(vit.small_vit, "vit", 32, 4),
+    # The field's usual baselines.
+    "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
+    "preactresnet18_cifar": Entry(preactresnet.preactresnet18_cifar, "preactresnet", 32),
+    "wrn28_10_cifar": Entry(wideresnet.wrn28_10_cifar, "wideresnet", 32),
+    "wrn34_10_cifar": Entry(wideresnet.wrn34_10_cifar, "wideresnet", 32),
+    "resnet18": Entry(resnet.resnet18, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
+    # The paper's, for CIFAR.
+    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
+    "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
+    "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
+    "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
+    "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_TWIN_NAMES),
+    "densenet_cifar": Entry(densenet.densenet_cifar, "densenet", 32, 8),
+    "vit_cifar": Entry(vit.vit_cifar, "vit", 32, 4),
+    "cpvt_cifar": Entry(cpvt.cpvt_cifar, "cpvt", 32, 4),
+    "mixer_cifar": Entry(mixer.mixer_cifar, "mixer", 32, 4),
+    "poolformer_s12_cifar": Entry(poolformer.poolformer_s12_cifar, "poolformer", 32, 1, poolformer.TWIN_NAMES),
+    "swin_t_cifar": Entry(swin.swin_t_cifar, "swin", 32, 32),
+    "vitae_s_cifar": Entry(vitae.ViTAE, "vitae", 32, 4),
+    "cct7_cifar": Entry(cct.cct7_cifar, "cct", 32),
+    "mobilevit_s_cifar": Entry(mobilevit.mobilevit_s_cifar, "mobilevit", 32),
+    "botnet50_cifar": Entry(botnet.botnet50_cifar, "botnet", 32, 8),
+    "ceit_t_cifar": Entry(ceit.CeiT, "ceit", 32, 16),
+    "coatnet0_cifar": Entry(coatnet.coatnet0_cifar, "coatnet", 32, 32),
+    "cvt13_cifar": Entry(cvt.cvt13_cifar, "cvt", 32),
+    "levit128s_cifar": Entry(levit.levit128s_cifar, "levit", 32, 1, levit.TWIN_NAMES),
+    "pvtv2_b1_cifar": Entry(pvtv2.pvtv2_b1_cifar, "pvtv2", 32, 1, pvtv2.TWIN_NAMES),
+    # The paper's, for Imagenette.
+    "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.TWIN_NAMES),
+    "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.TWIN_NAMES),
+    "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.TWIN_NAMES),
+    "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.TWIN_NAMES),
+    "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.TWIN_NAMES),
+    "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.TWIN_NAMES),
+    "vit_s16": Entry(vit.vit_s16, "vit", 224, 16, vit.TWIN_NAMES),
+    "cpvt_s": Entry(cpvt.cpvt_s, "cpvt", 224, 16),
+    "mixer_s16": Entry(mixer.mixer_s16, "mixer", 224, 16, mixer.TWIN_NAMES),
+    "poolformer_s24": Entry(poolformer.poolformer_s24, "poolformer", 224, 4, poolformer.TWIN_NAMES),
+    "swin_t": Entry(swin.swin_t, "swin", 224, 224, swin.TWIN_NAMES),
+    "vitae_s": Entry(vitae.ViTAE, "vitae", 224, 4),
+    "cct14": Entry(cct.cct14, "cct", 224),
+    "mobilevit_s": Entry(mobilevit.mobilevit_s, "mobilevit", 224),
+    "botnet50": Entry(botnet.botnet50, "botnet", 224, 32),
+    "ceit_t": Entry(ceit.CeiT, "ceit", 224, 16),
+    "coatnet1": Entry(coatnet.coatnet1, "coatnet", 224, 32),
+    "cvt13": Entry(cvt.cvt13, "cvt", 224),
+    "levit256": Entry(levit.levit256, "levit", 224, 1, levit.TWIN_NAMES),
+    "pvtv2_b2": Entry(pvtv2.pvtv2_b2, "pvtv2", 224, 32, pvtv2.TWIN_NAMES),
+    # The paper's, for ImageNet.
+    "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.TWIN_NAMES, 1000),
+    "resnet101": Entry(resnet.resnet101, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
 }
 
 # The (mean, deviation) of each channel, as the paper's code has them.
@@ -38,10 +118,12 @@ DTYPES = ("float32", "bfloat16")
 class Normalized(nnx.Module):
     """Normalises inside the classifier, so that a radius is always in pixel units."""
 
-    def __init__(self, network: nnx.Module, mean: Sequence[float], std: Sequence[float], dtype: DTypeLike) -> None:
+    def __init__(
+        self, name: str, network: nnx.Module, mean: Sequence[float], std: Sequence[float], dtype: DTypeLike
+    ) -> None:
         self.mean = nnx.Variable(jax.device_put(np.full(3, mean, np.float32)))
         self.std = nnx.Variable(jax.device_put(np.full(3, std, np.float32)))
-        self.network = network
+        self.name, self.network = name, network
         self.dtype = jnp.dtype(dtype)
 
     def __call__(self, images: Float[Array, "batch height width 3"]) -> Float[Array, "batch classes"]:
@@ -86,8 +168,10 @@ def create_model(
         raise unknown("dtype", dtype, DTYPES)
     if num_classes < 1 or image_size < 1:
         raise UserError(f"num_classes and image_size must be positive, not {num_classes} and {image_size}.")
+    if image_size % entry.size_step:
+        raise UserError(f"{name} needs an image size that is a multiple of {entry.size_step}, not {image_size}.")
     usual_mean, usual_std = CIFAR10_STATISTICS if entry.image_size == 32 else IMAGENET_STATISTICS
     network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed))
-    model = Normalized(network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)
+    model = Normalized(name, network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)
     model.eval()
     return model

@@ -4,13 +4,14 @@ A step's folder has three items. `weights` and `optimizer` are flat tables of na
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from arobust import files, modules
 from arobust.errors import UserError
@@ -46,12 +47,12 @@ class Checkpoints:
         """The saved state, on the devices of `like`, and the `progress` that was saved with it."""
         folder = self._directory / str(step)
         progress = _read_progress(folder)
-        weights = _read_arrays(folder / "weights", like.weights)
-        optimizer = _read_arrays(folder / "optimizer", _by_path(like.optimizer))
+        weights, optimizer = _read_arrays(folder / "weights"), _read_arrays(folder / "optimizer")
+        modules.check_fit(like.weights | _by_path(like.optimizer), weights | optimizer, folder)
         state = TrainState(
             step=np.int32(step),  # type: ignore[arg-type]
-            params={name: weights[name] for name in like.params},
-            buffers={name: weights[name] for name in like.buffers},
+            params={name: weights[name] for name in like.params},  # type: ignore[misc]
+            buffers={name: weights[name] for name in like.buffers},  # type: ignore[misc]
             optimizer=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], like.optimizer),
         )
         return jax.device_put(state, like.step.sharding, may_alias=False), progress
@@ -60,33 +61,31 @@ class Checkpoints:
         self._manager.close()
 
 
-def read_weights(directory: Path, step: int, like: modules.Weights) -> modules.Weights:
-    """One checkpoint's weights, which must have the names and shapes of `like`. Nothing is written."""
+def read_weights(directory: Path, step: int) -> dict[str, np.ndarray]:
+    """One checkpoint's weights. Nothing is written, so it is safe beside a running trainer."""
     folder = directory.resolve() / str(step)
     _read_progress(folder)
-    return jax.device_put(_read_arrays(folder / "weights", like))
+    return _read_arrays(folder / "weights")
 
 
 def _read_progress(folder: Path) -> dict[str, Any]:
-    with _explained(folder), ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
-        progress = reader.restore(folder / "progress")
+    with _explained(folder):
+        progress = ocp.JsonCheckpointHandler().restore(epath.Path(folder / "progress"))
     files.check_version(progress.pop("format_version", None), folder)
     return progress
 
 
-def _read_arrays(folder: Path, like: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _read_arrays(folder: Path) -> dict[str, np.ndarray]:
     """As host arrays, so that the devices that saved them do not matter."""
-    with _explained(folder.parent), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-        modules.check_fit(like, reader.metadata(folder).item_metadata.tree, folder)
-        return reader.restore(folder, restore_args={name: ocp.RestoreArgs(np.ndarray) for name in like})
+    with _explained(folder.parent), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        as_numpy = {name: ocp.RestoreArgs(np.ndarray) for name in reader.metadata(epath.Path(folder)).tree}
+        return reader.restore(epath.Path(folder), args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
 @contextlib.contextmanager
 def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
-    except UserError:
-        raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
         raise UserError(
             f"The checkpoint {folder} cannot be read ({str(error).splitlines()[0][:150]}).\n"

@@ -1,22 +1,45 @@
 import shutil
+from collections import Counter
 
 import pytest
 
 import arobust
-from arobust.experiment import networks, recipes, validation
+from arobust.experiment import recipes, validation
 from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.settings import Settings
+from arobust.models import zoo
 from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("name", arobust.list_configs())
 def test_every_config_resolves_and_validates(name, caplog):
-    for variation in ("", *recipes.VARIATIONS):
+    for variation in ("", "trades", "vanilla+nodecay", *(["autoaugment"] if name.startswith("imagenet") else [])):
         settings = recipes.to_settings(arobust.get_config(f"{name}:{variation}"))
         validation.check(settings)
         validation.check_training(settings, device_count=8)
-    networks.check_name(settings.model.name)
+    entry = zoo.find(settings.model.name)
+    if name != "quickstart":
+        assert (f"{settings.data.name}_{entry.family}", entry.image_size) == (name, settings.data.image_size)
     assert not caplog.records
+
+
+def test_there_is_a_config_for_each_row_of_the_papers_tables():
+    rows = Counter(name.split("_")[0] for name in arobust.list_configs())
+    assert rows == {"cifar10": 20, "imagenette": 20, "cifar100": 6, "imagenet": 2, "quickstart": 1}
+    rates = Counter(
+        arobust.get_config(name).optimizer.learning_rate for name in arobust.list_configs() if "tte_" in name
+    )
+    assert rates == {1e-3: 6, 2.5e-4: 14}
+
+
+def test_the_224_px_recipes():
+    config = arobust.get_config("imagenette_pvtv2:autoaugment")
+    assert (config.attack.steps, config.attack.relative_step_size, config.attack.warmup_epochs) == (20, 1 / 15, 20)
+    assert "autoaugment_imagenet" in config.data.augmentation
+    assert config.eval.eps.to_dict() == {"linf": 8 / 255, "l2": 8, "l1": 1600}
+    assert arobust.get_config("imagenet_vit").attack.eps == 4 / 255
+    with pytest.raises(arobust.UserError, match="224 px"):
+        arobust.get_config("cifar10_vit:autoaugment")
 
 
 def test_the_flagship_is_the_papers_recipe():

@@ -64,3 +64,17 @@ def test_initial_weights_are_the_same_under_jit():
 
     np.testing.assert_array_equal(jax.jit(kernel)(jax.random.key(1)), kernel(jax.random.key(1)))
     assert (kernel(jax.random.key(1)) != kernel(jax.random.key(2))).all()
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (3, 2, 0), (2, 2, 0)])
+def test_max_pool_is_xlas(size, stride, padding):
+    x = np.random.default_rng(0).standard_normal((2, 9, 8, 3), np.float32) - 2
+    expected = nnx.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+    np.testing.assert_array_equal(layers.max_pool(x, size, stride, padding), expected)
+
+
+def test_average_pools_are_xlas():
+    x = np.random.default_rng(0).standard_normal((2, 6, 4, 3), np.float32)
+    np.testing.assert_allclose(layers.halve(x), nnx.avg_pool(x, (2, 2), (2, 2)), atol=1e-6)
+    expected = nnx.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False)
+    np.testing.assert_allclose(layers.local_average(x), expected, atol=1e-6)

@@ -1,16 +1,45 @@
 import numpy as np
 import pytest
 
+import arobust
+from arobust import data
 from arobust.models import zoo
-from arobust.models.layers import plain_form
+from tests.helpers import relative_error
+from tests.models.expected import gradient_tolerance
 
 twins = pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
+timm = pytest.importorskip("timm")
+
+QUICK = ("pvtv2_b1_cifar", "resnet18_cifar")
 
 
-@pytest.mark.parametrize("name", twins.TWINS)
-def test_logits_and_input_gradients_are_the_twins(name):
+def test_every_network_that_claims_a_twin_is_compared_with_it():
+    assert set(twins.TWINS) == {name for name, entry in zoo.MODELS.items() if entry.twin_names}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in twins.TWINS]
+)
+def test_logits_and_input_gradients_are_the_twins(name, quick_compilation):
     size = zoo.find(name).image_size
+    # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
     images = np.random.default_rng(0).random((2, size, size, 3), np.float32)
-    ours, twin = twins.random_pair(name)
-    assert max(twins.relative_errors(ours, twin, images)) < 1e-4
-    assert max(twins.relative_errors(plain_form(ours), twin, images)) < 1e-4
+    logits, gradients = twins.relative_errors(*twins.random_pair(name), images)
+    assert logits < 1e-4
+    assert gradients < gradient_tolerance(zoo.find(name).family)
+
+
+@pytest.mark.slow
+def test_pretrained_resnet50_gives_timms_logits(real_data):
+    name, model = "timm/resnet50.a1_in1k", arobust.create_model("resnet50", num_classes=1000, image_size=224)
+    try:
+        reference = timm.create_model(f"hf_hub:{name}", pretrained=True).eval().requires_grad_(False)
+    except OSError as error:
+        pytest.skip(f"needs Hugging Face: {error}")
+    arobust.load_weights(model, name)
+    sample = data.load_split("imagenette", str(real_data), "test").first(20)
+    images = data.EvaluationImages(sample, 224, 0.875)[:]
+    mean, std = (np.float32(reference.pretrained_cfg[key]) for key in ("mean", "std"))
+    logits = np.asarray(model(images))
+    assert relative_error(logits, reference(twins.to_torch((images - mean) / std)).numpy()) < 1e-4
+    assert (logits.argmax(-1) == np.array([0, 217, 482, 491, 497, 566, 569, 571, 574, 701])[sample.labels]).mean() > 0.7

@@ -1,13 +1,12 @@
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
 import arobust
 from arobust import files, modules
 from arobust.training import loop
-from arobust.training.checkpoints import saved_steps
+from arobust.training.checkpoints import _read_arrays, saved_steps
 from tests.helpers import TinyNet, tiny_config
 
 EVERY_STEP = {"train__checkpoint_every_minutes": 1e-9}
@@ -15,8 +14,7 @@ AUGMENTED = {"data__augmentation": "autoaugment_cifar10,pad_crop,flip"}
 
 
 def stored(workdir, item):
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-        return reader.restore(workdir / "checkpoints" / "6" / item)
+    return _read_arrays(workdir / "checkpoints" / "6" / item)
 
 
 @pytest.mark.parametrize(("method", "stop_at"), [("pgd", 4), ("trades", 2)])

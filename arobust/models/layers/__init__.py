@@ -5,29 +5,45 @@ dtype of its input, so one cast at a network's entrance chooses its precision.
 """
 
 from arobust.models.layers import init
-from arobust.models.layers.attention import SelfAttention, attend, merge_heads, split_heads
-from arobust.models.layers.blocks import ConvNorm, DropPath, Mlp, TransformerBlock, gelu
+from arobust.models.layers.attention import RelativeBias, SelfAttention, attend, merge_heads, offsets, split_heads
+from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
+from arobust.models.layers.containers import Chain, Stage
+from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.linear import Conv, Dense
-from arobust.models.layers.norms import BatchNorm, LayerNorm
-from arobust.models.layers.pooling import global_average
+from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
+from arobust.models.layers.pooling import global_average, halve, local_average, max_pool
 from arobust.models.layers.shortcuts import HasShortcuts, plain_form
+from arobust.models.layers.tokens import PatchTokens, add_to_patches
 
 __all__ = [
     "BatchNorm",
+    "Chain",
     "Conv",
     "ConvNorm",
     "Dense",
     "DropPath",
+    "Dropout",
     "HasShortcuts",
     "LayerNorm",
+    "MapNorm",
     "Mlp",
+    "NormConv",
+    "PatchTokens",
+    "RelativeBias",
     "SelfAttention",
+    "Stage",
     "TransformerBlock",
+    "add_to_patches",
     "attend",
     "gelu",
     "global_average",
+    "halve",
     "init",
+    "local_average",
+    "max_pool",
     "merge_heads",
+    "offsets",
     "plain_form",
+    "rising_rates",
     "split_heads",
 ]

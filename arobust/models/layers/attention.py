@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from arobust.models.layers.init import Scheme, pytorch_default
+from arobust.models.layers.dropout import Dropout
+from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Dense
 
 
@@ -55,10 +57,28 @@ class SelfAttention(nnx.Module):
         inner = heads * head_width if head_width else width
         self.heads, self.scale = heads, scale
         self.qkv = Dense(width, 3 * inner, bias=qkv_bias, init=init, rngs=rngs)
-        self.dropout = nnx.Dropout(weight_dropout, rngs=rngs) if weight_dropout else None
+        self.dropout = Dropout(weight_dropout, rngs=rngs)
         self.output = Dense(inner, outputs or width, init=init, rngs=rngs)
 
     def __call__(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         queries, keys, values = (split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1))
         mixed = attend(queries, keys, values, scale=self.scale, bias=bias, dropout=self.dropout)
         return self.output(merge_heads(mixed).reshape(*x.shape[:-1], -1))
+
+
+def offsets(side: int, stride: int = 1) -> np.ndarray:
+    """Query minus key position on a square map, as (row or column, query, key). Queries are `stride` apart."""
+    grid = np.indices((side, side))
+    return grid[:, ::stride, ::stride].reshape(2, -1, 1) - grid.reshape(2, 1, -1)
+
+
+class RelativeBias(nnx.Module):
+    """A learned term of the attention logits, for each head and each offset on a square map."""
+
+    def __init__(self, side: int, heads: int, std: float, *, rngs: nnx.Rngs) -> None:
+        self.side = side
+        self.table = normal(rngs, ((2 * side - 1) ** 2, heads), std)
+
+    def __call__(self) -> Float[Array, "heads queries keys"]:
+        rows, columns = offsets(self.side) + self.side - 1
+        return self.table[...].T[:, rows * (2 * self.side - 1) + columns]

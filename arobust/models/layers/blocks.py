@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from arobust.models.layers.dropout import Dropout
 from arobust.models.layers.init import Scheme, pytorch_default
 from arobust.models.layers.linear import Conv, Dense
 from arobust.models.layers.norms import BatchNorm, LayerNorm
@@ -32,18 +33,6 @@ def _normal_cdf(x: jax.Array) -> jax.Array:
     return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
 
 
-class DropPath(nnx.Module):
-    """Stochastic depth (Huang et al., 2016): drops a residual branch for whole examples."""
-
-    def __init__(self, rate: float, *, rngs: nnx.Rngs) -> None:
-        self.dropout = nnx.Dropout(rate, rngs=rngs) if rate else None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if self.dropout is None:
-            return x
-        return x * self.dropout(jnp.ones((len(x),) + (1,) * (x.ndim - 1), x.dtype))
-
-
 class ConvNorm(nnx.Module):
     """A convolution that keeps the map's size but for its stride, batch norm, and an optional activation."""
 
@@ -56,17 +45,44 @@ class ConvNorm(nnx.Module):
         stride: int = 1,
         groups: int = 1,
         bias: bool = False,
+        norm_scale: float = 1.0,
         activation: Layer | None = None,
         init: Scheme = pytorch_default,
         rngs: nnx.Rngs,
     ) -> None:
         self.conv = Conv(inputs, outputs, size, stride=stride, groups=groups, bias=bias, init=init, rngs=rngs)
-        self.norm = BatchNorm(outputs)
+        self.norm = BatchNorm(outputs, scale=norm_scale)
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.norm(self.conv(x))
         return x if self.activation is None else self.activation(x)
+
+
+class NormConv(nnx.Module):
+    """The pre-activation order: batch norm, ReLU, dropout, and a convolution."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        bias: bool = False,
+        dropout: float = 0.0,
+        init: Scheme = pytorch_default,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.norm = BatchNorm(inputs)
+        self.dropout = Dropout(dropout, rngs=rngs)
+        self.conv = Conv(inputs, outputs, size, stride=stride, bias=bias, init=init, rngs=rngs)
+
+    def activate(self, x: jax.Array) -> jax.Array:
+        return self.dropout(jax.nn.relu(self.norm(x)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.conv(self.activate(x))
 
 
 class Mlp(nnx.Module):
@@ -77,7 +93,6 @@ class Mlp(nnx.Module):
         width: int,
         hidden: int,
         *,
-        outputs: int | None = None,
         activation: Layer = gelu,
         dropout: float = 0.0,
         init: Scheme = pytorch_default,
@@ -85,28 +100,36 @@ class Mlp(nnx.Module):
     ) -> None:
         self.expand = Dense(width, hidden, init=init, rngs=rngs)
         self.activation = activation
-        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout else None
-        self.project = Dense(hidden, outputs or width, init=init, rngs=rngs)
+        self.dropout = Dropout(dropout, rngs=rngs)
+        self.project = Dense(hidden, width, init=init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.activation(self.expand(x))
-        return self.project(x if self.dropout is None else self.dropout(x))
+        return self.project(self.dropout(self.activation(self.expand(x))))
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x
 
 
 class TransformerBlock(nnx.Module):
     """The pre-norm block, around any attention and MLP. `drop`, a dropout or `DropPath`, ends both branches."""
 
     def __init__(
-        self, width: int, attention: Layer, mlp: Layer, *, eps: float = 1e-5, drop: Layer | None = None
+        self,
+        width: int,
+        attention: Layer,
+        mlp: Layer,
+        *,
+        norm: type[LayerNorm] = LayerNorm,
+        eps: float = 1e-5,
+        drop: Layer = _identity,
     ) -> None:
-        self.attention_norm = LayerNorm(width, eps=eps)
+        self.attention_norm = norm(width, eps=eps)
         self.attention = attention
-        self.mlp_norm = LayerNorm(width, eps=eps)
+        self.mlp_norm = norm(width, eps=eps)
         self.mlp = mlp
         self.drop = drop
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        for norm, layer in ((self.attention_norm, self.attention), (self.mlp_norm, self.mlp)):
-            branch = layer(norm(x))
-            x = x + (branch if self.drop is None else self.drop(branch))
-        return x
+        x = x + self.drop(self.attention(self.attention_norm(x)))
+        return x + self.drop(self.mlp(self.mlp_norm(x)))

@@ -4,6 +4,8 @@
 | --- | --- |
 | an input gradient inside a loop, or with a stride | a forward convolution of stride 1 |
 | a kernel larger than the map | a matrix product over patches |
+| a few groups | one convolution for each |
+| the kernel gradient of many groups | a batched matrix product over patches |
 | depthwise | shifted multiply-adds |
 
 All of it computes in float32, since XLA has no fast bfloat16 form of these on CPU.
@@ -17,7 +19,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from arobust.models.layers.geometry import Geometry, native, native_kernel_gradient
+from arobust.models.layers.geometry import Geometry, native
+
+_FEW_GROUPS = 4
 
 
 def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -32,10 +36,9 @@ def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
     if _is_depthwise(kernel, geometry):
         return _depthwise(x, kernel, geometry)
-    if geometry.groups == 1 and _is_small(x, kernel, geometry):
-        patches = jnp.concatenate(_shifted_views(x, kernel, geometry), axis=-1)
-        return patches @ kernel.reshape(-1, kernel.shape[-1])
-    return native(x, kernel, geometry)
+    if _is_small(x, kernel, geometry):
+        return _over_patches(x, kernel, geometry)
+    return _group_by_group(x, kernel, geometry) if geometry.groups <= _FEW_GROUPS else native(x, kernel, geometry)
 
 
 @_in_float32
@@ -80,7 +83,22 @@ def kernel_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Ge
         dy, x = lax.optimization_barrier((dy, x))
         sums = [(view * dy).sum(axis=(0, 1, 2)) for view in _shifted_views(x, kernel, geometry)]
         return jnp.stack(sums).reshape(kernel.shape)
-    return native_kernel_gradient(dy, x, kernel, geometry)
+    convolve = _group_by_group if geometry.groups <= _FEW_GROUPS else _over_patches
+    return jax.linear_transpose(lambda kernel: convolve(x, kernel, geometry), kernel)(dy)[0]
+
+
+def _group_by_group(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    parts = zip(jnp.split(x, geometry.groups, axis=-1), jnp.split(kernel, geometry.groups, axis=-1), strict=True)
+    return jnp.concatenate([native(*part, geometry._replace(groups=1)) for part in parts], axis=-1)
+
+
+def _over_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    views, groups = _shifted_views(x, kernel, geometry), geometry.groups
+    if groups == 1:
+        return jnp.concatenate(views, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+    patches = jnp.concatenate([view.reshape(-1, groups, kernel.shape[2]).swapaxes(0, 1) for view in views], axis=-1)
+    products = patches @ kernel.reshape(patches.shape[-1], groups, -1).swapaxes(0, 1)
+    return products.swapaxes(0, 1).reshape(*views[0].shape[:3], -1)
 
 
 def _is_depthwise(kernel: jax.Array, geometry: Geometry) -> bool:

@@ -60,3 +60,12 @@ def he_in(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
 
 def he_out(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
     return gaussian(math.sqrt(2 / (math.prod(shape[:-2]) * shape[-1])))(rngs, shape)
+
+
+def lecun(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    return gaussian(math.prod(shape[:-1]) ** -0.5)(rngs, shape)
+
+
+def zero_bias(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    """PyTorch's default kernel."""
+    return pytorch_default(rngs, shape)[0], constant(shape[-1:])

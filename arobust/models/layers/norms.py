@@ -55,6 +55,13 @@ class LayerNorm(nnx.Module):
         return standardize_rows(x.reshape(-1, x.shape[-1]), self.eps).reshape(x.shape)
 
 
+class MapNorm(LayerNorm):
+    """Group norm with one group: normalises over channels and positions together."""
+
+    def standardize(self, x: jax.Array) -> jax.Array:
+        return standardize_rows(x.reshape(len(x), -1), self.eps).reshape(x.shape)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def standardize_rows(rows: jax.Array, eps: float) -> jax.Array:
     mean, var = _moments(rows, axis=1)

@@ -1,0 +1,86 @@
+"""PreActResNet: He et al., "Identity Mappings in Deep Residual Networks" (2016)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from flax import nnx
+
+from arobust.models import layers, pytorch, resnet
+from arobust.models.layers import Chain, Conv, NormConv
+from arobust.models.layers.init import Scheme, gaussian, he_out, pytorch_default
+
+
+class Block(nnx.Module):
+    """Adds `branch`, a chain of `NormConv`, to its input. A `shortcut` reads the first activation, unless `raw`."""
+
+    def __init__(self, branch: Chain, shortcut: Conv | None, *, raw: bool = False) -> None:
+        self.branch, self.shortcut, self.raw = branch, shortcut, raw
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        first, *rest = self.branch
+        activated = first.activate(x)
+        y = first.conv(activated)
+        for layer in rest:
+            y = layer(y)
+        return y + (x if self.shortcut is None else self.shortcut(x if self.raw else activated))
+
+
+def projection(
+    inputs: int, outputs: int, stride: int, *, bias: bool = False, init: Scheme = pytorch_default, rngs: nnx.Rngs
+) -> Conv | None:
+    if stride == 1 and inputs == outputs:
+        return None
+    return Conv(inputs, outputs, 1, stride=stride, bias=bias, init=init, rngs=rngs)
+
+
+def basic_block(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: nnx.Rngs) -> Block:
+    conv = partial(NormConv, init=init, rngs=rngs)
+    branch = Chain([conv(inputs, outputs, 3, stride=stride), conv(outputs, outputs, 3)])
+    return Block(branch, projection(inputs, outputs, stride, init=init, rngs=rngs))
+
+
+def bottleneck_block(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: nnx.Rngs) -> Block:
+    conv, inner = partial(NormConv, init=init, rngs=rngs), outputs // 4
+    branch = Chain([conv(inputs, inner, 1), conv(inner, inner, 3, stride=stride), conv(inner, outputs, 1)])
+    return Block(branch, projection(inputs, outputs, stride, init=init, rngs=rngs))
+
+
+class PreActResNet(nnx.Module):
+    def __init__(
+        self,
+        depths: tuple[int, ...],
+        block: Callable[..., Block] = bottleneck_block,
+        widths: tuple[int, ...] = resnet.BOTTLENECK_WIDTHS,
+        *,
+        small: bool,
+        final_norm: bool = True,
+        num_classes: int,
+        image_size: int,
+        rngs: nnx.Rngs,
+    ) -> None:
+        init, head_init = (pytorch_default, pytorch_default) if small else (he_out, gaussian(0.01))
+        self.small = small
+        self.stem = Conv(3, 64, 3 if small else 7, stride=1 if small else 2, bias=False, init=init, rngs=rngs)
+        self.stages = resnet.stages(depths, widths, 64, partial(block, init=init, rngs=rngs))
+        self.norm = layers.BatchNorm(widths[-1]) if final_norm else None
+        self.head = layers.Dense(widths[-1], num_classes, init=head_init, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x)
+        x = self.stages(x if self.small else layers.max_pool(x, 3, 2, 1))
+        return self.head(layers.global_average(x if self.norm is None else jax.nn.relu(self.norm(x))))
+
+
+preactresnet50 = partial(PreActResNet, (3, 4, 6, 3), small=False)
+# The paper's source has no norm after the last block. The usual PreActResNet-18 of robustness work has one.
+preactresnet50_cifar = partial(PreActResNet, (3, 4, 6, 3), small=True, final_norm=False)
+preactresnet18_cifar = partial(PreActResNet, (2, 2, 2, 2), basic_block, resnet.BASIC_WIDTHS, small=True)
+
+TWIN_NAMES: pytorch.Renames = (
+    (r"^stem", "stem.conv"),
+    (r"^(stages\.\d)", r"\1.blocks"),
+    (r"branch\.(\d)\.(conv|norm)", lambda match: f"{match[2]}{int(match[1]) + 1}"),
+    (r"shortcut", "downsample.conv"),
+    (r"^head", "head.fc"),
+)

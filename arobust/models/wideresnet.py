@@ -1,0 +1,37 @@
+"""WideResNet: Zagoruyko and Komodakis, "Wide Residual Networks" (2016)."""
+
+from functools import partial
+
+import jax
+from flax import nnx
+
+from arobust.models import layers, preactresnet, resnet
+from arobust.models.layers import Chain, NormConv
+from arobust.models.layers.init import he_out, pytorch_default
+
+
+def _dropout_block(inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> preactresnet.Block:
+    conv = partial(NormConv, bias=True, rngs=rngs)
+    branch = Chain([conv(inputs, outputs, 3, stride=stride), conv(outputs, outputs, 3, dropout=0.5)])
+    return preactresnet.Block(branch, preactresnet.projection(inputs, outputs, stride, bias=True, rngs=rngs), raw=True)
+
+
+class WideResNet(nnx.Module):
+    """WRN-depth-10. The paper's form has biases, dropout, and shortcuts that read the raw input."""
+
+    def __init__(self, depth: int, *, papers: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
+        block = partial(_dropout_block) if papers else partial(preactresnet.basic_block, init=he_out)
+        self.stem = layers.Conv(3, 16, 3, bias=papers, init=pytorch_default if papers else he_out, rngs=rngs)
+        self.stages = resnet.stages([(depth - 4) // 6] * 3, (160, 320, 640), 16, partial(block, rngs=rngs))
+        self.norm = layers.BatchNorm(640)
+        self.head = layers.Dense(640, num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(layers.global_average(jax.nn.relu(self.norm(self.stages(self.stem(x))))))
+
+
+wrn28_10_cifar = partial(WideResNet, 28, papers=False)
+wrn34_10_cifar = partial(WideResNet, 34, papers=False)
+wrn40_10_cifar = partial(WideResNet, 40, papers=True)
+# At 224 px it is ResNet-50 with bottlenecks twice as wide inside.
+wide_resnet50 = partial(resnet.ResNet, (3, 4, 6, 3), partial(resnet.bottleneck_branch, narrowing=2))

@@ -1,0 +1,12 @@
+"""CoAtNet-0 on CIFAR-100."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("cifar100")
+    config.model.name = "coatnet0_cifar"
+    config.optimizer.learning_rate = 2.5e-4
+    return config

@@ -1,0 +1,12 @@
+"""PVTv2-B1 on CIFAR-100."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("cifar100")
+    config.model.name = "pvtv2_b1_cifar"
+    config.optimizer.learning_rate = 2.5e-4
+    return config

@@ -1,0 +1,12 @@
+"""CvT-13 on CIFAR-10."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("cifar10")
+    config.model.name = "cvt13_cifar"
+    config.optimizer.learning_rate = 2.5e-4
+    return config

@@ -1,0 +1,11 @@
+"""PreActResNet-50 on Imagenette."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("imagenette")
+    config.model.name = "preactresnet50"
+    return config

@@ -1,0 +1,12 @@
+"""Swin-T on Imagenette."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("imagenette")
+    config.model.name = "swin_t"
+    config.optimizer.learning_rate = 2.5e-4
+    return config

@@ -1,0 +1,63 @@
+"""What every network must do. A new entry in the zoo's table is tested here without further ado."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import arobust
+from arobust import modules
+from arobust.models import zoo
+from arobust.models.layers import plain_form
+from tests.helpers import relative_error
+from tests.models.expected import BASELINES, gradient_tolerance
+
+QUICK = ("small_cnn", "small_vit", "pvtv2_b1_cifar")
+
+
+def randomised(name, size, dtype):
+    """A fresh network's zero head, zero scales and unit variances would hide mistakes."""
+    model, rng = arobust.create_model(name, num_classes=7, image_size=size, dtype=dtype), np.random.default_rng(0)
+    constant = {path: w for path, w in jax.device_get(modules.get_weights(model)).items() if np.ptp(w) == 0}
+    noisy = {path: w + rng.uniform(-0.1, 0.1, w.shape).astype(np.float32) for path, w in constant.items()}
+    modules.set_weights(model, jax.device_put(noisy))
+    return model
+
+
+@jax.jit
+def logits_and_gradient(classifier, images):
+    """The gradient is that of the first image's logits alone."""
+    logits, pull_back = jax.vjp(classifier, images)
+    return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
+
+
+def marks(name):
+    """CI runs each family in its CIFAR form."""
+    if name in QUICK:
+        return ()
+    return pytest.mark.slow if name.endswith("_cifar") and name not in BASELINES else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in zoo.MODELS])
+def test_contract(name, quick_compilation):
+    entry = zoo.find(name)
+    # At 224 px the sums are larger but the code is the same, so the smallest size with a 2x2 last map will do.
+    size = 32 if entry.image_size == 32 else max(entry.size_step, 64)
+    images = np.random.default_rng(1).random((3, size, size, 3), np.float32)
+    half = randomised(name, size, "bfloat16")
+    model = modules.in_float32(half)
+
+    logits, gradient = jax.device_get(logits_and_gradient(modules.as_classifier(model), images))
+    assert (logits.shape, logits.dtype) == ((3, 7), np.float32)
+    assert np.isfinite(logits).all() and np.isfinite(gradient).all()
+    assert (gradient[0] != 0).mean() > 0.5
+    assert (gradient[1:] == 0).all()
+
+    # The first image alone and without shortcuts: batch mates and shortcuts must both make no difference.
+    alone, plain_gradient = logits_and_gradient(modules.as_classifier(plain_form(model)), images[:1])
+    assert relative_error(logits[:1], alone) < 1e-4
+    assert relative_error(gradient[:1], plain_gradient) < gradient_tolerance(entry.family)
+
+    rough = jax.jit(lambda classifier, images: classifier(images))(modules.as_classifier(half), images)
+    assert rough.dtype == np.float32
+    assert 0 < relative_error(rough, logits) < 0.1
