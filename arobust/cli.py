@@ -20,6 +20,7 @@ _DESCRIPTION = """Adversarial training and robustness evaluation.
   arobust --config=C [--workdir=D]        train, evaluate and write the report; run it again to resume
   arobust train --config=C [--workdir=D]  training only
   arobust eval --workdir=D                evaluate a saved run
+  arobust verify --workdir=D              re-check a run's stored adversarial images
   arobust export --workdir=D --output=F   write a run's weights as safetensors
   arobust list [configs|models]           what exists
 
@@ -54,6 +55,12 @@ def _eval(arguments: argparse.Namespace, overrides: Overrides) -> None:
     _show(jobs.evaluate_saved(arguments.workdir, overrides), arguments.workdir)
 
 
+def _verify(arguments: argparse.Namespace, overrides: Overrides) -> None:
+    from arobust.experiment.verification import verify
+
+    print("\n".join(verify(arguments.workdir, overrides)))
+
+
 def _export(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.experiment import weights
 
@@ -72,6 +79,7 @@ _COMMANDS = {
     "": (_run, ("config",), ("workdir", "config.")),
     "train": (_train, ("config",), ("workdir", "config.")),
     "eval": (_eval, ("workdir",), ("config.",)),
+    "verify": (_verify, ("workdir",), ("config.",)),
     "export": (_export, ("workdir", "output"), ()),
     "list": (_list, (), ("subject",)),
 }
@@ -162,6 +170,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nInterrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        print("\nInterrupted. The same command carries on from what was last saved.", file=sys.stderr)
         return 130
     return 0

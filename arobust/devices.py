@@ -26,3 +26,8 @@ def is_cpu(mesh: Mesh) -> bool:
 
 def describe(mesh: Mesh) -> str:
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def compiler_options(mesh: Mesh) -> dict[str, int]:
+    # XLA uses only half of an AVX-512 register unless asked. Other processors ignore this.
+    return {"xla_cpu_prefer_vector_width": 512} if is_cpu(mesh) else {}

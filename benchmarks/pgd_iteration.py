@@ -22,10 +22,11 @@ EPS = 8 / 255
 
 
 def jax_attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Callable[[], object]:
-    pieces = count_pieces(images.shape, devices.data_mesh(jax.devices()[:1]))
+    mesh = devices.data_mesh(jax.devices()[:1])
+    pieces = count_pieces(images.shape, mesh)
     keys = example_keys(jax.random.key(0), jax.numpy.arange(len(images)))
     inputs = jax.device_put((modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10), images, labels, keys))
-    perturb = jax.jit(objectives.perturb, static_argnums=5)
+    perturb = jax.jit(objectives.perturb, static_argnums=5, compiler_options=devices.compiler_options(mesh))
     return lambda: perturb(*inputs, pieces).block_until_ready()
 
 

@@ -52,3 +52,9 @@ def quick_compilation():
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """For long loops and large networks, where four devices on two cores are slow."""
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])

@@ -26,6 +26,25 @@ def linear(images):
     return jnp.stack([lead, 0 * lead, 0 * lead - 10, 0 * lead - 11], axis=-1)
 
 
+class Linear(nnx.Module):
+    """The same model with its constants as weights, so that its variants share their compiled programs."""
+
+    def __init__(self, mean=0.0, std=1.0, scale=1.0, classes=4):
+        self.mean, self.std, self.scale = (nnx.Variable(jnp.float32(value)) for value in (mean, std, scale))
+        self.classes = classes
+
+    def __call__(self, images):
+        normalised = (images - self.mean[...]) / self.std[...]
+        return self.scale[...] * linear(normalised * self.std[...] + self.mean[...])[:, : self.classes]
+
+
+def breaking_radii(logits, weights, norm):
+    """For a linear model, away from the box: the least gap to another class, over the dual norm of its slope."""
+    labels, dual = logits.argmax(-1), {"linf": 1, "l2": 2, "l1": np.inf}[norm]
+    slopes = np.linalg.norm(weights.T[labels, None] - weights.T, dual, axis=-1)
+    return np.where(slopes > 0, (logits.max(-1, keepdims=True) - logits) / (slopes + 1e-30), np.inf).min(-1)
+
+
 def random_linear(shape=(6, 6, 3), classes=5, examples=24, seed=0):
     """A linear model, images far from the walls of the box, the model's own labels, and its weights."""
     rng = np.random.default_rng(seed)

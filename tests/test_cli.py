@@ -63,7 +63,9 @@ def test_a_finished_run_says_so_and_stays_as_it_is(run, capsys):
     before = snapshot(run)
     assert main([*TINY, f"--workdir={run}"]) == 0
     assert "already finished" in capsys.readouterr().err
-    assert [path.name for path, content in snapshot(run).items() if before[path] != content] == ["report.html"]
+    assert [path.name for path, content in snapshot(run).items() if before[path] != content] == [
+        "report.html"
+    ]  # its title
 
 
 def test_another_evaluation_is_kept_beside_the_runs_own(run):

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import pytest
 
 import arobust
@@ -11,10 +10,7 @@ from arobust.cli import main
 
 
 @pytest.fixture
-def run(real_data, tmp_path, monkeypatch, quick_compilation):
-    """On one device, since four copies of a large network's optimizer state are slow to update."""
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
-
+def run(real_data, tmp_path, one_device, quick_compilation):
     def run(*words, **overrides):
         overrides |= {"data__dir": real_data, "attack__steps": 1, "attack__relative_step_size": 1}
         overrides |= {"train__monitor_every_epochs": 0, "train__checkpoint_every_epochs": 100}

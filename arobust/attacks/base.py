@@ -47,7 +47,8 @@ class Attack(abc.ABC):
 
     threat: ThreatModel
     steps: Any
-    uses_gradient: ClassVar[bool] = True
+    # For each query of a round, whether it needs the gradient. All slots of a batch go through them in step.
+    queries: ClassVar[tuple[bool, ...]] = (True,)
 
     @abc.abstractmethod
     def init(self, trial: Trial) -> Any:
@@ -65,8 +66,23 @@ class Attack(abc.ABC):
         """Whether this state's point is the last one to try."""
         return state.step >= self.steps
 
+    @property
+    def rounds(self) -> Any:
+        """How many a whole trial takes."""
+        return self.steps + 1
 
-def query(classifier: Callable[[jax.Array], jax.Array], attack: Attack, points: Array, trials: Trial) -> Feedback:
+
+def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def query(
+    classifier: Callable[[jax.Array], jax.Array],
+    attack: Attack,
+    points: Array,
+    trials: Trial,
+    with_gradient: bool = True,
+) -> Feedback:
     """Puts a batch of points through the model."""
 
     def total(points: jax.Array) -> tuple[jax.Array, Feedback]:
@@ -75,7 +91,7 @@ def query(classifier: Callable[[jax.Array], jax.Array], attack: Attack, points: 
         # A sum, not a mean, so that an example's gradient does not depend on the batch size.
         return losses.sum(), Feedback(logits, losses, None)
 
-    if not attack.uses_gradient:
+    if not with_gradient:
         return total(points)[1]
     gradient, feedback = jax.grad(total, has_aux=True)(points)
     return feedback._replace(gradient=gradient)

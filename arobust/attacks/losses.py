@@ -20,6 +20,21 @@ def margin(logits: Logits, label: jax.Array) -> jax.Array:
     return without(logits, label).max() - pick(logits, label)
 
 
+def lead(logits: Logits, label: jax.Array, target: jax.Array) -> jax.Array:
+    return pick(logits, target) - pick(logits, label)
+
+
+def spread(logits: Logits) -> jax.Array:
+    """The denominator of the targeted DLR loss (Croce and Hein, 2020, equation 7). With under 4 classes it is 1."""
+    if len(logits) < 4:
+        return jnp.float32(1)
+    largest, rest = [], logits
+    for _ in range(4):  # sorting's gradient is a scatter, which is slow
+        largest.append(pick(logits, rest.argmax()))
+        rest = without(rest, rest.argmax())
+    return largest[0] - (largest[2] + largest[3]) / 2 + 1e-12
+
+
 def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
     """The log-odds of a wrong answer, which attacks use in place of the cross-entropy.
 

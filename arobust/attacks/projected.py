@@ -39,6 +39,18 @@ class Pgd(Attack):
 
 
 @pytree
+class DenseL1Pgd(Pgd):
+    """The paper's L1 attack, that of ART 1.10: L2's formulas with the L1 norm put in.
+
+    It spreads the radius over all pixels, where the optimum puts it on a few, and so it is weak.
+    """
+
+    def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
+        point = jnp.clip(state.point + self.step_size * self.threat.unit(gradient), 0, 1)
+        return self.threat.shrink(point, trial.image)
+
+
+@pytree
 class TradesPgd(Pgd):
     """The inner loop of TRADES (Zhang et al., 2019, Algorithm 1). A trial's `target` is its clean logits."""
 

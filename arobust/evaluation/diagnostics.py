@@ -1,6 +1,14 @@
 """Reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
 
+import jax
+import numpy as np
+from flax import nnx
+
+from arobust import modules
+from arobust.evaluation import fast
+from arobust.evaluation.driver import Driver
 from arobust.evaluation.ledger import Ledger
+from arobust.evaluation.protocol import Column
 
 _FAULTS = {
     "zero_gradient": (
@@ -18,9 +26,61 @@ _FAULTS = {
 }
 
 
+_RANDOMISED = (
+    "The model is randomised: its logits vary between calls, so these figures are not valid. "
+    "Turn off its dropout or noise; attacks on randomised defences are beyond arobust."
+)
+_BATCH_MATES = (
+    "An image's logits depend on its batch mates, so these figures are not valid and change with the batch size. "
+    "Put batch norm in evaluation mode, and remove anything else that mixes images."
+)
+_PROBABILITIES = (
+    "The model returns probabilities, not logits, which flattens its gradients, so the accuracy may be too high. "
+    "Remove the final softmax."
+)
+_BLACK_BOX = (
+    "{column}: the black-box Square attack beat the white-box attacks on {count} images. That is a sign of gradient "
+    "masking, so the accuracy may be too high. Remove or smooth the model's non-differentiable parts, or attack it "
+    "adaptively."
+)
+
+
+def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
+    """Probes the model on the first batch."""
+    pixels = driver.pixels(np.arange(driver.batch_size) % len(driver.labels))
+    logits, warnings = driver.predict(pixels), []
+    if isinstance(model, nnx.Module):
+        model = nnx.clone(model)
+        modules.reseed(model, jax.random.key(1))
+    # A function is traced anew, since randomness from Python is frozen into a compiled program.
+    if _differ(logits, driver.predict(pixels, modules.as_classifier(model))):
+        warnings.append(_RANDOMISED)
+    else:
+        # Every second image gets darker, inverted mates. Inverting alone would leave gray as it is.
+        mixed = np.where(np.arange(len(pixels))[:, None, None, None] % 2, (1 - pixels) / 2, pixels)
+        if _differ(logits[::2], driver.predict(mixed)[::2]):
+            warnings.append(_BATCH_MATES)
+    if ((logits >= 0) & (logits <= 1)).all() and np.abs(logits.sum(-1) - 1).max() < 1e-5:
+        warnings.append(_PROBABILITIES)
+    return warnings
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):  # non-finite logits have their own warning
+        return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
+
+
 def describe_fault(column: str, fault: str, count: int) -> list[str]:
     return [f"{column}: {_FAULTS[fault].format(count=count)}"] if count else []
 
 
-def of_column(name: str, ledger: Ledger) -> list[str]:
-    return [text for fault, seen in ledger.faults.items() for text in describe_fault(name, fault, seen.sum())]
+def of_column(column: Column, ledger: Ledger) -> list[str]:
+    warnings = [f"{column.name}: {note}" for note in column.notes]
+    for fault, seen in ledger.faults.items():
+        warnings += describe_fault(column.name, fault, seen.sum())
+    stages = [stage.name for stage in column.stages if not any(stage.attack.queries) and stage.name in ledger.stages]
+    broken = sum(int(ledger.stages[name].broken.sum()) for name in stages)
+    upsets = fast.count_upsets(ledger)
+    if broken > 0.002 * len(ledger.standing) or upsets:  # AutoAttack's threshold
+        warnings.append(_BLACK_BOX.format(column=column.name, count=max(broken, upsets)))
+    return warnings

@@ -19,7 +19,9 @@ from jax.tree_util import Partial
 from arobust import devices
 from arobust.evaluation import slots as device
 from arobust.evaluation.ledger import Ledger
-from arobust.evaluation.suites import Stage
+from arobust.evaluation.protocol import Stage
+
+LEAST_BATCH = 8  # even one example has several trials, and the probe for batch mates needs some
 
 
 class _Programs(NamedTuple):
@@ -30,20 +32,23 @@ class _Programs(NamedTuple):
 
 @functools.cache
 def _programs(mesh: Mesh) -> _Programs:
-    split = devices.batched(mesh)
+    jit = functools.partial(
+        jax.jit, out_shardings=devices.batched(mesh), compiler_options=devices.compiler_options(mesh)
+    )
     return _Programs(
-        jax.jit(lambda classifier, images: classifier(images).astype(jnp.float32), out_shardings=split),
-        jax.jit(device.refill, out_shardings=split, donate_argnames="slots"),
-        jax.jit(device.advance, out_shardings=split, donate_argnames="slots"),
+        jit(lambda classifier, images: classifier(images).astype(jnp.float32)),
+        jit(device.refill, donate_argnames="slots"),
+        jit(device.advance, donate_argnames="slots"),
     )
 
 
 def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) -> int:
     """A multiple of the device count, and no more than the examples need."""
     if wanted is None:
-        pixels = 64 * 32 * 32 if devices.is_cpu(mesh) else 1024 * 32 * 32
-        wanted = mesh.size * int(np.clip(pixels // (shape[1] * shape[2]), 8, 256))
-    return -(-min(wanted, shape[0]) // mesh.size) * mesh.size
+        # A CPU is at full speed on a small batch, and a large one idles when few examples are left.
+        pixels, most = (32 * 32 * 32, 64) if devices.is_cpu(mesh) else (1024 * 32 * 32 * mesh.size, 256 * mesh.size)
+        wanted = int(np.clip(pixels // (shape[1] * shape[2]), LEAST_BATCH, most))
+    return -(-min(wanted, max(shape[0], LEAST_BATCH)) // mesh.size) * mesh.size
 
 
 class Driver:
@@ -55,68 +60,54 @@ class Driver:
         self.classifier = jax.device_put(classifier, devices.replicated(mesh))
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
-        self.forward_passes = self.backward_passes = 0
+        self.predictions = 0
         self._programs = _programs(mesh)
+
+    def batches(self) -> list[np.ndarray]:
+        examples = np.arange(len(self.labels))
+        return np.split(examples, examples[self.batch_size :: self.batch_size])
 
     def pixels(self, examples: np.ndarray) -> np.ndarray:
         return np.asarray(self.images[examples], np.float32)
 
     def predict(self, pixels: np.ndarray, classifier: Partial | None = None) -> np.ndarray:
-        """The logits of at most one batch."""
+        """The logits of at most one batch, from our classifier or another."""
         padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
-        self.forward_passes += self.batch_size
-        logits = self._programs.predict(classifier or self.classifier, self._split(padded))
-        return np.asarray(logits)[: len(pixels)]
+        self.predictions += self.batch_size
+        model = self.classifier if classifier is None else jax.device_put(classifier, devices.replicated(self.mesh))
+        return np.array(self._programs.predict(model, self._split(padded)))[: len(pixels)]
 
-    def run(self, stage: Stage, targets: np.ndarray, ledger: Ledger, on_progress: Callable[[], None]) -> None:
-        """Runs the trials of `targets`, a class for each (variant, example), that the ledger shows as open."""
-        waiting = ledger.open_trials(stage.name, targets)
-        if not waiting.any():
-            return
-        queue = self._queue(waiting, ledger)
-        attack = jax.device_put(stage.attack, devices.replicated(self.mesh))
+    def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
+        """Runs the stage's open trials into the ledger. It keeps yielding how much of those in the slots is done."""
+        queue, targets = _queue(ledger.open_trials(stage.name), ledger), ledger.stages[stage.name].targets
         # A raw key, since a sharded array of typed keys cannot be donated.
-        key = jax.random.fold_in(
-            jax.random.PRNGKey(self.seed), zlib.crc32(f"{stage.name} {attack.threat.name}".encode())
-        )
-        key = jax.device_put(key, devices.replicated(self.mesh))
+        name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
+        key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
+        attack, key = jax.device_put((stage.attack, key), devices.replicated(self.mesh))
         orders = self._no_orders()
         slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
-        busy = np.zeros(self.batch_size, bool)
-        # Waiting for a few free slots costs less than refilling at every step, and a look at an accelerator
-        # stalls it.
-        least_refill, steps_per_look = max(self.batch_size // 16, 1), 1 if devices.is_cpu(self.mesh) else 3
+        busy, age = np.zeros(self.batch_size, bool), np.zeros(self.batch_size)
+        # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
+        rounds = 1 + stage.attack.rounds // (500 if devices.is_cpu(self.mesh) else 30)
+        rounds, least_refill = min(rounds, 16), max(self.batch_size // 16, 1)
         while True:
             free = np.flatnonzero(~busy)
             if len(free) >= least_refill and (trials := list(itertools.islice(queue, len(free)))):
                 orders = self._load(orders._replace(keep=busy), free[: len(trials)], trials, targets)
                 slots = self._programs.refill(attack, key, slots, self._split(orders))
-                busy = busy | orders.load
+                busy, age[orders.load] = busy | orders.load, 0
             if not busy.any():
                 return
-            for _ in range(steps_per_look):
+            for _ in range(rounds):
                 slots = self._programs.advance(self.classifier, attack, slots)
-            self.forward_passes += steps_per_look * self.batch_size
-            self.backward_passes += steps_per_look * self.batch_size * attack.uses_gradient
-            closed = np.flatnonzero(busy & ~np.array(slots.status.open))
-            if closed.size:
-                status = jax.tree.map(np.array, slots.status)
-                found = np.array(slots.adversarial) if status.broken[closed].any() else None
-                for slot in closed:
-                    outcome = device.Status(*(field[slot] for field in status))
-                    image = found[slot] if found is not None and outcome.broken else None
-                    ledger.record(stage.name, orders.variant[slot], orders.example[slot], outcome, image)
+            ledger.passes += rounds * self.batch_size * np.array([len(attack.queries), sum(attack.queries)])
+            age += rounds
+            still_open = np.array(slots.status.open)
+            if (busy & ~still_open).any():
+                _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
                 # Once an example has fallen, its other trials are moot.
-                busy = busy & status.open & ledger.standing[orders.example]
-                on_progress()
-
-    @staticmethod
-    def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
-        """Variant by variant, so that most examples fall before their later trials start."""
-        for variant, row in enumerate(waiting):
-            for example in np.flatnonzero(row):
-                if ledger.standing[example]:
-                    yield variant, example
+                busy = busy & still_open & ledger.standing[orders.example]
+            yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
 
     def _no_orders(self) -> device.Orders:
         no, zero = np.zeros(self.batch_size, bool), np.zeros(self.batch_size, np.int32)
@@ -139,7 +130,24 @@ class Driver:
         return orders
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.zeros(like.shape, like.dtype, device=devices.batched(self.mesh))
+        return jax.device_put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
 
     def _split(self, batch: Any) -> Any:
         return jax.device_put(batch, devices.batched(self.mesh))
+
+
+def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
+    """Variant by variant, so that most examples fall before their later trials start."""
+    for variant, row in enumerate(waiting):
+        for example in np.flatnonzero(row):
+            if ledger.standing[example]:
+                yield variant, example
+
+
+def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:
+    status = device.Status(*map(np.array, slots.status))
+    found = np.array(slots.adversarial) if status.broken[closed].any() else None
+    for slot in closed:
+        outcome = device.Status(*(field[slot] for field in status))
+        image = found[slot] if found is not None and outcome.broken else None
+        ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, image)

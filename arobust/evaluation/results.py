@@ -14,22 +14,22 @@ class AdversarialImages(Mapping[str, np.ndarray]):
     """Builds a column's full array only when it is asked for."""
 
     def __init__(self, originals: Any, stores: dict[str, ImageStore]) -> None:
-        self._originals, self._stores = originals, stores
+        self._originals, self.stores = originals, stores
 
     def __getitem__(self, column: str) -> np.ndarray:
-        store = self._stores[column]
+        store = self.stores[column]
         images = np.array(self._originals[:], np.float32)
         images[store.examples] = store.read()
         return images
 
     def __contains__(self, column: object) -> bool:
-        return column in self._stores
+        return column in self.stores
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stores)
+        return iter(self.stores)
 
     def __len__(self) -> int:
-        return len(self._stores)
+        return len(self.stores)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Evaluation:
     """The result of `evaluate`.
 
     Attributes:
-        correct: For "clean" and each attack column, a bool per example. A cleanly misclassified example is false in all.
+        correct: For "clean" and each attack column, a bool per example. One that is wrong when clean is false in all.
         adversarial: For each attack column, the adversarial image where one was found, and else the original.
         warnings: Reasons to doubt the figures, each with what to do next.
         forward_passes: Images put through the model, padding included.
@@ -45,7 +45,7 @@ class Evaluation:
     """
 
     correct: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    adversarial: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+    adversarial: AdversarialImages = dataclasses.field(repr=False)
     warnings: list[str]
     forward_passes: int
     backward_passes: int

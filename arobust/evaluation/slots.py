@@ -1,6 +1,5 @@
 """The device's half of the driver: a fixed batch of trials, stepped and judged together."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Trial, query
+from arobust.attacks.base import Attack, Feedback, Trial, choose, query
 
 # A margin below this share of the largest logit may change sign on other hardware. Such a point counts, but the
 # trial goes on in search of a clearer one.
@@ -20,7 +19,8 @@ class Status(NamedTuple):
 
     open: Any
     broken: Any
-    best_loss: Any
+    best_loss: Any  # the bests are over the points that lay in the ball
+    best_margin: Any
     zero_gradient: Any
     nonfinite_gradient: Any
     nonfinite_logits: Any
@@ -50,14 +50,10 @@ def is_correct(logits: Any, labels: Any) -> Any:
     return (logits.argmax(-1) == labels) & (abs(logits) < jnp.inf).all(-1)
 
 
-def _choose(condition: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(partial(jnp.where, condition), new, old)
-
-
 def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
-    trial, no = Trial(order.image, order.label, order.target, key), jnp.bool_(False)
-    return Slots(trial, attack.init(trial), order.image, Status(order.load, no, jnp.float32(-jnp.inf), no, no, no))
+    trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
+    return Slots(trial, attack.init(trial), order.image, Status(order.load, no, worst, worst, no, no, no))
 
 
 def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
@@ -68,35 +64,39 @@ def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
 def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slots:
     def refill_one(slot: Slots, order: Orders) -> Slots:
         kept = slot._replace(status=slot.status._replace(open=slot.status.open & order.keep))
-        return _choose(order.load, _fresh(attack, key, order), kept)
+        return choose(order.load, _fresh(attack, key, order), kept)
 
     return jax.vmap(refill_one)(slots, orders)
 
 
 def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
-    """Puts every slot's point through the model, judges it, and lets the attack choose the next."""
+    """One round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
+    for with_gradient in attack.queries:
+        feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient)
+        slots = jax.vmap(_judge_and_update, (None, 0, 0))(attack, slots, feedback)
+    return slots
 
-    def advance_one(slot: Slots, feedback: Any) -> Slots:
-        trial, state, adversarial, old = slot
-        logits, gradient = feedback.logits, feedback.gradient
-        finite_logits = jnp.isfinite(logits).all()
-        feasible = attack.threat.contains(state.point, trial.image)
-        success = old.open & feasible & ~is_correct(logits, trial.label)
-        marginal = losses.margin(logits, trial.label) <= DECISIVE_MARGIN * jnp.abs(logits).max()
-        new = old._replace(
-            open=~attack.is_last(state) & ~(success & ~(marginal & finite_logits)),
-            broken=old.broken | success,
-            best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
-            nonfinite_logits=old.nonfinite_logits | ~finite_logits,
+
+def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
+    trial, state, adversarial, old = slot
+    logits, gradient = feedback.logits, feedback.gradient
+    finite_logits, margin = jnp.isfinite(logits).all(), losses.margin(logits, trial.label)
+    feasible = attack.threat.contains(state.point, trial.image)
+    success = old.open & feasible & ~is_correct(logits, trial.label)
+    marginal = finite_logits & (margin <= DECISIVE_MARGIN * jnp.abs(logits).max())
+    new = old._replace(
+        open=~attack.is_last(state) & (~success | marginal),
+        broken=old.broken | success,
+        best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
+        best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),
+        nonfinite_logits=old.nonfinite_logits | (feasible & ~finite_logits),
+    )
+    if gradient is not None:
+        size = jnp.abs(gradient).sum()
+        new = new._replace(
+            zero_gradient=old.zero_gradient | ((state.step == 0) & ~success & (size == 0)),
+            nonfinite_gradient=old.nonfinite_gradient | ~jnp.isfinite(size),
         )
-        if gradient is not None:
-            finite = jnp.isfinite(gradient)
-            new = new._replace(
-                zero_gradient=old.zero_gradient | ((state.step == 0) & ~success & (gradient == 0).all()),
-                nonfinite_gradient=old.nonfinite_gradient | ~finite.all(),
-            )
-            feedback = feedback._replace(gradient=jnp.where(finite, gradient, 0))
-        adversarial = jnp.where(success, state.point, adversarial)
-        return Slots(trial, attack.update(state, trial, feedback), adversarial, _choose(old.open, new, old))
-
-    return jax.vmap(advance_one)(slots, query(classifier, attack, slots.state.point, slots.trial))
+        feedback = feedback._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
+    adversarial = jnp.where(success, state.point, adversarial)
+    return Slots(trial, attack.update(state, trial, feedback), adversarial, choose(old.open, new, old))

@@ -1,28 +1,22 @@
-"""Named evaluation protocols. A suite's name fixes its algorithm: a stronger one gets a new name."""
+"""Named evaluation protocols. A suite's name fixes its algorithm, except that `fast` may grow stronger."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from arobust.attacks.base import Attack
-from arobust.attacks.projected import Pgd
-from arobust.attacks.threats import L1, ThreatModel
+from arobust.attacks.apgd import apgd
+from arobust.attacks.fab import Fab
+from arobust.attacks.projected import DenseL1Pgd, Pgd
+from arobust.attacks.square import square
+from arobust.attacks.threats import L1, Linf, ThreatModel
 from arobust.errors import unknown
+from arobust.evaluation import fast
+from arobust.evaluation.protocol import Column, Stage, likeliest, untargeted
 
-
-class Stage(NamedTuple):
-    """An attack, run on every example that earlier stages left standing. Its name keys its randomness."""
-
-    name: str
-    attack: Attack
-    restarts: int = 1
-
-
-class Column(NamedTuple):
-    """One reported accuracy: the share of examples that survive all of its stages."""
-
-    name: str
-    threat: ThreatModel
-    stages: tuple[Stage, ...]
+PAPERS_STEP = 0.075  # of the radius
+WEAK_L1 = (
+    "this is the paper's L1 attack, and it is weak: its steps are dense, so the accuracy is far too high. "
+    "For a sound figure use the suite 'fast' or 'autoattack'."
+)
 
 
 class Suite(NamedTuple):
@@ -33,12 +27,36 @@ class Suite(NamedTuple):
 
 
 def _pgd(threat: ThreatModel, classes: int) -> list[Column]:
-    # The paper's step size. A sparse step must be longer, since the projection takes much of it back.
-    relative_step = 0.25 if isinstance(threat, L1) else 0.075
-    return [Column(f"pgd_{threat.name}", threat, (Stage("pgd", Pgd(threat, 20, relative_step * threat.eps)),))]
+    # A sparse step must be longer, since the projection takes much of it back.
+    step_size = (0.25 if isinstance(threat, L1) else PAPERS_STEP) * threat.eps
+    return [Column(f"pgd_{threat.name}", threat, (Stage("pgd", Pgd(threat, 20, step_size)),))]
 
 
-SUITES = {"pgd": Suite(_pgd)}
+def _autoattack(threat: ThreatModel, classes: int) -> list[Column]:
+    restarts, targets = (5, 5) if isinstance(threat, L1) else (1, 9)
+    stages = (
+        Stage("apgd-ce", apgd(threat, 100), untargeted(restarts)),
+        Stage("apgd-t", apgd(threat, 100), likeliest(targets)),
+        Stage("fab-t", Fab(threat, 100), likeliest(9)),
+        Stage("square", square(threat, 5000)),
+    )
+    few = f"the DLR loss needs 4 classes and the model has {classes}, so targeted APGD used the margin loss instead."
+    return [Column(f"autoattack_{threat.name}", threat, stages, (few,) if classes < 4 else ())]
+
+
+def _paper(threat: ThreatModel, classes: int) -> list[Column]:
+    if isinstance(threat, L1):
+        stage = Stage("pgd", DenseL1Pgd(threat, 20, PAPERS_STEP * threat.eps))
+        return [Column("dense_pgd_l1", threat, (stage,), (WEAK_L1,))]
+    return _pgd(threat, classes) + (_autoattack(threat, classes) if isinstance(threat, Linf) else [])
+
+
+SUITES = {
+    "pgd": Suite(_pgd),
+    "paper": Suite(_paper),
+    "autoattack": Suite(_autoattack),
+    "fast": Suite(fast.columns, fast.REVISION),
+}
 
 
 def find(name: str) -> Suite:

@@ -1,28 +1,51 @@
 """A run's evaluations on disk. Each distinct one has its own folder, so none overwrites another."""
 
+import functools
 import hashlib
-import io
 import json
 import logging
+import shutil
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from arobust import data, devices, files, modules
 from arobust.errors import UserError
-from arobust.evaluation import suites
-from arobust.evaluation.api import run_suite
+from arobust.evaluation import fast, suites
+from arobust.evaluation.api import run_suite, threat_models
+from arobust.evaluation.curves import accuracy_curve
+from arobust.evaluation.examiner import Examiner
+from arobust.evaluation.ledger import Storage
 from arobust.experiment.rundir import RunDirectory
-from arobust.experiment.settings import Settings
+from arobust.experiment.settings import EvalSettings, Settings
 from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
+class EvaluationFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "settings.json"
+        self.verdicts = path / "verdicts.npz"
+        self.curves = path / "curves.npz"
+        self.results = path / "results.json"
+        self.progress = path / "progress"
+
+    def ledger(self, column: str) -> Path:
+        return self.progress / f"{column}.npz"
+
+    def images(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}.npy"
+
+    def examples(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}_examples.npy"
+
+
+def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.Split) -> dict[str, Any]:
     """The results of `settings.eval` on the run's newest weights, which `model` holds."""
     facts, options = run.facts(), settings.eval
     check_classes(test, facts["class_names"])
@@ -37,49 +60,93 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: nnx.Module, test:
         "data_sha256": test.fingerprint(),
     }
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    folder = run.evaluations / f"{options.suite}-{digest[:10]}"
-    if (folder / "results.json").exists():
-        logger.info("This evaluation is already finished: %s", folder)
+    folder = EvaluationFolder(run.evaluations / f"{options.suite}-{digest[:10]}")
+
+    @functools.cache
+    def examiner() -> Examiner:
+        return examine(model, test, settings)
+
+    if folder.results.exists():
+        logger.info("This evaluation is already finished: %s", folder.path)
     else:
-        folder.mkdir(parents=True, exist_ok=True)
-        files.write_json(folder / "settings.json", identity)
-        images = unaugmented(test, settings)
-        found = run_suite(
-            *(model, images, test.labels),
-            eps=options.radii,
-            suite=options.suite,
-            batch_size=options.batch_size,
-            seed=settings.seed,
-        )
-        verdicts = io.BytesIO()
-        np.savez_compressed(verdicts, allow_pickle=False, label=test.labels, **found.correct)
-        files.write_atomically(folder / "verdicts.npz", verdicts.getvalue())
-        results = {
-            "evaluation": folder.name,
+        if folder.progress.exists():
+            logger.info("Resuming the evaluation in %s", folder.path)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        files.write_json(folder.settings, identity)
+        context = {
+            "evaluation": folder.path.name,
             "model": settings.model.name,
             "dataset": settings.data.name,
             "method": settings.train.method,
             "step": checkpoints.saved_steps(run.checkpoints)[-1],
-            **identity,
-            "accuracy": found.accuracy,
-            "intervals": found.intervals,
-            "warnings": found.warnings,
             "data_notes": list(dict.fromkeys([*facts["data_notes"], *test.notes])),
-            "forward_passes": found.forward_passes,
-            "backward_passes": found.backward_passes,
-            **environment(),
         }
-        files.write_json(folder / "results.json", results)
-
-    results, own = files.read_json(folder / "results.json"), run.settings().eval
-    is_own = (options.suite, options.radii, options.examples) == (own.suite, own.radii, own.examples)
-    if is_own and results["step"] == facts["total_steps"] and not run.results.exists():
-        files.write_json(run.results, results)
+        files.write_json(folder.results, context | identity | _attack(examiner(), options, folder) | environment())
+    results = files.read_json(folder.results)
+    if options.curves and "curves" not in results:
+        files.write_json(folder.results, results | {"curves": _trace_curves(examiner(), options, folder)})
+        results = files.read_json(folder.results)
+    if options.curves or not any(folder.progress.glob("curve_*")):
+        shutil.rmtree(folder.progress, ignore_errors=True)
+    _copy_to_top(run, options, results)
     return results
 
 
-def unaugmented(split: data.Split, settings: Settings) -> data.EvaluationImages:
-    return data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)
+def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder) -> dict[str, Any]:
+    def storage(column: str, columns: int) -> Storage:
+        return Storage(folder.ledger(column), folder.images(column), 1e6 * options.store_megabytes / columns)
+
+    found = run_suite(examiner, suites.find(options.suite), threat_models(options.radii), storage)
+    files.write_arrays(folder.verdicts, {"label": examiner.clean.labels, **found.correct})
+    stored = {}
+    for column, store in found.adversarial.stores.items():
+        store.commit()
+        np.save(folder.examples(column), np.array(store.examples, np.int64))
+        stored[column] = {"images": len(store.examples), "sha256": files.sha256(folder.images(column))}
+    return {
+        "accuracy": found.accuracy,
+        "intervals": found.intervals,
+        "warnings": found.warnings,
+        "stored": stored,
+        "forward_passes": found.forward_passes,
+        "backward_passes": found.backward_passes,
+    }
+
+
+def _trace_curves(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder) -> dict[str, Any]:
+    curves = {
+        threat.name: accuracy_curve(examiner, threat, lambda column: Storage(folder.ledger(column), None, 0))
+        for threat in threat_models(options.radii)
+    }
+    files.write_arrays(folder.curves, {norm: curve.correct for norm, curve in curves.items()})
+    method = {"suite": "fast", "suite_revision": fast.REVISION}
+    return {
+        norm: {"eps": curve.eps, "accuracy": curve.correct.mean(1).tolist(), **method} for norm, curve in curves.items()
+    }
+
+
+def _copy_to_top(run: RunDirectory, options: EvalSettings, results: dict[str, Any]) -> None:
+    """If these are the results of the run's own config, on its final weights."""
+    own = run.settings().eval
+    if run.results.exists():
+        belongs = files.read_json(run.results)["evaluation"] == results["evaluation"]
+    else:
+        is_own = (options.suite, options.radii, options.examples) == (own.suite, own.radii, own.examples)
+        belongs = is_own and results["step"] == run.facts()["total_steps"]
+    if belongs:
+        files.write_json(run.results, results)
+
+
+def examine(model: Any, split: data.Split, settings: Settings, *, show_progress: bool = True) -> Examiner:
+    images = data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)
+    return Examiner(
+        model,
+        images,
+        split.labels,
+        batch_size=settings.eval.batch_size,
+        seed=settings.seed,
+        show_progress=show_progress,
+    )
 
 
 def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:

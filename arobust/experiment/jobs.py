@@ -11,8 +11,8 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from arobust import data, devices, modules
-from arobust.errors import UserError
-from arobust.evaluation.api import run_suite
+from arobust.evaluation import suites
+from arobust.evaluation.api import run_suite, threat_models
 from arobust.experiment import evaluations, networks, recipes, validation, weights
 from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.rundir import RunDirectory
@@ -58,12 +58,7 @@ def train_and_evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> d
 
 def evaluate_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     run = RunDirectory(workdir)
-    stored = run.settings()
-    settings = from_flat(to_flat(stored) | dict(overrides))
-    for key in overrides:
-        if not key.startswith("eval.") and key != "data.dir":
-            raise UserError(f"{key} is fixed once a run has started. Only eval.* and data.dir may be overridden.")
-    validation.check(settings)
+    settings = run.settings_with(overrides, allowed=("eval.", "data.dir"))
     model, test = networks.load_model(workdir), _load_split(settings, "test")
     with run.locked():
         return _evaluate_and_report(run, settings, model, test)
@@ -148,15 +143,10 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
     settings, values = job.settings, {}
     for name, whole in (("train", job.train), ("test", job.test)):
         assert whole is not None
-        split = whole.first(settings.train.monitor_examples)
-        found = run_suite(
-            *(model, evaluations.unaugmented(split, settings), split.labels),
-            eps={settings.attack.norm: settings.attack.eps},
-            suite="pgd",
-            batch_size=settings.eval.batch_size,
-            seed=settings.seed,
-            show_progress=False,
+        examiner = evaluations.examine(
+            model, whole.first(settings.train.monitor_examples), settings, show_progress=False
         )
+        found = run_suite(examiner, suites.find("pgd"), threat_models({settings.attack.norm: settings.attack.eps}))
         values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
         values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]
         for warning in found.warnings:

@@ -40,7 +40,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         | {"log_every_steps": 21, "checkpoint_every_epochs": 10},
         "optimizer": {"learning_rate": 3e-3},
         "attack": {"eps": 0.2, "steps": 5, "relative_step_size": 0.3, "warmup_epochs": 3.0},
-        "eval": {"eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
+        "eval": {"suite": "pgd", "eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
     },
 }
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import filelock
 
 from arobust import files
 from arobust.errors import UserError
-from arobust.experiment import recipes
-from arobust.experiment.parsing import to_flat
+from arobust.experiment import recipes, validation
+from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.settings import Settings
 
 # Keys that do not shape the weights, and so may change when a run resumes.
@@ -35,6 +35,16 @@ class RunDirectory:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run: it has no config.json. Check --workdir.")
         return recipes.to_settings(files.read_json(self.config))
+
+    def settings_with(self, overrides: Mapping[str, Any], allowed: tuple[str, ...]) -> Settings:
+        """The stored settings, with overrides of the keys that start with one of `allowed`."""
+        settings = from_flat(to_flat(self.settings()) | dict(overrides))
+        for key in overrides:
+            if not key.startswith(allowed):
+                keys = " and ".join(name + "*" * name.endswith(".") for name in allowed)
+                raise UserError(f"{key} is fixed here. Only {keys} may be overridden.")
+        validation.check(settings)
+        return settings
 
     def facts(self) -> dict[str, Any]:
         """What a run knows beyond its config: its classes, its training data and its length."""

@@ -39,11 +39,13 @@ class Radii:
 
 @dataclass(frozen=True)
 class EvalSettings:
-    suite: str = "pgd"
+    suite: str = "paper"
     norms: tuple[Literal["linf", "l2", "l1"], ...] = ("linf", "l2", "l1")
     eps: Radii = field(default_factory=Radii)
     examples: int | None = None
     batch_size: int | None = None
+    curves: bool = False
+    store_megabytes: float = 1000.0
 
     @property
     def radii(self) -> dict[str, float]:

@@ -27,7 +27,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at least 0",
         lambda value: value >= 0,
         "train.epochs train.trades_beta train.monitor_every_epochs optimizer.learning_rate "
-        "optimizer.final_learning_rate optimizer.weight_decay attack.warmup_epochs",
+        "optimizer.final_learning_rate optimizer.weight_decay attack.warmup_epochs eval.store_megabytes",
     ),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.warmup_fraction optimizer.momentum"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "data.test_crop_fraction"),

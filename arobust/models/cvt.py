@@ -1,4 +1,4 @@
-"""CvT-13: Wu et al., "CvT: Introducing Convolutions to Vision Transformers" (2021), in the paper's community versions."""
+"""CvT-13: Wu et al., "Introducing Convolutions to Vision Transformers" (2021), in the paper's community versions."""
 
 from functools import partial
 

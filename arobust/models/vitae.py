@@ -1,4 +1,4 @@
-"""ViTAE-S, as of December 2021: Xu et al., "ViTAE: Vision Transformer Advanced by Exploring Intrinsic Inductive Bias"."""
+"""ViTAE-S, as of December 2021: Xu et al., "Vision Transformer Advanced by Exploring Intrinsic Inductive Bias"."""
 
 import math
 from functools import partial

@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from arobust.report.tables import NORMS
+
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -38,6 +40,17 @@ def training_curves(records: list[dict[str, Any]]) -> str:
         accuracy.legend(fontsize=8)
         for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
             axes.set(title=title, xlabel="epoch")
+        return _embed(figure)
+
+
+def radius_curves(curves: dict[str, Any]) -> str:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(3.2 * len(curves), 2.8), layout="constrained")
+        row = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+        for axes, (norm, curve) in zip(row, curves.items(), strict=True):
+            axes.plot(curve["eps"], curve["accuracy"], color=BLUE, marker="o", markersize=3, clip_on=False)
+            axes.set(title=NORMS[norm], xlabel="radius", xlim=(0, None), ylim=(0, 1.02))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         return _embed(figure)
 
 

@@ -29,5 +29,6 @@ def write_run_page(run: Path) -> None:
         curves=plots.training_curves(records) if records else None,
         monitored=[record for record in records if "test_robust_accuracy" in record],
         tables=tables,
+        plots=plots,
     )
     files.write_atomically(run / "report.html", page)

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
-ATTACKS = {"pgd": "PGD-20"}
+ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast ensemble"}
 
 
 class Row(NamedTuple):

@@ -87,6 +87,7 @@ def compile_step(
         in_shardings=(whole, split, split),
         out_shardings=whole,
         donate_argnums=0,
+        compiler_options=devices.compiler_options(mesh),
     )
 
 

@@ -12,7 +12,9 @@ import arobust
 from arobust import devices, modules
 from arobust.attacks.base import Attack, pytree
 from arobust.evaluation import suites
-from arobust.evaluation.api import run_suite
+from arobust.evaluation.api import run_suite, threat_models
+from arobust.evaluation.examiner import Examiner
+from arobust.evaluation.protocol import Column, Stage
 from tests.helpers import GRAY, ZERO, TinyNet, assert_feasible, linear, random_linear
 
 RADII = {"linf": 0.004, "l2": 0.04, "l1": 0.15}
@@ -20,6 +22,11 @@ RADII = {"linf": 0.004, "l2": 0.04, "l1": 0.15}
 
 def evaluate(model, images=GRAY, labels=ZERO, *, eps=None, suite="pgd", **options):
     return arobust.evaluate(model, images, labels, eps={"linf": 0.051} if eps is None else eps, suite=suite, **options)
+
+
+def evaluate_on(device_count, model, images, labels, eps, **options):
+    examiner = Examiner(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
+    return run_suite(examiner, suites.find("pgd"), threat_models(eps))
 
 
 def test_verdicts_and_images_can_be_checked_from_outside():
@@ -42,16 +49,11 @@ def test_verdicts_depend_on_the_seed_alone():
     model, images, labels, _ = random_linear(examples=10)
 
     def attacked(batch_size, device_count, seed=0):
-        mesh, options = (
-            devices.data_mesh(jax.devices()[:device_count]),
-            {"batch_size": batch_size, "seed": seed},
-        )
-        return run_suite(model, images, labels, eps={"l2": 0.06}, suite="pgd", mesh=mesh, **options).adversarial[
-            "pgd_l2"
-        ]
+        found = evaluate_on(device_count, model, images, labels, {"l2": 0.06}, batch_size=batch_size, seed=seed)
+        return found.adversarial["pgd_l2"]
 
     expected = attacked(10, 1)
-    for batch_size, device_count in ((1, 1), (3, 1), (4, 4), (64, 4)):
+    for batch_size, device_count in ((1, 1), (3, 4), (64, 4)):
         np.testing.assert_allclose(attacked(batch_size, device_count), expected, atol=1e-6)
     assert np.abs(attacked(10, 1, seed=1) - expected).max() > 1e-3
 
@@ -84,8 +86,7 @@ def test_passes_are_counted_and_refilling_does_not_retrace():
         jax.debug.callback(lambda: seen.append(len(batch)))
         return model(batch)
 
-    one = devices.data_mesh(jax.devices()[:1])
-    found = run_suite(counted, images, labels, eps={"linf": 0.005}, suite="pgd", batch_size=4, seed=0, mesh=one)
+    found = evaluate_on(1, counted, images, labels, {"linf": 0.005}, batch_size=4, seed=0)
     jax.effects_barrier()
     assert found.forward_passes == sum(seen)
     assert 21 * found.robust.sum() <= found.backward_passes < 21 * len(images)
@@ -139,7 +140,7 @@ class Cheat(Attack):
 )
 def test_only_a_feasible_point_breaks_an_example(monkeypatch, eps, offset, accuracy):
     def columns(threat, classes):
-        return [suites.Column("cheat", threat, (suites.Stage("cheat", Cheat(threat, 1, offset)),))]
+        return [Column("cheat", threat, (Stage("cheat", Cheat(threat, 1, offset)),))]
 
     monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite(columns))
     assert evaluate(linear, eps={"linf": eps}, suite="cheat").accuracy["cheat"] == accuracy

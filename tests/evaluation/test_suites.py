@@ -1,10 +1,126 @@
+"""Every suite against answers that are known in closed form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import arobust
-from tests.helpers import GRAY, ZERO, linear
+from arobust.attacks.threats import L2
+from arobust.evaluation.curves import accuracy_curve
+from arobust.evaluation.examiner import Examiner
+from tests.helpers import GRAY, ZERO, Linear, assert_feasible, breaking_radii, linear, random_linear
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+NORMS = ("linf", "l2", "l1")
+# The linear model breaks at 0.05, 0.0904 and 0.1167.
+BELOW, ABOVE = {"linf": 0.049, "l2": 0.089, "l1": 0.115}, {"linf": 0.051, "l2": 0.092, "l1": 0.14}
 
 
-@pytest.mark.parametrize(("eps", "accuracy"), [((0.049, 0.089, 0.115), 1), ((0.1, 0.14, 0.14), 0)])
-def test_pgd_on_a_linear_model(eps, accuracy):
-    found = arobust.evaluate(linear, GRAY, ZERO, eps=dict(zip(("linf", "l2", "l1"), eps, strict=True)), suite="pgd")
-    assert [found.accuracy[f"pgd_{norm}"] for norm in ("linf", "l2", "l1")] == [accuracy] * 3
+def accuracies(model, eps, suite):
+    found = arobust.evaluate(model, GRAY, ZERO, eps=eps, suite=suite)
+    return [found.accuracy[f"{suite}_{norm}"] for norm in eps]
+
+
+@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.parametrize(
+    "options", [{}, {"mean": 0.5, "std": 0.25}, {"scale": 10_000.0}], ids=["plain", "normalised", "saturated"]
+)
+def test_the_ensembles_break_a_linear_model_at_its_radius(suite, options):
+    assert accuracies(Linear(**options), BELOW, suite) == [1, 1, 1]
+    assert accuracies(Linear(**options), ABOVE, suite) == [0, 0, 0]
+
+
+def test_pgd_on_a_linear_model():
+    assert accuracies(Linear(), BELOW, "pgd") == [1, 1, 1]
+    assert accuracies(Linear(), {"linf": 0.1, "l2": 0.14, "l1": 0.14}, "pgd") == [0, 0, 0]
+
+
+def test_the_papers_l1_attack_is_weak_and_says_so():
+    found = arobust.evaluate(Linear(), GRAY, ZERO, eps={"linf": 0.1, "l2": 0.14, "l1": 0.12}, suite="paper")
+    assert found.accuracy == {
+        "clean": 1,
+        "pgd_linf": 0,
+        "autoattack_linf": 0,
+        "pgd_l2": 0,
+        "dense_pgd_l1": 1,
+        "worst_case": 0,
+    }
+    [note] = found.warnings
+    assert note.startswith("dense_pgd_l1") and "weak" in note
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
+    model = Linear(classes=classes)
+    kept, broken = (arobust.evaluate(model, GRAY, ZERO, eps={"linf": eps}) for eps in (0.049, 0.051))
+    assert (kept.robust[0], broken.robust[0]) == (True, False)
+    assert "margin loss" in kept.warnings[0]
+
+
+def test_five_classes_have_four_targets():
+    model, images, labels, _ = random_linear(classes=5)
+    rivals = Examiner(model, images, labels, batch_size=None, seed=0).clean.rivals
+    np.testing.assert_array_equal(rivals.T, np.argsort(-model(images))[:, 1:])
+
+
+@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+def test_random_linear_models_break_at_their_closed_form_radii(suite):
+    model, images, labels, weights = random_linear(classes=12)
+    radii = {norm: breaking_radii(model(images), weights, norm) for norm in NORMS}
+    eps = {norm: float(np.median(radii[norm])) for norm in NORMS}
+    found = arobust.evaluate(model, images, labels, eps=eps, suite=suite)
+    for norm in NORMS:
+        column = f"{suite}_{norm}"
+        assert found.correct[column][radii[norm] > eps[norm]].all()
+        assert not found.correct[column][radii[norm] < 0.97 * eps[norm]].any()
+        assert_feasible(found.adversarial[column], images, norm, eps[norm])
+        np.testing.assert_array_equal(model(found.adversarial[column]).argmax(-1) == labels, found.correct[column])
+    assert found.warnings == []
+
+
+@pytest.mark.parametrize("suite", ["pgd", "paper", "autoattack", "fast"])
+def test_at_radius_zero_the_images_come_back_untouched(suite):
+    found = arobust.evaluate(Linear(), GRAY, ZERO, eps=dict.fromkeys(NORMS, 0), suite=suite)
+    assert set(found.accuracy.values()) == {1}
+    assert all(np.array_equal(images, GRAY) for images in found.adversarial.values())
+
+
+@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+def test_a_softmax_is_broken_and_named(suite):
+    found = arobust.evaluate(lambda x: jax.nn.softmax(linear(x)), GRAY, ZERO, eps={"linf": 0.051}, suite=suite)
+    assert not found.robust[0]
+    assert "probabilities" in found.warnings[0]
+
+
+def rounded(images):
+    return linear(jnp.round(images * 255) / 255)
+
+
+def misleading(images):
+    """The same values as the linear model's, with gradients that point the wrong way."""
+    return linear(2 * jax.lax.stop_gradient(images) - images)
+
+
+@pytest.mark.parametrize(("suite", "model"), [("autoattack", rounded), ("fast", rounded), ("fast", misleading)])
+def test_masked_gradients_are_overcome_and_flagged(suite, model):
+    # Square's windows never reach the last column, so the radius must do without the weight that lies there.
+    found = arobust.evaluate(model, GRAY, ZERO, eps={"linf": 0.072}, suite=suite)
+    assert not found.robust[0]
+    assert any("black-box" in warning and "gradient masking" in warning for warning in found.warnings)
+
+
+def test_fast_distrusts_gradients_even_where_nothing_breaks():
+    honest, masked = (arobust.evaluate(m, GRAY, ZERO, eps={"linf": 0.02}, suite="fast") for m in (linear, misleading))
+    assert honest.robust[0] and honest.warnings == []
+    assert masked.robust[0] and "black-box" in masked.warnings[0]
+    assert masked.forward_passes > 5000 * 8 > honest.forward_passes
+
+
+def test_the_curve_of_a_linear_model_is_its_closed_form():
+    model, images, labels, weights = random_linear()
+    radii = breaking_radii(model(images), weights, "l2")
+    curve = accuracy_curve(Examiner(model, images, labels, batch_size=None, seed=0), L2(0.04))
+    assert curve.eps == pytest.approx([0, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08])
+    np.testing.assert_array_equal(curve.correct, radii > np.array(curve.eps)[:, None])

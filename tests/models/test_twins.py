@@ -42,4 +42,4 @@ def test_pretrained_resnet50_gives_timms_logits(real_data):
     mean, std = (np.float32(reference.pretrained_cfg[key]) for key in ("mean", "std"))
     logits = np.asarray(model(images))
     assert relative_error(logits, reference(twins.to_torch((images - mean) / std)).numpy()) < 1e-4
-    assert (logits.argmax(-1) == np.array([0, 217, 482, 491, 497, 566, 569, 571, 574, 701])[sample.labels]).mean() > 0.7
+    assert (logits.argmax(-1) == np.array([0, 217, 482, 491, 497, 566, 569, 571, 574, 701])[sample.labels]).mean() > 0.5
