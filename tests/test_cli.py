@@ -65,7 +65,7 @@ def test_a_finished_run_says_so_and_stays_as_it_is(run, capsys):
     assert "already finished" in capsys.readouterr().err
     assert [path.name for path, content in snapshot(run).items() if before[path] != content] == [
         "report.html"
-    ]  # its title
+    ]  # whose title is the folder's name
 
 
 def test_another_evaluation_is_kept_beside_the_runs_own(run):

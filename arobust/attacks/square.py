@@ -32,7 +32,8 @@ class _Draw(NamedTuple):
 
     stage: jax.Array  # how often the area has halved
     corners: jax.Array  # (window, row or column), of two windows
-    windows: jax.Array  # their masks, (window, height, width, 1)
+    rows: jax.Array  # (window, height): whether the window covers that row
+    columns: jax.Array
     signs: jax.Array  # one for each channel
     transposed: jax.Array
 
@@ -60,7 +61,10 @@ class Square(Attack):
         return jnp.clip(image + self.threat.eps * jax.random.rademacher(key, image.shape[1:], image.dtype), 0, 1)
 
     def propose(self, best: Image, image: Image, draw: _Draw) -> Image:
-        return self.threat.project(best + jnp.where(draw.windows[0], 2 * self.threat.eps * draw.signs, 0), image)
+        # A row of the image at a time: XLA cannot vectorise a loop over three channels.
+        change = jnp.where(draw.columns[0, :, None], 2 * self.threat.eps * draw.signs, 0).ravel()
+        rows = best.reshape(len(best), -1) + jnp.where(draw.rows[0, :, None], jax.lax.optimization_barrier(change), 0)
+        return self.threat.project(rows, image.reshape(rows.shape)).reshape(image.shape)
 
     def sides(self, height: int, width: int) -> list[int]:
         sides = [round(math.sqrt(FIRST_AREA / 2**stage * height * width)) for stage in range(len(HALVINGS) + 1)]
@@ -78,8 +82,7 @@ class Square(Attack):
             (jnp.arange(size) >= first) & (jnp.arange(size) < first + side)
             for size, first in ((height, corners[:, :1]), (width, corners[:, 1:]))
         )
-        windows = rows[:, :, None, None] & columns[:, None, :, None]
-        return _Draw(stage, corners, windows, jnp.where(chances[5:] < 0.5, -1.0, 1.0), chances[4] < 0.5)
+        return _Draw(stage, corners, rows, columns, jnp.where(chances[5:] < 0.5, -1.0, 1.0), chances[4] < 0.5)
 
 
 @pytree
@@ -102,7 +105,8 @@ class MassSquare(Square):
         return self._onto_sphere(delta, image)
 
     def propose(self, best: Image, image: Image, draw: _Draw) -> Image:
-        delta, (target, source), eps = best - image, draw.windows, self.threat.eps
+        delta, eps = best - image, self.threat.eps
+        target, source = draw.rows[:, :, None, None] & draw.columns[:, None, :, None]
         shape = draw.signs * self._pattern_at(draw, *image.shape[:2]) + self._unit_channels(jnp.where(target, delta, 0))
         freed = self._channel_norms(jnp.where(target | source, delta, 0))
         channels, used = image.shape[2], self.threat.norm(delta)

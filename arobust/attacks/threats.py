@@ -42,7 +42,7 @@ class ThreatModel(abc.ABC):
 
     def contains(self, point: Image, image: Image) -> jax.Array:
         """False for a point with NaNs."""
-        in_box = ((point >= 0) & (point <= 1)).all()
+        in_box = jnp.abs(point - jnp.clip(point, 0, 1)).sum() == 0  # faster than reducing bools
         return in_box & (self.norm(point - image) <= self.eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK)
 
     def unit(self, direction: Image) -> Image:

@@ -141,7 +141,7 @@ def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
     for variant, row in enumerate(waiting):
         for example in np.flatnonzero(row):
             if ledger.standing[example]:
-                yield variant, example
+                yield variant, int(example)
 
 
 def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:

@@ -68,7 +68,7 @@ def _faults(folder: EvaluationFolder, results: dict[str, Any], examiner: Examine
         yield "the stored labels are not the test set's"
         return
     for example in np.flatnonzero(examiner.clean.correct != verdicts["clean"]):
-        if not _is_tie(driver.predict(driver.pixels(example[None])), labels[example[None]])[0]:
+        if not _is_tie(driver.predict(driver.pixels(np.array([example]))), labels[np.array([example])])[0]:
             yield f"the clean verdict on image {example} does not come out again"
             break
     for column, entry in results["stored"].items():

@@ -24,9 +24,9 @@ def evaluate(model, images=GRAY, labels=ZERO, *, eps=None, suite="pgd", **option
     return arobust.evaluate(model, images, labels, eps={"linf": 0.051} if eps is None else eps, suite=suite, **options)
 
 
-def evaluate_on(device_count, model, images, labels, eps, **options):
+def evaluate_on(device_count, model, images, labels, eps, suite="pgd", **options):
     examiner = Examiner(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
-    return run_suite(examiner, suites.find("pgd"), threat_models(eps))
+    return run_suite(examiner, suites.find(suite), threat_models(eps))
 
 
 def test_verdicts_and_images_can_be_checked_from_outside():
@@ -56,6 +56,14 @@ def test_verdicts_depend_on_the_seed_alone():
     for batch_size, device_count in ((1, 1), (3, 4), (64, 4)):
         np.testing.assert_allclose(attacked(batch_size, device_count), expected, atol=1e-6)
     assert np.abs(attacked(10, 1, seed=1) - expected).max() > 1e-3
+
+
+def test_autoattack_gives_the_same_verdicts_on_one_device_and_on_four():
+    model, images, labels, _ = random_linear(examples=10)
+    task = model, images, labels, {"linf": 0.004}, "autoattack"
+    one, four = (evaluate_on(count, *task, batch_size=None, seed=0).robust for count in (1, 4))
+    assert 0 < one.sum() < 10
+    np.testing.assert_array_equal(four, one)
 
 
 @pytest.mark.parametrize(("wrong", "examples"), [(2, 10), (9, 10), (10, 10), (0, 1)])

@@ -65,7 +65,7 @@ def test_five_classes_have_four_targets():
     np.testing.assert_array_equal(rivals.T, np.argsort(-model(images))[:, 1:])
 
 
-@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.parametrize("suite", [pytest.param("autoattack", marks=pytest.mark.slow), "fast"])
 def test_random_linear_models_break_at_their_closed_form_radii(suite):
     model, images, labels, weights = random_linear(classes=12)
     radii = {norm: breaking_radii(model(images), weights, norm) for norm in NORMS}

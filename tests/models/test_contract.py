@@ -43,12 +43,12 @@ def test_contract(name, quick_compilation):
     entry = zoo.find(name)
     # At 224 px the sums are larger but the code is the same, so the smallest size with a 2x2 last map will do.
     size = 32 if entry.image_size == 32 else max(entry.size_step, 64)
-    images = np.random.default_rng(1).random((3, size, size, 3), np.float32)
+    images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)
     half = randomised(name, size, "bfloat16")
     model = modules.in_float32(half)
 
     logits, gradient = jax.device_get(logits_and_gradient(modules.as_classifier(model), images))
-    assert (logits.shape, logits.dtype) == ((3, 7), np.float32)
+    assert (logits.shape, logits.dtype) == ((len(images), 7), np.float32)
     assert np.isfinite(logits).all() and np.isfinite(gradient).all()
     assert (gradient[0] != 0).mean() > 0.5
     assert (gradient[1:] == 0).all()
