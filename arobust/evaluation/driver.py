@@ -45,8 +45,12 @@ def _programs(mesh: Mesh) -> _Programs:
 def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) -> int:
     """A multiple of the device count, and no more than the examples need."""
     if wanted is None:
-        # A CPU is at full speed on a small batch, and a large one idles when few examples are left.
-        pixels, most = (32 * 32 * 32, 64) if devices.is_cpu(mesh) else (1024 * 32 * 32 * mesh.size, 256 * mesh.size)
+        if devices.is_cpu(mesh):
+            # A larger batch is a little faster, but idles once few examples are left.
+            most = 64 if shape[0] >= 400 else 32
+            pixels = most * 32 * 32
+        else:
+            most, pixels = 256 * mesh.size, 1024 * 32 * 32 * mesh.size
         wanted = int(np.clip(pixels // (shape[1] * shape[2]), LEAST_BATCH, most))
     return -(-min(wanted, max(shape[0], LEAST_BATCH)) // mesh.size) * mesh.size
 
@@ -88,8 +92,8 @@ class Driver:
         slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
         busy, age = np.zeros(self.batch_size, bool), np.zeros(self.batch_size)
         # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
-        rounds = 1 + stage.attack.rounds // (500 if devices.is_cpu(self.mesh) else 30)
-        rounds, least_refill = min(rounds, 16), max(self.batch_size // 16, 1)
+        most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
+        least_refill = max(self.batch_size // 16, 1)
         while True:
             free = np.flatnonzero(~busy)
             if len(free) >= least_refill and (trials := list(itertools.islice(queue, len(free)))):
@@ -98,6 +102,7 @@ class Driver:
                 busy, age[orders.load] = busy | orders.load, 0
             if not busy.any():
                 return
+            rounds = int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
             for _ in range(rounds):
                 slots = self._programs.advance(self.classifier, attack, slots)
             ledger.passes += rounds * self.batch_size * np.array([len(attack.queries), sum(attack.queries)])
