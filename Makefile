@@ -6,10 +6,13 @@ EXTRAS ?= dev
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: quickstart test test-slow lint install
+.PHONY: quickstart study test test-slow lint install
 
 quickstart: install
 	$(VENV)/bin/python launch.py --config=configs/quickstart.py
+
+study: install
+	$(VENV)/bin/python launch.py sweep --study=quickstart --config.eval.corruptions --workdir=runs/study
 
 test: install
 	$(VENV)/bin/python -m pytest -n 2

@@ -4,24 +4,26 @@ Commands import what they need when they run, so that a mistake in the flags is 
 """
 
 import argparse
-import logging
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from arobust import process
 from arobust.errors import UserError, unknown
 
 Overrides = dict[str, str]
 
 _DESCRIPTION = """Adversarial training and robustness evaluation.
 
-  arobust --config=C [--workdir=D]        train, evaluate and write the report; run it again to resume
+  arobust --config=C [--workdir=D]        train, evaluate, analyse and report; run it again to resume
   arobust train --config=C [--workdir=D]  training only
   arobust eval --workdir=D                evaluate a saved run
+  arobust analyze --workdir=D             weight sparsity and norms of a saved run
   arobust verify --workdir=D              re-check a run's stored adversarial images
   arobust export --workdir=D --output=F   write a run's weights as safetensors
+  arobust sweep --configs=P --workdir=D   many runs and their joint report; or --study=NAME
+  arobust report D... [--output=O]        tables and plots over runs
   arobust list [configs|models]           what exists
 
 Any config key can be set, as in --config.train.epochs=10 or --config.attack.eps=4/255.
@@ -30,7 +32,11 @@ Start with --config=quickstart."""
 _FLAGS = {
     "config": "a config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades",
     "workdir": "the run directory (default: under runs/)",
-    "output": "the file to write",
+    "output": "the file to write; for report, a folder will do",
+    "configs": "for sweep: config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'",
+    "study": "for sweep: table1 to table8, figure1 or quickstart",
+    "methods": "for sweep: any of pgd,trades,vanilla (default: each config's own)",
+    "seeds": "for sweep: as in 0,1 or 0-4 (default: each config's own)",
 }
 
 
@@ -55,6 +61,53 @@ def _eval(arguments: argparse.Namespace, overrides: Overrides) -> None:
     _show(jobs.evaluate_saved(arguments.workdir, overrides), arguments.workdir)
 
 
+def _analyze(arguments: argparse.Namespace, overrides: Overrides) -> None:
+    from arobust.experiment import jobs
+    from arobust.report.terminal import print_analysis
+
+    print_analysis(jobs.analyze_saved(arguments.workdir, overrides))
+    print(f"Layer by layer: {Path(arguments.workdir, 'analysis.json')} and {Path(arguments.workdir, 'report.html')}")
+
+
+def _sweep(arguments: argparse.Namespace, overrides: Overrides) -> None:
+    from arobust.experiment import sweep_plan, sweeps
+
+    flags = {name: getattr(arguments, name) for name in ("study", "methods", "seeds")}
+    runs = sweep_plan.plan(patterns=arguments.configs, overrides=overrides, **flags)
+    sweep = sweeps.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs)
+    if arguments.dry_run:
+        print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
+        return
+    failed, elsewhere, finished = sweep.run()
+    if finished:
+        with sweep.reporting():
+            _compare([sweep.path], sweep.path)
+    if elsewhere:
+        print(f"Other copies are still running {', '.join(elsewhere)}. The last to end completes the report.")
+    if failed:
+        reasons = "".join(f"\n  {name}: {' '.join(reason.split())}" for name, reason in failed.items())
+        raise UserError(f"{len(failed)} of {len(runs)} runs failed. The same command tries them again.{reasons}")
+
+
+def _report(arguments: argparse.Namespace, overrides: Overrides) -> None:
+    folders = [*arguments.subjects, *filter(None, [arguments.workdir])]
+    if not folders:
+        raise UserError(
+            "`arobust report` needs run directories, or folders that hold them, as in `arobust report runs`."
+        )
+    _compare(folders, arguments.output)
+
+
+def _compare(folders: Sequence[str | Path], output: str | Path | None) -> None:
+    from arobust.experiment.reports import write_report
+    from arobust.report.terminal import print_comparison
+
+    page, comparisons = write_report(folders, output)
+    for comparison in comparisons:
+        print_comparison(comparison)
+    print(f"\nReport: {page}, with Markdown, LaTeX and CSV tables beside it")
+
+
 def _verify(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.experiment.verification import verify
 
@@ -71,7 +124,7 @@ def _export(arguments: argparse.Namespace, overrides: Overrides) -> None:
 def _list(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.experiment import listing
 
-    listing.show(arguments.subject)
+    listing.show(arguments.subjects)
 
 
 # Each command's function, the flags that it needs, and those that it may take ("config." for overrides).
@@ -79,9 +132,12 @@ _COMMANDS = {
     "": (_run, ("config",), ("workdir", "config.")),
     "train": (_train, ("config",), ("workdir", "config.")),
     "eval": (_eval, ("workdir",), ("config.",)),
+    "analyze": (_analyze, ("workdir",), ("config.",)),
     "verify": (_verify, ("workdir",), ("config.",)),
     "export": (_export, ("workdir", "output"), ()),
-    "list": (_list, (), ("subject",)),
+    "sweep": (_sweep, (), ("configs", "study", "methods", "seeds", "workdir", "dry_run", "config.")),
+    "report": (_report, (), ("subjects", "workdir", "output")),
+    "list": (_list, (), ("subjects",)),
 }
 
 
@@ -89,12 +145,12 @@ def _config_and_workdir(arguments: argparse.Namespace, overrides: Overrides) -> 
     from arobust.experiment import configs, recipes
 
     config = recipes.to_config(recipes.to_settings(configs.get_config(arguments.config), overrides))
-    name = configs.run_name(arguments.config) + (f"-seed{config.seed}" if config.seed else "")
+    name = "-".join(configs.name_parts(arguments.config)) + (f"-seed{config.seed}" if config.seed else "")
     return config, Path(arguments.workdir or Path("runs") / name)
 
 
 def _show(results: dict[str, Any], workdir: str | Path) -> None:
-    from arobust.report.tables import print_results
+    from arobust.report.terminal import print_results
 
     print_results(results)
     print(f"Results: {Path(workdir, 'evaluations', results['evaluation'], 'results.json')}")
@@ -127,9 +183,10 @@ def _dispatch(words: Sequence[str]) -> None:
     parser = _Parser("arobust", "%(prog)s [COMMAND] [FLAGS]", _DESCRIPTION, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("command", nargs="?", default="", help=argparse.SUPPRESS)
-    parser.add_argument("subject", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("subjects", nargs="*", help=argparse.SUPPRESS)
     for flag, meaning in _FLAGS.items():
         parser.add_argument(f"--{flag}", help=meaning)
+    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="for sweep: only list the runs")
     rest, overrides = _take_overrides(words)
     arguments = parser.parse_intermixed_args(rest)
     if arguments.command not in _COMMANDS:
@@ -142,28 +199,13 @@ def _dispatch(words: Sequence[str]) -> None:
             parser.error(f"`{title}` needs --{name}" + (", such as --config=quickstart" if name == "config" else ""))
     for name in [*given, *(["config."] if overrides else [])]:
         if name not in needed + optional:
-            parser.error(f"`{title}` does not take " + (repr(given[name]) if name == "subject" else f"--{name}"))
+            parser.error(f"`{title}` does not take " + (repr(given[name][0]) if name == "subjects" else f"--{name}"))
     command(arguments, overrides)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
-def _set_up_process() -> None:
-    logger = logging.getLogger("arobust")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
-    _set_up_process()
+    process.set_up()
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except UserError as error:
@@ -171,5 +213,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         print("\nInterrupted. The same command carries on from what was last saved.", file=sys.stderr)
-        return 130
+        return process.INTERRUPTED
     return 0

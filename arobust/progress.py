@@ -15,6 +15,7 @@ def progress_bar(name: str, total: int, unit: str, start: int = 0, *, show: bool
         unit=unit,
         mininterval=interval,
         maxinterval=2 * interval,
+        delay=1,  # an evaluation has dozens of stages that end at once
         smoothing=0.05,
         dynamic_ncols=True,
         disable=not show,

@@ -56,7 +56,7 @@ def test_results_derive_from_the_stored_verdicts(finished_run):
 def test_the_report_is_self_contained_and_escapes_names(finished_run):
     page = (finished_run / "report.html").read_text()
     assert "<h1>&lt;b&gt;&amp;run</h1>" in page
-    assert [link[:11] for link in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/"]
+    assert {link[:11] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/"}
 
 
 def test_a_finished_run_says_so_and_stays_as_it_is(run, capsys):

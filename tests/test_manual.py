@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 
 import numpy as np
@@ -44,3 +45,9 @@ def test_every_public_name_is_documented():
     manual = (ROOT / "docs/api.md").read_text()
     public = {*arobust.__all__, *(f"attacks.{name}" for name in arobust.attacks.__all__)} - {"attacks"}
     assert set(re.findall(r"\| `arobust\.([\w.]+)", manual)) == public
+
+
+def test_the_manuals_sweeps_resolve(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert [main(shlex.split(command)[1:]) for command in blocks("docs/studies.md", "sh")[0].splitlines()] == [0, 0]
+    assert len(capsys.readouterr().out.splitlines()) == 7 * 2 * 3 + 40

@@ -56,6 +56,10 @@ class ImageStore:
         if self._lasts:
             os.fsync(self._file.fileno())
 
+    def __getitem__(self, place: int) -> np.ndarray:
+        self._file.seek(self._start + place * self._image_bytes)
+        return np.frombuffer(self._file.read(self._image_bytes), "<f4").reshape(self._shape)
+
     def read(self) -> np.ndarray:
         """The images of `examples`, in that order."""
         self._file.seek(self._start)

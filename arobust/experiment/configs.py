@@ -55,10 +55,10 @@ def get_config(name: str) -> ConfigDict:
     return recipes.to_config(recipes.to_settings(config, changes))
 
 
-def run_name(name: str) -> str:
-    """The folder name for a run of this config."""
+def name_parts(name: str) -> list[str]:
+    """The config's stem and then its variations, fit for a folder's name."""
     path, variations = _locate(name)
-    return "-".join([path.stem, *re.findall(r"[\w.=]+", variations)])
+    return [path.stem, *re.findall(r"[\w.=]+", variations)]
 
 
 def _locate(name: str) -> tuple[Path, str]:

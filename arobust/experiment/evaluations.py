@@ -13,17 +13,23 @@ from typing import Any
 import numpy as np
 
 from arobust import data, devices, files, modules
+from arobust.data import corruptions
 from arobust.errors import UserError
+from arobust.evaluation import corruptions as scoring
 from arobust.evaluation import fast, suites
 from arobust.evaluation.api import run_suite, threat_models
 from arobust.evaluation.curves import accuracy_curve
-from arobust.evaluation.examiner import Examiner
+from arobust.evaluation.examiner import Examiner, full_precision
 from arobust.evaluation.ledger import Storage
+from arobust.evaluation.store import ImageStore
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import EvalSettings, Settings
+from arobust.progress import progress_bar
 from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
+
+_SAMPLES = 6  # of each column, for the report
 
 
 class EvaluationFolder:
@@ -32,8 +38,12 @@ class EvaluationFolder:
         self.settings = path / "settings.json"
         self.verdicts = path / "verdicts.npz"
         self.curves = path / "curves.npz"
+        self.samples = path / "samples.npz"
         self.results = path / "results.json"
         self.progress = path / "progress"
+
+    def corruptions(self, source: str) -> Path:
+        return self.path / f"corruptions_{source.split()[0]}.npz"
 
     def ledger(self, column: str) -> Path:
         return self.progress / f"{column}.npz"
@@ -49,7 +59,7 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.S
     """The results of `settings.eval` on the run's newest weights, which `model` holds."""
     facts, options = run.facts(), settings.eval
     check_classes(test, facts["class_names"])
-    test = test.first(options.examples or 0)
+    corrupted, test = find_corruptions(settings, test), test.first(options.examples or 0)
     identity = {
         "suite": options.suite,
         "suite_revision": suites.find(options.suite).revision,
@@ -86,6 +96,10 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.S
     if options.curves and "curves" not in results:
         files.write_json(folder.results, results | {"curves": _trace_curves(examiner(), options, folder)})
         results = files.read_json(folder.results)
+    if corrupted and results.get("corruptions", {}).get("source") != corrupted.source:
+        scores = _score_corruptions(examiner(), corrupted, folder, settings.data.name)
+        files.write_json(folder.results, results | {"corruptions": scores})
+        results = files.read_json(folder.results)
     if options.curves or not any(folder.progress.glob("curve_*")):
         shutil.rmtree(folder.progress, ignore_errors=True)
     _copy_to_top(run, options, results)
@@ -103,6 +117,7 @@ def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder)
         store.commit()
         np.save(folder.examples(column), np.array(store.examples, np.int64))
         stored[column] = {"images": len(store.examples), "sha256": files.sha256(folder.images(column))}
+    files.write_arrays(folder.samples, _samples(examiner, found.adversarial.stores))
     return {
         "accuracy": found.accuracy,
         "intervals": found.intervals,
@@ -111,6 +126,51 @@ def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder)
         "forward_passes": found.forward_passes,
         "backward_passes": found.backward_passes,
     }
+
+
+def _samples(examiner: Examiner, stores: dict[str, ImageStore]) -> dict[str, np.ndarray]:
+    """Each column's first adversarial images with their originals, so that a report needs no data set."""
+    samples: dict[str, np.ndarray] = {}
+    for column, store in stores.items():
+        places = np.argsort(store.examples)[: min(_SAMPLES, examiner.driver.batch_size)]
+        if len(places):
+            examples, images = np.array(store.examples)[places], np.stack([store[place] for place in places])
+            with full_precision():
+                answers = examiner.driver.predict(images).argmax(-1)
+            fields = {"example": examples, "original": examiner.driver.pixels(examples)}
+            fields |= {"adversarial": images, "answer": answers}
+            samples |= {f"{column}.{name}": value for name, value in fields.items()}
+    return samples
+
+
+def find_corruptions(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
+    if not settings.eval.corruptions:
+        return None
+    return corruptions.find(
+        settings.data.name,
+        test.first(settings.eval.examples or 0),
+        directory=settings.eval.corruptions_dir,
+        data_dir=settings.data.dir,
+        image_size=settings.data.image_size,
+        crop_fraction=settings.data.test_crop_fraction,
+        seed=settings.seed,
+    )
+
+
+def _score_corruptions(
+    examiner: Examiner, corrupted: corruptions.Corrupted, folder: EvaluationFolder, dataset: str
+) -> dict[str, Any]:
+    """The verdicts are saved after each corruption, and a stopped evaluation goes on from there."""
+    path, levels = folder.corruptions(corrupted.source), len(corruptions.SEVERITIES)
+    correct = files.read_arrays(path) if path.exists() else {}
+    total, done = levels * len(corruptions.NAMES), levels * len(correct)
+    with progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar:
+        for name in corruptions.NAMES[len(correct) :]:
+            correct[name] = scoring.judge(examiner.driver, corrupted, name)
+            files.write_arrays(path, correct)
+            bar.update(levels)
+    about = {"source": corrupted.source, "edition": corrupted.edition}
+    return about | scoring.scores(correct, on_imagenet=dataset == "imagenet")
 
 
 def _trace_curves(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder) -> dict[str, Any]:

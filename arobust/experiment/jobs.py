@@ -1,4 +1,4 @@
-"""The jobs behind the commands: train, evaluate, or both, in a run directory."""
+"""The jobs behind the commands: train, evaluate, analyse, or all three, in a run directory."""
 
 import dataclasses
 import logging
@@ -13,11 +13,11 @@ from ml_collections import ConfigDict
 from arobust import data, devices, modules
 from arobust.evaluation import suites
 from arobust.evaluation.api import run_suite, threat_models
-from arobust.experiment import evaluations, networks, recipes, validation, weights
+from arobust.experiment import analyses, evaluations, networks, recipes, validation, weights
 from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
-from arobust.report.run_page import write_run_page
+from arobust.report.pages import write_run_page
 from arobust.training import checkpoints, loop
 from arobust.training.settings import Plan
 
@@ -51,6 +51,7 @@ def train(
 
 def train_and_evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     job = _prepare(recipes.to_settings(config), workdir, None)
+    evaluations.find_corruptions(job.settings, job.test)  # so that missing files are found out before training
     with job.run.locked():
         _fit(job)
         return _evaluate_and_report(job.run, job.settings, job.model, job.test)
@@ -62,6 +63,16 @@ def evaluate_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]
     model, test = networks.load_model(workdir), _load_split(settings, "test")
     with run.locked():
         return _evaluate_and_report(run, settings, model, test)
+
+
+def analyze_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    run = RunDirectory(workdir)
+    settings = run.settings_with(overrides, allowed=("data.dir", "eval.eps.linf", "eval.examples"))
+    model = networks.load_model(workdir)
+    with run.locked():
+        analysis = analyses.analyze_run(run, settings, model)
+        write_run_page(run.path)
+    return analysis
 
 
 def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> _Job:
@@ -156,5 +167,6 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
 
 def _evaluate_and_report(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
     results = evaluations.evaluate_run(run, settings, model, test)
+    analyses.analyze_run(run, run.settings_with({"data.dir": settings.data.dir}, allowed=("data.dir",)), model)
     write_run_page(run.path)
     return results

@@ -34,8 +34,8 @@ def count_parameters(name: str, num_classes: int) -> int:
 _SUBJECTS = {"configs": _show_configs, "models": _show_models}
 
 
-def show(subject: str | None) -> None:
-    if subject is not None and subject not in _SUBJECTS:
-        raise unknown("list", subject, _SUBJECTS)
-    for name in [subject] if subject else _SUBJECTS:
+def show(subjects: list[str]) -> None:
+    for name in subjects or _SUBJECTS:
+        if name not in _SUBJECTS:
+            raise unknown("list", name, _SUBJECTS)
         _SUBJECTS[name]()

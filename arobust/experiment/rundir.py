@@ -19,6 +19,11 @@ from arobust.experiment.settings import Settings
 _FREE_KEYS = ("eval.", "data.dir", "data.workers", "train.log_", "train.monitor_", "train.checkpoint_", "train.keep_")
 
 
+def shaping_keys(settings: Settings) -> dict[str, Any]:
+    """The part of a config that shapes the weights, but for the seed."""
+    return {key: value for key, value in to_flat(settings).items() if not key.startswith((*_FREE_KEYS, "seed"))}
+
+
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -29,6 +34,8 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "evaluations"
         self.results = self.path / "results.json"
+        self.analysis = self.path / "analysis.json"
+        self.sweeps = self.path / "sweeps.json"
         self.report = self.path / "report.html"
 
     def settings(self) -> Settings:
@@ -55,7 +62,7 @@ class RunDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The workdir {self.path} is a file. Choose another --workdir.")
         if not self.config.exists():
-            for path in (self.checkpoints, self.metrics, self.evaluations, self.results, self.report):
+            for path in (self.checkpoints, self.metrics, self.evaluations, self.results, self.analysis, self.report):
                 if path.exists():
                     raise UserError(f"{self.path} holds {path.name} but is not a run. Choose another --workdir.")
             return

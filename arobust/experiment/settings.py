@@ -45,6 +45,8 @@ class EvalSettings:
     examples: int | None = None
     batch_size: int | None = None
     curves: bool = False
+    corruptions: bool = False
+    corruptions_dir: str = ""
     store_megabytes: float = 1000.0
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from arobust import data, files, modules
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
 from arobust.errors import UserError
+from arobust.evaluation import corruptions
 from arobust.evaluation.examiner import Examiner, full_precision
 from arobust.evaluation.slots import DECISIVE_MARGIN, is_correct
 from arobust.experiment import evaluations, networks
@@ -64,6 +65,10 @@ def _faults(folder: EvaluationFolder, results: dict[str, Any], examiner: Examine
     shares = {**verdicts, "worst_case": np.logical_and.reduce(list(verdicts.values()))}
     if {name: float(correct.mean()) for name, correct in shares.items()} != results["accuracy"]:
         yield "the accuracies are not those of the stored verdicts"
+    if stored := results.get("corruptions"):
+        correct = files.read_arrays(folder.corruptions(stored["source"]))
+        if stored != stored | corruptions.scores(correct, on_imagenet="normalized_mce" in stored):
+            yield "the corruption scores are not those of the stored verdicts"
     if not np.array_equal(labels, driver.labels):
         yield "the stored labels are not the test set's"
         return

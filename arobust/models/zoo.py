@@ -29,6 +29,7 @@ from arobust.models import (
     resnext,
     small,
     swin,
+    two_block,
     vgg,
     vit,
     vitae,
@@ -56,6 +57,8 @@ MODELS = {
     # For quick runs.
     "small_cnn": Entry(small.SmallCnn, "cnn", 32),
     "small_vit": Entry(vit.small_vit, "vit", 32, 4),
+    # The model of Theorem 1.
+    "two_block": Entry(two_block.TwoBlock, "two_block", 32),
     # The field's usual baselines.
     "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
     "preactresnet18_cifar": Entry(preactresnet.preactresnet18_cifar, "preactresnet", 32),

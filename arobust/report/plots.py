@@ -1,66 +1,74 @@
-"""Figures, as SVG data that a page can embed."""
+"""The figures of one run."""
 
-import base64
-import io
 from typing import Any
 
-import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
-from arobust.report.tables import NORMS
+from arobust.report.drawing import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
+from arobust.report.tables import KINDS, NORMS
 
-_STYLE: Any = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.titlelocation": "left",
-    "grid.color": "#e6e8ec",
-    "font.size": 9,
-    "legend.frameon": False,
-    "svg.hashsalt": "arobust",  # the same results give the same bytes
-}
-BLUE, ORANGE, GRAY = "#2563b0", "#d9730d", "#98a0ab"
+KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
 
 
-def training_curves(records: list[dict[str, Any]]) -> str:
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9.5, 3), layout="constrained")
-        loss, accuracy, rate = figure.subplots(1, 3, width_ratios=(3, 4, 3))
-        _draw(loss, records, "loss", color=BLUE)
-        _draw(rate, records, "learning_rate", color=BLUE)
-        _draw(accuracy, records, "accuracy", color=GRAY, label="training batches", linewidth=1)
-        for split, color in (("train", BLUE), ("test", ORANGE)):
-            for kind, line in (("clean", ":"), ("robust", "-")):
-                style = {"color": color, "linestyle": line, "marker": "o", "markersize": 3}
-                _draw(accuracy, records, f"{split}_{kind}_accuracy", label=f"{split}, {kind}", **style)
-        accuracy.set_ylim(0, 1.02)
-        accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-        accuracy.legend(fontsize=8)
-        for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
-            axes.set(title=title, xlabel="epoch")
-        return _embed(figure)
+@embedded
+def training_curves(records: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(9.5, 3))
+    loss, accuracy, rate = figure.subplots(1, 3, width_ratios=(3, 4, 3))
+    _draw(loss, records, "loss", color=BLUE)
+    _draw(rate, records, "learning_rate", color=BLUE)
+    _draw(accuracy, records, "accuracy", color=GRAY, label="training batches", linewidth=1)
+    for split, color in (("train", BLUE), ("test", ORANGE)):
+        for kind, line in (("clean", ":"), ("robust", "-")):
+            style = {"color": color, "linestyle": line, "marker": "o"}
+            _draw(accuracy, records, f"{split}_{kind}_accuracy", label=f"{split}, {kind}", **style)
+    accuracy.set_ylim(0, 1.02)
+    as_percent(accuracy)
+    accuracy.legend(fontsize=8)
+    for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
+        axes.set(title=title, xlabel="epoch")
+    return figure
 
 
-def radius_curves(curves: dict[str, Any]) -> str:
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(3.2 * len(curves), 2.8), layout="constrained")
-        row = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
-        for axes, (norm, curve) in zip(row, curves.items(), strict=True):
-            axes.plot(curve["eps"], curve["accuracy"], color=BLUE, marker="o", markersize=3, clip_on=False)
-            axes.set(title=NORMS[norm], xlabel="radius", xlim=(0, None), ylim=(0, 1.02))
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        return _embed(figure)
+@embedded
+def radius_curves(curves: dict[str, Any]) -> Figure | None:
+    if not curves:
+        return None
+    figure = Figure(figsize=(3.2 * len(curves), 2.8))
+    for axes, curve in zip(radius_panels(figure, list(curves)), curves.values(), strict=True):
+        axes.plot(curve["eps"], curve["accuracy"], color=BLUE, marker="o", clip_on=False)
+    return figure
+
+
+@embedded
+def weight_distribution(histogram: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(6, 2.6))
+    draw_histogram(axes := figure.subplots(), histogram)
+    axes.set(xlabel="weight", ylabel="density")
+    axes.legend()
+    return figure
+
+
+def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
+    panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
+    for axes, norm in zip(panels, norms, strict=True):
+        axes.set(title=NORMS[norm], xlabel="radius", ylim=(0, 1.02), xmargin=0)
+        as_percent(axes)
+    return panels
+
+
+def draw_histogram(axes: Axes, histogram: dict[str, Any]) -> None:
+    """Each kind of weight at unit area, so that a small kind is still seen."""
+    for kind, counts in histogram["counts"].items():
+        edges = np.linspace(-histogram["limit"], histogram["limit"], len(counts) + 1)
+        density, color = np.array(counts) / max(sum(counts), 1) / (edges[1] - edges[0]), KIND_COLORS[kind]
+        axes.plot(centres := (edges[1:] + edges[:-1]) / 2, density, color=color, linewidth=1.1, label=KINDS[kind])
+        axes.fill_between(centres, density, color=color, alpha=0.12, linewidth=0)
+    axes.set_ylim(bottom=0)
 
 
 def _draw(axes: Axes, records: list[dict[str, Any]], name: str, **style: Any) -> None:
     points = [(record["epoch"], record[name]) for record in records if name in record]
     if points:
         axes.plot(*zip(*points, strict=True), **{"marker": "o" if len(points) == 1 else None, **style})
-
-
-def _embed(figure: Figure) -> str:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,13 +1,13 @@
-"""One evaluation's figures, as rows for any medium and as a table for the terminal."""
+"""The words and figures of one run's results, for any medium."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast ensemble"}
+METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla"}
+KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
+MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
 
 class Row(NamedTuple):
@@ -26,32 +26,38 @@ def format_radius(norm: str, eps: float) -> str:
     return f"{levels:g}/255" if in_levels else f"{eps:.10g}"
 
 
+def describe_column(column: str, radii: Mapping[str, float]) -> tuple[str, str]:
+    """Its title, and its radius if it has one."""
+    attack, _, norm = column.rpartition("_")
+    if norm not in NORMS:
+        return column.replace("_", " ").capitalize(), ""
+    return f"{ATTACKS.get(attack, attack)}, {NORMS[norm]}", format_radius(norm, radii[norm])
+
+
 def rows(results: dict[str, Any]) -> list[Row]:
-    found = []
-    for column, accuracy in results["accuracy"].items():
-        attack, _, norm = column.rpartition("_")
-        if norm in NORMS:
-            title, radius = (
-                f"{ATTACKS.get(attack, attack)}, {NORMS[norm]}",
-                format_radius(norm, results["eps"][norm]),
-            )
-        else:
-            title, radius = column.replace("_", " ").capitalize(), ""
-        found.append(Row(column, title, radius, accuracy, *results["intervals"][column]))
-    return found
+    return [
+        Row(column, *describe_column(column, results["eps"]), accuracy, *results["intervals"][column])
+        for column, accuracy in results["accuracy"].items()
+    ]
 
 
-def print_results(results: dict[str, Any]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column("Attack")
-    for heading in ("Radius", "Accuracy", "95% interval"):
-        table.add_column(heading, justify="right")
-    for row in rows(results):
-        interval = f"{100 * row.low:.1f} to {100 * row.high:.1f}"
-        style = "bold" if row.column == "worst_case" else None
-        table.add_row(row.title, row.radius, f"{row.accuracy:.1%}", interval, style=style)
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print("\n{model} ({method}) on {examples} test images of {dataset}".format(**results), soft_wrap=True)
-    console.print(table)
-    for warning in (*results["warnings"], *results["data_notes"]):
-        console.print(f"Warning: {warning}", soft_wrap=True)
+def measures(name: str, of: dict[str, Any]) -> list[str]:
+    """`name`, and the MEASURES of a layer or of a kind of layers."""
+    indices = [f"{of[index]:.3f}" for index in ("gini", "hoyer", "near_zero")]
+    return [name, f"{of['weights']:,}", *indices, f"{of['l1_norm']:,.1f}", f"{of['spectral_norm']:.2f}"]
+
+
+def describe_corruptions(scores: dict[str, Any]) -> str:
+    relative = f", mCE over AlexNet's {scores['normalized_mce']:.1%}" if "normalized_mce" in scores else ""
+    return (
+        f"Common corruptions ({scores['source']}, {scores['edition']} px edition): accuracy "
+        f"{scores['mean_accuracy']:.1%}, plain mean error {scores['mean_error']:.1%}{relative}."
+    )
+
+
+def describe_theorem(found: dict[str, Any]) -> str:
+    return (
+        f"Theorem 1, at Linf radius {format_radius('linf', found['eps'])}: {found['certified_accuracy']:.1%} of "
+        f"{found['examples']:,} test images are certified. The complexity term is {found['complexity']:.3g}, "
+        "which compares models and guarantees nothing."
+    )

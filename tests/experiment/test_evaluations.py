@@ -11,7 +11,7 @@ import pytest
 import arobust
 from arobust import data, files
 from arobust.cli import main
-from arobust.evaluation import examiner
+from arobust.evaluation import corruptions, examiner
 from arobust.evaluation.ledger import Ledger
 from tests.helpers import ROOT, tiny_config
 
@@ -125,3 +125,41 @@ def test_other_class_names_are_refused(evaluated, tmp_path, capsys):
     files.write_json(run / "run.json", files.read_json(run / "run.json") | {"class_names": list("abcdefghij")})
     assert main(["eval", f"--workdir={run}"]) == 2
     assert "class names" in capsys.readouterr().err
+
+
+def test_corruptions_are_added_to_an_evaluation_and_resume(evaluated, tmp_path, monkeypatch, capsys):
+    run, judged, judge = shutil.copytree(evaluated, tmp_path / "run"), [], corruptions.judge
+
+    def stopping_once(driver, corrupted, name):
+        judged.append(name)
+        if len(judged) == 5:
+            raise KeyboardInterrupt
+        return judge(driver, corrupted, name)
+
+    monkeypatch.setattr(corruptions, "judge", stopping_once)
+    assert [main(["eval", f"--workdir={run}", "--config.eval.corruptions"]) for _ in range(2)] == [130, 0]
+    assert len(judged) == 16 and "Common corruptions (regenerated, 32 px edition)" in capsys.readouterr().out
+    results, folder = results_and_folder(run)
+    scores = results.pop("corruptions")
+    assert results == results_and_folder(evaluated)[0]
+
+    test = data.load_split("digits", "", "test").first(40)
+    images = test.images / 255
+    faded = np.floor(255 * (0.15 * images + 0.85 * images.mean(axis=(1, 2), keepdims=True))) / 255
+    assert scores["accuracy"]["contrast"][4] == np.mean(
+        np.argmax(np.array(arobust.load_model(run)(faded)), -1) == test.labels
+    )
+    assert main(["verify", f"--workdir={run}"]) == 0
+    files.write_json(
+        folder / "results.json", files.read_json(folder / "results.json") | {"corruptions": scores | {"mean_error": 0}}
+    )
+    assert main(["verify", f"--workdir={run}"]) == 2
+    assert "corruption scores" in capsys.readouterr().err
+
+
+def test_analyze_needs_no_evaluation(trained, tmp_path, capsys):
+    run = shutil.copytree(trained, tmp_path / "run")
+    assert main(["analyze", f"--workdir={run}"]) == 0
+    head = files.read_json(run / "analysis.json")["layers"][-1]
+    assert head["spectral_norm"] == pytest.approx(np.linalg.norm(arobust.load_model(run).head.kernel[...], 2))
+    assert f"{head['gini']:.3f}" in capsys.readouterr().out and "head.kernel" in (run / "report.html").read_text()

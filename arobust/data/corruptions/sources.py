@@ -1,0 +1,133 @@
+"""Where a test set's corrupted images come from: the official files if there are any, and else its own images."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from arobust.data import folders
+from arobust.data.corruptions import digital, table, weather
+from arobust.data.corruptions.table import NAMES, SEVERITIES
+from arobust.data.geometry import central_square
+from arobust.data.split import Images, Split
+from arobust.data.streamed import labelled
+from arobust.errors import UserError
+
+OFFICIAL_FILES, REGENERATED = "official files", "regenerated"
+_TITLES = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C", "imagenet": "ImageNet-C"}
+_STORED_QUALITY = 85  # of ImageNet-C's JPEG files
+
+
+class Corrupted(NamedTuple):
+    """`split(name, severity)` gives the test set's examples, corrupted. `edition` is 32 or 224."""
+
+    source: str
+    edition: int
+    split: Callable[[str, int], Split]
+
+
+def find(
+    dataset: str, test: Split, *, directory: str, data_dir: str, image_size: int, crop_fraction: float, seed: int
+) -> Corrupted:
+    """Checks that all 15 corruptions can be had for `test`, which may be only the first examples of the test set.
+
+    `directory` must hold the official files. Without it they are looked for in and beside `data_dir`.
+    """
+    root = _official_folder(dataset, directory, data_dir)
+    if root is None:
+        weather.frost_folder()
+        view = functools.partial(central_square, size=image_size, crop_fraction=crop_fraction)
+
+        def regenerate(name: str, severity: int) -> Split:
+            return dataclasses.replace(test, images=_Regenerated(test.images, view, name, severity, seed))
+
+        return Corrupted(REGENERATED, table.edition_for(image_size), regenerate)
+    edition, read = (224, _read_folders) if dataset == "imagenet" else (32, _read_arrays)
+
+    def official(name: str, severity: int) -> Split:
+        found = read(root, name, severity, test.class_names).first(len(test))
+        if not np.array_equal(found.labels, test.labels):
+            raise UserError(
+                f"The labels of {name} in {root} are not those of the {dataset} test set.\n"
+                f"Check that it is all of {_TITLES[dataset]}."
+            )
+        return found
+
+    for name in NAMES:
+        official(name, SEVERITIES[-1])
+    return Corrupted(OFFICIAL_FILES, edition, official)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Regenerated:
+    """An image depends on the seed, the corruption, the severity and its index alone."""
+
+    clean: Images
+    view: Callable[[np.ndarray], np.ndarray]
+    name: str
+    severity: int
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        rng = np.random.default_rng([self.seed, NAMES.index(self.name), self.severity, index])
+        image = table.corrupt(self.view(self.clean[index]), self.name, self.severity, rng)
+        return image if table.edition_for(len(image)) == 32 else digital.through_jpeg(image, _STORED_QUALITY)
+
+
+def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None:
+    title = _TITLES.get(dataset)
+    if title is None:
+        if directory:
+            raise UserError(f"{dataset} has no official corruption files. Leave eval.corruptions_dir empty.")
+        return None
+    given = Path(directory or data_dir).expanduser()
+    places = [given] if directory else [given, given.parent] if data_dir else []
+    for place in places:
+        if found := folders.named(place, [title.lower()]):
+            return found[0]
+    for archive in (given, *(place / f"{title}.tar" for place in places)):
+        if archive.name == f"{title}.tar" and archive.is_file():
+            raise UserError(f"{archive} is still packed. Unpack it there, with `tar -xf {archive.name}`.")
+    if directory and not given.is_dir():
+        raise UserError(f"eval.corruptions_dir is {directory!r}, which is not a folder. Point it at {title}, unpacked.")
+    return given if directory else None
+
+
+def _missing(root: Path, what: str) -> UserError:
+    return UserError(f"{root} lacks {what}, and the score needs all 15 corruptions at 5 severities. Fetch it again.")
+
+
+def _read_arrays(root: Path, name: str, severity: int, class_names: tuple[str, ...]) -> Split:
+    """CIFAR's layout: one array for each corruption, in five blocks of rising severity."""
+    images, labels = (_memory_map(root / f"{stem}.npy") for stem in (name, "labels"))
+    if images.dtype != np.uint8 or images.shape != (*labels.shape, 32, 32, 3) or len(labels) % len(SEVERITIES):
+        raise UserError(
+            f"{root / name}.npy holds {images.dtype} of shape {images.shape}, for labels of shape {labels.shape}.\n"
+            "The official file holds uint8 of shape (50000, 32, 32, 3). Fetch it again."
+        )
+    size = len(labels) // len(SEVERITIES)
+    block = slice((severity - 1) * size, severity * size)
+    return Split(images[block], labels[block].astype(np.int32), class_names)
+
+
+def _memory_map(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise _missing(path.parent, path.name)
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{path} is truncated or damaged. Fetch it again.") from error
+
+
+def _read_folders(root: Path, name: str, severity: int, class_names: tuple[str, ...]) -> Split:
+    """ImageNet's layout: <corruption>/<severity>/<class>/, perhaps inside a folder for each archive, such as blur/."""
+    for parent in (root, *folders.subfolders(root)):
+        if all((parent / name / str(level)).is_dir() for level in SEVERITIES):
+            return labelled(folders.read_classes(parent / name / str(severity)), class_names)
+    raise _missing(root, f"the folders {name}/1 to {name}/5")

@@ -1,0 +1,41 @@
+"""Verdicts on corrupted images, and the scores that derive from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arobust import data
+from arobust.data.corruptions import NAMES, SEVERITIES, Corrupted
+from arobust.evaluation.driver import Driver
+from arobust.evaluation.examiner import full_precision
+from arobust.evaluation.slots import is_correct
+
+# AlexNet's errors on ImageNet-C, in the order of NAMES. They have no meaning for other classes.
+ALEXNET_ERRORS = (
+    *(0.886428, 0.894468, 0.922640, 0.819880, 0.826268, 0.785948, 0.798360, 0.866816),
+    *(0.826572, 0.819324, 0.564592, 0.853204, 0.646056, 0.717840, 0.606500),
+)
+
+
+def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
+    """By (severity, example), whether the corrupted image is classified correctly."""
+    verdicts = []
+    for severity in SEVERITIES:
+        split = corrupted.split(name, severity)
+        images = data.EvaluationImages(split, driver.images.shape[1])
+        with full_precision():
+            verdicts += [is_correct(driver.predict(images[rows]), split.labels[rows]) for rows in driver.batches()]
+    return np.concatenate(verdicts).reshape(len(SEVERITIES), -1)
+
+
+def scores(correct: Mapping[str, np.ndarray], *, on_imagenet: bool) -> dict[str, Any]:
+    """From each corruption's verdicts, by (severity, example). Any beyond the 15 are left out."""
+    accuracy = {name: correct[name].mean(axis=1) for name in NAMES}
+    errors = 1 - np.mean(list(accuracy.values()), axis=1)
+    return {
+        "accuracy": {name: by_severity.tolist() for name, by_severity in accuracy.items()},
+        "mean_accuracy": float(1 - errors.mean()),
+        "mean_error": float(errors.mean()),
+        **({"normalized_mce": float((errors / ALEXNET_ERRORS).mean())} if on_imagenet else {}),
+    }

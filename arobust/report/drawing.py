@@ -1,0 +1,60 @@
+"""The look of every figure, and its way into a page."""
+
+import base64
+import functools
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+P = ParamSpec("P")
+
+BLUE, ORANGE, GREEN, PURPLE, GRAY = "#2563b0", "#d9730d", "#2a9272", "#8a55b5", "#98a0ab"
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GRAY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "grid.color": "#e6e8ec",
+    "font.size": 9,
+    "legend.frameon": False,
+    "lines.markersize": 3,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "text.parse_math": False,  # a name with dollar signs is not a formula
+    "text.usetex": False,
+    "svg.hashsalt": "arobust",  # the same results give the same bytes
+}
+
+
+def embedded(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
+    """Makes a function that draws a figure, or finds nothing to draw, give the source of an `<img>`."""
+
+    @functools.wraps(draw)
+    def as_source(*arguments: P.args, **keywords: P.kwargs) -> str | None:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names in full
+            if (figure := draw(*arguments, **keywords)) is None:
+                return None
+            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+    return as_source
+
+
+def as_percent(axes: Axes, axis: str = "y") -> None:
+    getattr(axes, f"{axis}axis").set_major_formatter(PercentFormatter(1))
+
+
+def shorten(label: str, most: int = 34) -> str:
+    label = "".join(character if character.isprintable() else " " for character in label)
+    return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"
