@@ -4,6 +4,7 @@ Commands import what they need when they run, so that a mistake in the flags is 
 """
 
 import argparse
+import errno
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from arobust import process
 from arobust.errors import UserError, unknown
 
 Overrides = dict[str, str]
+
+_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 _DESCRIPTION = """Adversarial training and robustness evaluation.
 
@@ -210,6 +213,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        if error.errno not in _STORAGE_FAULTS:
+            raise
+        place = f" ({error.filename})" if error.filename else ""
+        print(f"Error: {error.strerror}{place}.\nPut that right, and run the same command again.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nInterrupted. The same command carries on from what was last saved.", file=sys.stderr)

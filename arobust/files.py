@@ -17,6 +17,10 @@ from arobust.errors import UserError
 FORMAT_VERSION = 1
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "arobust")
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -1,8 +1,5 @@
 """The time and working memory of an evaluation as the test set grows. Each size runs in a fresh process."""
 
-import multiprocessing
-import resource
-import sys
 import time
 from pathlib import Path
 
@@ -18,7 +15,7 @@ def measure(models: Path, directory: str, suite: str, count: int) -> str:
     model, start = robust_models.load(models, "cnn_a_pgd_2px"), time.perf_counter()
     found = arobust.evaluate(model, data.EvaluationImages(split, 32), split.labels, eps={"linf": 2 / 255}, suite=suite)
     seconds, passes = time.perf_counter() - start, found.forward_passes + found.backward_passes
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    peak = timing.peak_memory() / 2**20
     return f"| {count:,} | {found.accuracy['worst_case']:.1%} | {passes:,} | {seconds:.0f} | {peak:.0f} |"
 
 
@@ -30,8 +27,7 @@ def main() -> None:
     print(timing.describe_machine())
     print("| Images | Robust | Passes | Seconds | Peak memory, MiB |\n|" + " --: |" * 5)
     for count in flags.sizes:
-        with multiprocessing.get_context("spawn").Pool(1) as process:
-            print(process.apply(measure, (flags.models, flags.data, flags.suite, count)), flush=True)
+        print(timing.in_new_process(measure, flags.models, flags.data, flags.suite, count), flush=True)
 
 
 if __name__ == "__main__":

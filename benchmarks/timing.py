@@ -1,13 +1,22 @@
 """What the benchmarks share: fair timing, and a description of the machine."""
 
+import multiprocessing
 import os
 import platform
+import resource
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
 
 from arobust import devices
+
+T = TypeVar("T")
 
 
 def time_once(function: Callable[[], object]) -> float:
@@ -23,6 +32,25 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
         for name, function in contenders.items():
             seconds[name].append(time_once(function))
     return seconds
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would leave PyTorch no GPU memory
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_memory() -> int:
+    """In bytes, of this process so far: on its accelerator, or else on the host."""
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or on_host
+
+
+def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    if not rows:
+        return ""
+    lines = [list(rows[0]), ["---", *["--:"] * (len(rows[0]) - 1)], *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def describe_machine(*packages: str) -> str:

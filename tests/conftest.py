@@ -1,6 +1,7 @@
 """Settings and fixtures for the whole suite. It runs offline, on four virtual CPU devices."""
 
 import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,7 @@ def real_data(shared_data, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _compilation_cache(tmp_path_factory):
     """Many tests compile the same few programs."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))  # for the commands that tests start
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

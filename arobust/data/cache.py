@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from arobust import files
+
 # Smaller sources are scanned in about a second.
 MIN_SOURCE_BYTES = 256 * 2**20
 # Raise this when what is stored changes its meaning.
@@ -20,8 +22,7 @@ def path_for(sources: Sequence[Path], suffix: str) -> Path:
     """Where to keep something made from `sources`. Any change to one of them gives another place."""
     state = [(str(source.resolve()), source.stat().st_size, source.stat().st_mtime_ns) for source in sources]
     key = hashlib.sha256(ascii((_FORMAT, state)).encode()).hexdigest()[:16]
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "arobust" / "data" / f"{sources[0].name}-{key}{suffix}"
+    return files.cache_folder() / "data" / f"{sources[0].name}-{key}{suffix}"
 
 
 @contextlib.contextmanager

@@ -21,12 +21,18 @@ class Curve(NamedTuple):
 def accuracy_curve(
     examiner: Examiner, threat: ThreatModel, storage: Callable[[str], Storage | None] = lambda name: None
 ) -> Curve:
-    """By the `fast` suite. What falls at one radius has fallen at all larger ones, so only survivors go on."""
+    """By the `fast` suite, from the largest radius down.
+
+    Breaking an example is quick and failing to is slow. In this order each fails once: what survives a radius has
+    survived the smaller ones inside it.
+    """
     radii = sorted({multiple * threat.eps for multiple in MULTIPLES})
     radii = [eps for eps in radii if eps < 1 or not isinstance(threat, Linf)]
-    rows = [examiner.clean.correct]
-    for index, eps in enumerate(radii[1:], start=1):
-        [column] = fast.columns(type(threat)(eps), examiner.classes)
+    correct = np.tile(examiner.clean.correct, (len(radii), 1))
+    survivors = np.zeros_like(examiner.clean.correct)
+    for index in range(len(radii) - 1, 0, -1):
+        [column] = fast.columns(type(threat)(radii[index]), examiner.classes)
         column = column._replace(name=f"curve_{threat.name}_{index}")
-        rows.append(examiner.attack(column, storage(column.name), standing=rows[-1]).standing)
-    return Curve(radii, np.stack(rows))
+        survivors |= examiner.attack(column, storage(column.name), examiner.clean.correct & ~survivors).standing
+        correct[index] = survivors
+    return Curve(radii, correct)

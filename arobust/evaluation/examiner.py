@@ -63,7 +63,7 @@ class Examiner:
             )
             self.clean, self.warnings = self._judge_clean()
             self.warnings += diagnostics.of_model(model, self.driver)
-        self._show_progress = show_progress
+        self._show_progress, self._saved_at = show_progress, time.monotonic()
 
     def attack(self, column: Column, storage: Storage | None = None, standing: np.ndarray | None = None) -> Ledger:
         """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
@@ -74,12 +74,12 @@ class Examiner:
             if ledger.open_trials(stage.name).any():
                 with full_precision():
                     self._run(column, stage, ledger)
-                ledger.save()
+        ledger.save()
         return ledger
 
     def _run(self, column: Column, stage: Stage, ledger: Ledger) -> None:
         total = int(ledger.open_trials(stage.name).sum())
-        shown = saved = time.monotonic()
+        shown = time.monotonic()
         with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=self._show_progress) as bar:
 
             def show(in_slots: float) -> None:
@@ -91,8 +91,8 @@ class Examiner:
                 if now - shown > 0.2:
                     shown = now
                     show(in_slots)
-                if now - saved >= SAVE_EVERY_SECONDS:
-                    saved = now
+                if now - self._saved_at >= SAVE_EVERY_SECONDS:
+                    self._saved_at = now
                     ledger.save()
             show(0)
 

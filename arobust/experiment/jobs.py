@@ -94,7 +94,7 @@ def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Mod
     if settings.train.epochs:
         train = _load_split(settings, "train").first(settings.data.train_examples or 0)
         evaluations.check_classes(test, train.class_names)
-    model = networks.build(settings, len(test.class_names)) if model is None else model
+    model = networks.build(settings, len(test.class_names)) if model is None else networks.tune(model, settings)
     networks.check_output(model, settings, len(test.class_names))
     if settings.model.weights and not checkpoints.saved_steps(run.checkpoints):
         weights.start_from(model, settings.model.weights, test.class_names, will_train=train is not None)
@@ -108,10 +108,14 @@ def _load_split(settings: Settings, name: Any) -> data.Split:
     return split
 
 
+def _plan(job: _Job) -> Plan:
+    settings = job.settings
+    steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
+    return Plan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+
+
 def _fit(job: _Job) -> None:
-    run, settings, model, train, test = job
-    steps_per_epoch = -(-len(train or ()) // settings.train.batch_size)
-    plan = Plan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+    (run, settings, model, train, test), plan = job, _plan(job)
     facts = {
         "class_names": list(test.class_names),
         "train_examples": len(train or ()),

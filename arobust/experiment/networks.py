@@ -17,7 +17,7 @@ from arobust.attacks.inputs import count_classes
 from arobust.errors import UserError
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
-from arobust.models import zoo
+from arobust.models import layers, zoo
 from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,21 @@ def check_name(name: str) -> None:
 
 def build(settings: Settings, num_classes: int) -> nnx.Module:
     """The freshly initialised network that `model.name` names."""
+    return tune(_create(settings, num_classes), settings)
+
+
+def tune(model: nnx.Module, settings: Settings) -> nnx.Module:
+    """Applies the keys that change how a network computes, and not what."""
+    if settings.model.rematerialize and not layers.rematerialize_blocks(model):
+        logger.warning("model.rematerialize does nothing here: the network has no layers.Chain named `blocks`.")
+    if settings.model.fused_attention:
+        if not isinstance(model, zoo.Normalized) or settings.model.dtype != "bfloat16":
+            raise UserError("model.fused_attention needs a network of the zoo, and model.dtype=bfloat16.")
+        model.fused_attention = True
+    return model
+
+
+def _create(settings: Settings, num_classes: int) -> nnx.Module:
     name, data = settings.model.name, settings.data
     check_name(name)
     options: dict = {"num_classes": num_classes, "image_size": data.image_size, "seed": settings.seed}

@@ -57,7 +57,7 @@ def standing(settings: Settings) -> Standing:
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
     if not candidates:
-        return Standing("", ("it is none of the paper's experiments",))
+        return Standing("", ("it has no counterpart there",))
 
     def differences(experiment: str) -> tuple[str, ...]:
         theirs = shaping_keys(candidates[experiment])

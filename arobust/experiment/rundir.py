@@ -16,7 +16,17 @@ from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.settings import Settings
 
 # Keys that do not shape the weights, and so may change when a run resumes.
-_FREE_KEYS = ("eval.", "data.dir", "data.workers", "train.log_", "train.monitor_", "train.checkpoint_", "train.keep_")
+_FREE_KEYS = (
+    "eval.",
+    "data.dir",
+    "data.workers",
+    "train.log_",
+    "train.monitor_",
+    "train.checkpoint_",
+    "train.keep_",
+    "train.profile_",
+    "model.rematerialize",
+)
 
 
 def shaping_keys(settings: Settings) -> dict[str, Any]:

@@ -15,6 +15,8 @@ class ModelSettings:
     name: str = ""
     weights: str = ""
     dtype: Literal["float32", "bfloat16"] = "float32"
+    fused_attention: bool = False
+    rematerialize: bool = False
 
 
 @dataclass(frozen=True)

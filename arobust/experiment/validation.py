@@ -27,9 +27,14 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at least 0",
         lambda value: value >= 0,
         "train.epochs train.trades_beta train.monitor_every_epochs optimizer.learning_rate "
-        "optimizer.final_learning_rate optimizer.weight_decay attack.warmup_epochs eval.store_megabytes",
+        "optimizer.final_learning_rate optimizer.weight_decay attack.warmup_epochs eval.store_megabytes "
+        "train.profile_steps",
     ),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "optimizer.warmup_fraction optimizer.momentum"),
+    (
+        "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        "optimizer.warmup_fraction optimizer.momentum train.average_decay",
+    ),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "data.test_crop_fraction"),
     ("from 0 to 2**31 - 1", lambda value: 0 <= value < 2**31, "seed"),
     (

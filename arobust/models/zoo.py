@@ -19,6 +19,7 @@ from arobust.models import (
     cpvt,
     cvt,
     densenet,
+    layers,
     levit,
     mixer,
     mobilevit,
@@ -127,13 +128,14 @@ class Normalized(nnx.Module):
         self.mean = nnx.Variable(jax.device_put(np.full(3, mean, np.float32)))
         self.std = nnx.Variable(jax.device_put(np.full(3, std, np.float32)))
         self.name, self.network = name, network
-        self.dtype = jnp.dtype(dtype)
+        self.dtype, self.fused_attention = jnp.dtype(dtype), False
 
     def __call__(self, images: Float[Array, "batch height width 3"]) -> Float[Array, "batch classes"]:
         if images.ndim != 4 or images.shape[-1] != 3:
             raise UserError(f"The network takes images of shape (batch, height, width, 3), not {images.shape}.")
         inputs = (jnp.asarray(images) - self.mean[...]) / self.std[...]
-        return self.network(inputs.astype(self.dtype)).astype(jnp.float32)
+        with layers.fused_attention(self.fused_attention):
+            return self.network(inputs.astype(self.dtype)).astype(jnp.float32)
 
 
 def list_models() -> tuple[str, ...]:

@@ -119,9 +119,11 @@ class Row:
         run, results = self.run, self.members[0].results
         found = [*run.standing.departures, *(note.rstrip(".") for note in results["data_notes"])]
         if results["step"] < run.facts["total_steps"]:
-            found.append(f"evaluated at step {results['step']:,} of {run.facts['total_steps']:,}")
+            found.append(f"it was evaluated at step {results['step']:,} of {run.facts['total_steps']:,}")
         if results["examples"] < run.standing.test_examples:
-            found.append(f"evaluated on {results['examples']:,} of the {run.standing.test_examples:,} test images")
+            found.append(
+                f"it was evaluated on {results['examples']:,} of the {run.standing.test_examples:,} test images"
+            )
         return found
 
     def published(self, column: str) -> float | None:

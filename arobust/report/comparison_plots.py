@@ -137,6 +137,7 @@ def training_curves(comparison: Comparison) -> Figure | None:
             points = row.monitored(name)
             axes.plot(list(points), list(points.values()), marker="o" * (len(points) < 12), **_line(comparison, row))
         axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.locator_params("x", integer=True)
         if name != "loss":
             as_percent(axes)
     return figure

@@ -10,7 +10,6 @@ from typing import Any, ParamSpec
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 P = ParamSpec("P")
 
@@ -24,6 +23,7 @@ _STYLE: Any = {
     "axes.titlelocation": "left",
     "axes.titlesize": 10,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.wspace": 0.05,
     "grid.color": "#e6e8ec",
     "font.size": 9,
     "legend.frameon": False,
@@ -52,7 +52,7 @@ def embedded(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
 
 
 def as_percent(axes: Axes, axis: str = "y") -> None:
-    getattr(axes, f"{axis}axis").set_major_formatter(PercentFormatter(1))
+    getattr(axes, f"{axis}axis").set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
 
 
 def shorten(label: str, most: int = 34) -> str:

@@ -46,7 +46,8 @@ def finding(comparison: Comparison) -> str:
     if not others:
         return f"{best.label} keeps {score} in the worst case."
     if not tied:
-        return f"{best.label} is the most robust, at {score} in the worst case: significantly ahead of every other row."
+        caveat = ", though from one seed" if len(best.members) == 1 else ""
+        return f"{best.label} is the most robust, at {score} in the worst case: significantly ahead of every other row{caveat}."
     rivals = " or ".join(tied) if len(tied) <= 3 else f"{len(tied)} other rows"
     return f"{best.label} leads, at {score} in the worst case, but cannot be told apart from {rivals}."
 
@@ -63,12 +64,17 @@ def ranking(comparison: Comparison) -> Table:
     shows_vanilla = any(twin and twin is not row for twin, row in zip(twins, comparison.rows, strict=True))
     headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds"), Cell("Params", "millions")]
     headers += [Cell("Vanilla", "clean")] * shows_vanilla
-    headers += [Cell(*describe_column(column, comparison.protocol["eps"])) for column in comparison.columns]
+    described = [describe_column(column, comparison.protocol["eps"]) for column in comparison.columns]
+    headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
     lines = []
     for index, (row, twin, paper) in enumerate(zip(comparison.rows, twins, papers, strict=True)):
         ranks = dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
-        line = [Cell("\N{EN DASH}".join(map(str, ranks))), _name(row), Cell(METHODS.get(row.method, row.method), seeds)]
+        line = [
+            Cell("\N{EN DASH}".join(map(str, ranks))),
+            _name(row)._replace(detail=row.run.recipe["model.name"]),
+            Cell(METHODS.get(row.method, row.method), seeds),
+        ]
         line += [Cell(f"{row.run.facts['parameters'] / 1e6:.2f}")]
         line += [Cell(_percent(twin.correct["clean"].mean()) if twin else "", "", _paper(paper))] * shows_vanilla
         lines.append(line + [_accuracy(row, column) for column in comparison.columns])
@@ -80,8 +86,10 @@ def ranking(comparison: Comparison) -> Table:
     ]
     if comparison.protocol["dataset"] == "imagenet":
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
-    departures = _grouped(comparison, lambda row: ["; ".join(row.departures)] if row.departures else [])
-    notes += [f"† Not the paper's recipe. {line}." for line in departures]
+    departures = _grouped(
+        comparison, lambda row: [f"departs from the paper, as {'; '.join(row.departures)}"] if row.departures else []
+    )
+    notes += [f"† {line}." for line in departures]
     return Table("Robustness", headers, lines, notes, text_columns=3)
 
 
@@ -180,7 +188,7 @@ def _grouped(comparison: Comparison, remarks: Callable[[Row], list[str]]) -> lis
 
 
 def _name(row: Row) -> Cell:
-    return Cell(row.label + (" †" if row.departures else ""), row.run.recipe["model.name"])
+    return Cell(row.label + " †" * bool(row.departures))
 
 
 def _accuracy(row: Row, column: str) -> Cell:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy import ndimage
 
 from arobust.report.drawing import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
 from arobust.report.tables import KINDS, NORMS
@@ -54,6 +55,7 @@ def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
     panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
     for axes, norm in zip(panels, norms, strict=True):
         axes.set(title=NORMS[norm], xlabel="radius", ylim=(0, 1.02), xmargin=0)
+        axes.locator_params("x", nbins=5)
         as_percent(axes)
     return panels
 
@@ -62,10 +64,13 @@ def draw_histogram(axes: Axes, histogram: dict[str, Any]) -> None:
     """Each kind of weight at unit area, so that a small kind is still seen."""
     for kind, counts in histogram["counts"].items():
         edges = np.linspace(-histogram["limit"], histogram["limit"], len(counts) + 1)
-        density, color = np.array(counts) / max(sum(counts), 1) / (edges[1] - edges[0]), KIND_COLORS[kind]
+        # A few hundred weights would show only the noise of counting them.
+        smooth = ndimage.gaussian_filter1d(np.array(counts, float), min(100 / max(sum(counts), 1) ** 0.5, 4))
+        density, color = smooth / max(sum(counts), 1) / (edges[1] - edges[0]), KIND_COLORS[kind]
         axes.plot(centres := (edges[1:] + edges[:-1]) / 2, density, color=color, linewidth=1.1, label=KINDS[kind])
         axes.fill_between(centres, density, color=color, alpha=0.12, linewidth=0)
     axes.set_ylim(bottom=0)
+    axes.locator_params("x", nbins=5)
 
 
 def _draw(axes: Axes, records: list[dict[str, Any]], name: str, **style: Any) -> None:

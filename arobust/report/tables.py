@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
-ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast ensemble"}
+ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast"}
 METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")

@@ -1,6 +1,7 @@
 """Checkpoints, through Orbax. Nothing else in the package touches its API.
 
 A step's folder has three items. `weights` and `optimizer` are flat tables of named arrays, and `progress` is JSON.
+With weight averaging, `weights` is the average, and the weights that training moves are in `optimizer`, under "raw".
 """
 
 import contextlib
@@ -37,7 +38,7 @@ class Checkpoints:
     def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
         items = ocp.args.Composite(
             weights=ocp.args.StandardSave(state.weights),
-            optimizer=ocp.args.StandardSave(_by_path(state.optimizer)),
+            optimizer=ocp.args.StandardSave(_for_resuming(state)),
             progress=ocp.args.JsonSave({"format_version": files.FORMAT_VERSION, **progress}),
         )
         if not self._manager.save(step, args=items, force=True):
@@ -48,12 +49,14 @@ class Checkpoints:
         folder = self._directory / str(step)
         progress = _read_progress(folder)
         weights, optimizer = _read_arrays(folder / "weights"), _read_arrays(folder / "optimizer")
-        modules.check_fit(like.weights | _by_path(like.optimizer), weights | optimizer, folder)
+        modules.check_fit(like.weights | _for_resuming(like), weights | optimizer, folder)
+        raw = {name: optimizer[f"raw.{name}"] for name in like.average} or weights
         state = TrainState(
             step=np.int32(step),  # type: ignore[arg-type]
-            params={name: weights[name] for name in like.params},  # type: ignore[misc]
-            buffers={name: weights[name] for name in like.buffers},  # type: ignore[misc]
+            params={name: raw[name] for name in like.params},  # type: ignore[misc]
+            buffers={name: raw[name] for name in like.buffers},  # type: ignore[misc]
             optimizer=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], like.optimizer),
+            average={name: weights[name] for name in like.average},  # type: ignore[misc]
         )
         return jax.device_put(state, like.step.sharding, may_alias=False), progress
 
@@ -91,6 +94,10 @@ def _explained(folder: Path) -> Iterator[None]:
             f"The checkpoint {folder} cannot be read ({str(error).splitlines()[0][:150]}).\n"
             "Restore it from a copy, or move it away to fall back to the one before."
         ) from error
+
+
+def _for_resuming(state: TrainState) -> dict[str, jax.Array]:
+    return _by_path(state.optimizer) | _by_path({"raw": state.params | state.buffers} if state.average else {})
 
 
 def _name(path: tuple) -> str:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,12 +87,20 @@ class _Trainer:
             compile_step(self.model, self.plan, mesh),
             devices.batched(mesh),
         )
-        with closing(batches(start)) as stream, progress_bar("train", plan.total_steps, "step", start) as bar:
+        with (
+            closing(batches(start)) as stream,
+            progress_bar("train", plan.total_steps, "step", start) as bar,
+            ExitStack() as profiling,
+        ):
             batch = jax.device_put(next(stream), sharding)
             for step in range(start + 1, plan.total_steps + 1):
                 state, on_device = train_step(state, *batch)
                 batch = jax.device_put(next(stream), sharding)  # while the step runs
                 metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
+                if step == start + 1 and plan.train.profile_steps:  # now that compiling is over
+                    profiling.enter_context(jax.profiler.trace(self.log.events, create_perfetto_trace=True))
+                elif step == start + 1 + plan.train.profile_steps:
+                    profiling.close()
                 self.after_step(state, step, metrics)
                 epoch = step / plan.steps_per_epoch
                 bar.set_postfix_str(f"epoch {epoch:.1f}, loss {metrics['loss']:.3f}", refresh=False)

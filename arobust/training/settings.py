@@ -11,17 +11,19 @@ class TrainSettings:
     epochs: int = 100
     batch_size: int = 128
     accumulation_steps: int = 1
+    average_decay: float = 0.0
     log_every_steps: int = 50
     monitor_every_epochs: int = 10
     monitor_examples: int = 1000
     checkpoint_every_epochs: int = 1
     checkpoint_every_minutes: float = 10.0
     keep_checkpoints: int = 2
+    profile_steps: int = 0
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
     learning_rate: float = 1e-3
     final_learning_rate: float = 5e-6
     warmup_fraction: float = 0.08

@@ -27,16 +27,19 @@ class TrainState(NamedTuple):
     params: Weights
     buffers: Weights
     optimizer: optax.OptState
+    average: Weights  # of parameters and buffers; empty unless the plan asks for it
 
     @property
     def weights(self) -> Weights:
-        return self.params | self.buffers
+        """The run's product: what is measured, stored as `weights` and returned."""
+        return self.average or self.params | self.buffers
 
 
 def initial_state(model: nnx.Module, plan: Plan, mesh: Mesh) -> TrainState:
     """It shares no memory with `model`, since the step overwrites its state."""
     params, buffers = _split(model)
-    state = TrainState(jnp.int32(0), params, buffers, schedules.optimizer(plan).init(params))
+    average = params | buffers if plan.train.average_decay else {}
+    state = TrainState(jnp.int32(0), params, buffers, schedules.optimizer(plan).init(params), average)
     return jax.device_put(jax.device_get(state), devices.replicated(mesh), may_alias=False)
 
 
@@ -73,7 +76,9 @@ def compile_step(
             metrics = jax.tree.map(jnp.mean, metrics)
 
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-        new_state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), buffers, optimizer_state)
+        params = optax.apply_updates(state.params, updates)
+        average = state.average and schedules.update_average(plan, state.step, state.average, params | buffers)
+        new_state = TrainState(state.step + 1, params, buffers, optimizer_state, average)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
         metrics["gradient_norm"] = optax.tree.norm(gradients)
         metrics["learning_rate"] = jnp.asarray(schedules.learning_rate(plan)(state.step))

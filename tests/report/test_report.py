@@ -159,6 +159,7 @@ def test_a_report_replaces_only_a_report(add_run, tmp_path, capsys):
     for words, message in (
         ([run, f"--output={run}"], "that run's own report"),
         ([run, f"--output={tmp_path / 'mine.html'}"], "mine.csv exists"),
+        ([run, f"--output={tmp_path / 'mine.csv/a/b'}"], "Not a directory"),
         ([tmp_path / "nowhere"], "does not exist"),
         ([], "needs run directories"),
     ):

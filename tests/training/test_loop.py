@@ -17,9 +17,12 @@ def stored(workdir, item):
     return _read_arrays(workdir / "checkpoints" / "6" / item)
 
 
-@pytest.mark.parametrize(("method", "stop_at"), [("pgd", 4), ("trades", 2)])
-def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, method, stop_at):
-    config = tiny_config(train__method=method, train__log_every_steps=5, **AUGMENTED, **EVERY_STEP)
+@pytest.mark.parametrize(
+    ("options", "stop_at"),
+    [({}, 4), ({"train__method": "trades", "train__average_decay": 0.9, "optimizer__name": "muon"}, 2)],
+)
+def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, options, stop_at):
+    config = tiny_config(**options, train__log_every_steps=5, **AUGMENTED, **EVERY_STEP)
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     arobust.train(config, whole)
 
@@ -49,6 +52,7 @@ def test_checkpoints_and_records_come_when_they_are_due(tmp_path):
         "train__checkpoint_every_epochs": 2,
         "train__keep_checkpoints": 9,
         "train__monitor_every_epochs": 3,
+        "train__profile_steps": 2,
     }
     arobust.train(tiny_config(train__epochs=5, train__monitor_examples=8, **options), tmp_path)
     assert saved_steps(tmp_path / "checkpoints") == [6, 12, 15]
@@ -59,6 +63,7 @@ def test_checkpoints_and_records_come_when_they_are_due(tmp_path):
         5,
     ]
     assert b"test_robust_accuracy" in next(tmp_path.glob("tensorboard/events.out.*")).read_bytes()
+    assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz"))) == 1
 
 
 class FailsAtStepFive(TinyNet):

@@ -75,3 +75,25 @@ def test_the_learning_rate_follows_the_papers_schedule():
     rate = schedules.learning_rate(dataclasses.replace(make_plan(optimizer=OptimizerSettings()), steps_per_epoch=5000))
     assert [rate(s) for s in (0, 399, 799, 10_000)] == pytest.approx([1e-3 / 800, 5e-4, 1e-3, 5e-6], rel=1e-4)
     assert rate(5400) == pytest.approx((1e-3 + 5e-6) / 2, rel=1e-3)
+
+
+def test_the_average_follows_its_formula_and_leaves_training_alone():
+    model, plan = TinyNet(), make_plan("vanilla")
+    averaged, _ = take_steps(
+        model, dataclasses.replace(plan, train=dataclasses.replace(plan.train, average_decay=0.2)), 3
+    )
+    expected = modules.get_weights(model)
+    for steps, decay in enumerate((1 / 10, 2 / 11, 0.2), start=1):
+        plain, _ = take_steps(model, plan, steps)
+        expected = {name: decay * value + (1 - decay) * plain.weights[name] for name, value in expected.items()}
+    assert relative_error(averaged.weights, expected) < 1e-6 < relative_error(averaged.weights, plain.weights)
+    assert relative_error(averaged.params, plain.params) < 1e-6
+
+
+def test_muon_evens_out_a_kernels_update_and_leaves_the_head_to_adam():
+    model = TinyNet()
+    state, _ = take_steps(model, make_plan("vanilla", dataclasses.replace(PLAIN_SGD, name="muon")))
+    moved = gradients(model, state)
+    # Five Newton-Schulz steps bring every singular value within a third of 1, before the scaling by 0.2 sqrt(27).
+    assert np.linalg.svdvals(moved["conv.conv.kernel"].reshape(27, 4)) == pytest.approx([0.2 * 27**0.5] * 4, rel=0.35)
+    assert np.median(np.abs(moved["head.kernel"])) == pytest.approx(1, rel=1e-3)

@@ -5,9 +5,17 @@ dtype of its input, so one cast at a network's entrance chooses its precision.
 """
 
 from arobust.models.layers import init
-from arobust.models.layers.attention import RelativeBias, SelfAttention, attend, merge_heads, offsets, split_heads
+from arobust.models.layers.attention import (
+    RelativeBias,
+    SelfAttention,
+    attend,
+    fused_attention,
+    merge_heads,
+    offsets,
+    split_heads,
+)
 from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
-from arobust.models.layers.containers import Chain, Stage
+from arobust.models.layers.containers import Chain, Stage, rematerialize_blocks
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.linear import Conv, Dense
 from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
@@ -35,6 +43,7 @@ __all__ = [
     "TransformerBlock",
     "add_to_patches",
     "attend",
+    "fused_attention",
     "gelu",
     "global_average",
     "halve",
@@ -44,6 +53,7 @@ __all__ = [
     "merge_heads",
     "offsets",
     "plain_form",
+    "rematerialize_blocks",
     "rising_rates",
     "split_heads",
 ]

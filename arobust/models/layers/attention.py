@@ -1,5 +1,10 @@
 """Softmax attention."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +14,18 @@ from jaxtyping import Array, Float
 from arobust.models.layers.dropout import Dropout
 from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Dense
+
+_FUSED = contextvars.ContextVar("fused", default=False)
+
+
+@contextlib.contextmanager
+def fused_attention(enabled: bool) -> Iterator[None]:
+    """While a network is traced inside this, `attend` hands what it can to the library's kernel."""
+    token = _FUSED.set(enabled)
+    try:
+        yield
+    finally:
+        _FUSED.reset(token)
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
@@ -31,11 +48,21 @@ def attend(
 ) -> Float[Array, "batch heads queries e"]:
     """`softmax(scale * q.k + bias) v`, with the softmax in float32. `scale` defaults to `d ** -0.5`."""
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
+    drops = dropout is not None and dropout.rate > 0 and not dropout.deterministic
+    if _FUSED.get() and bias is None and not drops and _suits_cudnn(queries, values):
+        by_token = (part.swapaxes(1, 2) for part in (queries, keys, values))
+        kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+        return jax.nn.dot_product_attention(*by_token, scale=scale, implementation=kernel).swapaxes(1, 2)
     logits = scale * jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
     weights = jax.nn.softmax(logits if bias is None else logits + bias).astype(values.dtype)
     if dropout is not None:
         weights = dropout(weights)
     return jnp.einsum("bhqk,bhke->bhqe", weights, values, preferred_element_type=jnp.float32).astype(values.dtype)
+
+
+def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:
+    width = queries.shape[-1]
+    return queries.dtype == jnp.bfloat16 and width == values.shape[-1] and width % 8 == 0 and width <= 128
 
 
 class SelfAttention(nnx.Module):

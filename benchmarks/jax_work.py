@@ -1,0 +1,84 @@
+"""What is timed of arobust: the very programs that training runs. Each function gives a call that blocks until done."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arobust import devices, modules
+from arobust.attacks.base import Trial, example_keys, query
+from arobust.attacks.projected import Pgd
+from arobust.attacks.threats import Linf
+from arobust.training import objectives, step
+from arobust.training.settings import AttackSettings, OptimizerSettings, Plan, TrainSettings
+
+EPS = 8 / 255
+Work = Callable[[], object]
+
+
+def _mesh() -> Any:
+    return devices.data_mesh(jax.devices()[:1])
+
+
+def _inputs(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Any:
+    keys = example_keys(jax.random.key(0), jnp.arange(len(images)))
+    return jax.device_put((modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10), images, labels, keys))
+
+
+def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
+    inputs, pieces = _inputs(model, images, labels, steps), step.count_pieces(images.shape, _mesh())
+    perturb = jax.jit(objectives.perturb, static_argnums=5, compiler_options=devices.compiler_options(_mesh()))
+    return lambda: perturb(*inputs, pieces).block_until_ready()
+
+
+def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> tuple[Work, float]:
+    """The same iterations outside any compiled loop, and XLA's count of the operations in one of them."""
+    pieces = step.count_pieces(images.shape, _mesh())
+    classifier, rule, part, targets, keys = _inputs(model, images[::pieces], labels[::pieces], steps)
+    trials = Trial(part, targets, targets, keys)
+
+    def iterate(classifier: Any, rule: Pgd, trials: Trial, states: Any) -> Any:
+        return jax.vmap(rule.update)(states, trials, query(classifier, rule, states.point, trials))
+
+    start = jax.vmap(rule.init)(trials)
+    lowered = jax.jit(iterate).lower(classifier, rule, trials, start)
+    compiled = lowered.compile(devices.compiler_options(_mesh()))
+
+    def work() -> object:
+        states = start
+        for _ in range(pieces * steps):
+            states = compiled(classifier, rule, trials, states)
+        return jax.block_until_ready(states)
+
+    return work, pieces * float(lowered.cost_analysis()["flops"])
+
+
+def training_step(model: Any, images: np.ndarray, labels: np.ndarray, method: Any, steps: int) -> tuple[Work, float]:
+    """And the seconds that tracing and compiling it took."""
+    train = TrainSettings(method, batch_size=len(images))
+    plan = Plan(0, 1000, train, OptimizerSettings(), AttackSettings(steps=steps))
+    state, batch = step.initial_state(model, plan, _mesh()), jax.device_put(((255 * images).astype(np.uint8), labels))
+    start = time.perf_counter()
+    function: Any = step.compile_step(model, plan, _mesh())
+    compiled = function.lower(state, *batch).compile()
+
+    def work() -> object:
+        nonlocal state
+        state, metrics = compiled(state, *batch)
+        return jax.block_until_ready((state, metrics))
+
+    return work, time.perf_counter() - start
+
+
+def matrix_product_rate() -> float:
+    """In float32 operations per second, at best."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    product, matrix, best = jax.jit(jnp.matmul), jnp.ones((side, side)), np.inf
+    for _ in range(12):
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best

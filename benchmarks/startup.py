@@ -1,0 +1,50 @@
+"""Seconds from starting Python until a config's training step is compiled, with an empty and with a warm cache."""
+
+import argparse
+import os
+import tempfile
+import time
+from typing import Any
+
+from arobust import process
+
+
+def _get_ready(name: str, directory: str) -> None:
+    """What `arobust train` does before its first step. It imports late, since that is part of the wait."""
+    process.set_up()
+    import jax
+    import numpy as np
+
+    from arobust import devices
+    from arobust.experiment import configs, jobs, recipes
+    from arobust.training import step
+
+    settings = recipes.to_settings(configs.get_config(name), {"data.dir": directory})
+    with tempfile.TemporaryDirectory() as workdir:
+        job = jobs._prepare(settings, workdir, None)
+    plan, mesh, size = jobs._plan(job), devices.data_mesh(), settings.data.image_size
+    batch = np.zeros((plan.train.batch_size, size, size, 3), np.uint8), np.zeros(plan.train.batch_size, np.int32)
+    function: Any = step.compile_step(job.model, plan, mesh)
+    function.lower(step.initial_state(job.model, plan, mesh), *jax.device_put(batch, devices.batched(mesh))).compile()
+
+
+def main() -> None:
+    from arobust.experiment import paper
+    from benchmarks import timing
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="", help="where the data set is, as for data.dir")
+    parser.add_argument("--configs", nargs="+", default=[f"cifar10_{name}" for name in paper.ARCHITECTURES])
+    flags = parser.parse_args()
+    print("| Config | Cold, s | Warm, s |\n| --- | --: | --: |")
+    for name in flags.configs:
+        with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+            marks = [time.perf_counter()]
+            for _ in range(2):
+                timing.in_new_process(_get_ready, name, flags.data)
+                marks.append(time.perf_counter())
+        print(f"| `{name}` | {marks[1] - marks[0]:.0f} | {marks[2] - marks[1]:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""The speed of the zoo's networks, alone and beside their PyTorch twins, on one CPU or GPU. Needs the `torch` extra.
+
+Each measurement runs in a fresh process, so that compilation is cold and peak memory its own.
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import arobust
+from arobust.experiment import paper
+from arobust.models import zoo
+from benchmarks import jax_work, timing
+
+QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
+LARGE = ("resnet50", "vit_s16", "swin_t", "pvtv2_b2")
+PAPERS_STEPS = 15
+# On CPU, where a whole step at batch 128 would take minutes.
+SMALLER_BATCHES = {"wrn40_10_cifar": 8} | dict.fromkeys(
+    "resnet50_cifar preactresnet50_cifar resnext29_cifar densenet_cifar vit_cifar cpvt_cifar swin_t_cifar cct7_cifar "
+    "botnet50_cifar".split(),
+    32,
+)
+
+
+def _batch(name: str, flags: argparse.Namespace, *, whole_steps: bool) -> tuple[np.ndarray, np.ndarray]:
+    size, rng = zoo.find(name).image_size, np.random.default_rng(0)
+    count = 128 if size == 32 else 16
+    if whole_steps and jax.default_backend() == "cpu":
+        count = SMALLER_BATCHES.get(name, count)
+    count = flags.batch_size or count
+    return rng.random((count, size, size, 3), np.float32), rng.integers(10, size=count, dtype=np.int32)
+
+
+def _medians(work: dict[Any, jax_work.Work], rounds: int) -> dict[Any, float]:
+    timing.time_in_turns(work, 1)
+    return {name: statistics.median(times) for name, times in timing.time_in_turns(work, rounds).items()}
+
+
+def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
+    batch, rate = _batch(name, flags, whole_steps=True), jax_work.matrix_product_rate()
+    model = arobust.create_model(name, num_classes=10, image_size=batch[0].shape[1])
+    whole, compiling = {}, {}
+    for method in ("pgd", "trades"):
+        work, compiling[method] = jax_work.training_step(model, *batch, method, PAPERS_STEPS)
+        whole[method] = min(timing.time_once(work) for _ in range(1 if flags.quick else 2))
+        if method == "pgd":
+            peak = timing.peak_memory()
+    from_host, operations = jax_work.attack_from_host(model, *batch, flags.steps)
+    parts = {"loop": jax_work.attack(model, *batch, flags.steps), "host": from_host}
+    seconds = _medians(parts | {"update": jax_work.training_step(model, *batch, "vanilla", 1)[0]}, flags.rounds)
+    iteration = seconds["loop"] / flags.steps
+    return {
+        "Network": f"`{name}`",
+        "Batch": len(batch[0]),
+        "Iteration, ms": f"{1000 * iteration:.0f}",
+        "In the loop / outside": f"{seconds['loop'] / seconds['host']:.2f}",
+        "Update, iterations": f"{seconds['update'] / iteration:.1f}",
+        "PGD step, s": f"{whole['pgd']:.2f}",
+        "TRADES step, s": f"{whole['trades']:.2f}",
+        "Compiling them, s": f"{compiling['pgd']:.0f}, {compiling['trades']:.0f}",
+        "Peak memory, GB": f"{peak / 1e9:.1f}",
+        "Share of product rate": f"{operations / iteration / rate:.0%} of {rate / 1e9:.0f} GFLOP/s",
+    }
+
+
+def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> dict[str, Any]:
+    from benchmarks import torch_work, twins
+
+    batch, (ours, twin) = _batch(name, flags, whole_steps=task != "iteration"), twins.random_pair(name)
+    errors = twins.relative_errors(ours, twin, batch[0][:4]) if (dtype, task) == ("float32", "iteration") else None
+    ours.dtype = jax.numpy.dtype(dtype)
+    theirs = {mode: torch_work.Contender(twin, *batch, compiled=mode == "compile", dtype=dtype) for mode in flags.modes}
+    if task == "iteration":
+        work = {mode: contender.attack(flags.steps) for mode, contender in theirs.items()}
+        work["arobust"], per_call = jax_work.attack(ours, *batch, flags.steps), flags.steps
+    else:
+        work = {mode: contender.pgd_step(PAPERS_STEPS) for mode, contender in theirs.items()}
+        work["arobust"], per_call = jax_work.training_step(ours, *batch, "pgd", PAPERS_STEPS)[0], 1
+    times = {mode: 1000 * seconds / per_call for mode, seconds in _medians(work, flags.rounds).items()}
+    return {
+        "Network": f"`{name}`",
+        "Work": f"{task}, {dtype}",
+        "Batch": len(batch[0]),
+        **{f"{mode}, ms": f"{times[mode]:.0f}" for mode in ("arobust", *flags.modes)},
+        **{f"Speed-up over {mode}": f"{times[mode] / times['arobust']:.2f}" for mode in flags.modes},
+        "Error of logits, gradients": "{:.0e}, {:.0e}".format(*errors) if errors else "",
+    }
+
+
+def _table(function: Callable[..., dict[str, Any]], cases: list[tuple[Any, ...]]) -> str:
+    rows = []
+    for case in cases:
+        rows.append(timing.in_new_process(function, *case))
+        print(rows[-1], file=sys.stderr, flush=True)
+    return timing.markdown_table(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, in float32")
+    parser.add_argument("--models", nargs="+", help="by default, the 20 CIFAR networks and four at 224 px")
+    parser.add_argument("--tables", nargs="+", default=("alone", "twins"), choices=("alone", "twins"))
+    parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES)
+    parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the twins")
+    parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
+    parser.add_argument("--batch_size", type=int)
+    parser.add_argument("--steps", type=int, default=3, help="of the attack whose iterations are timed")
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    cifar = [arobust.get_config(f"cifar10_{name}").model.name for name in paper.ARCHITECTURES]
+    names = flags.models or (QUICK if flags.quick else [*cifar, *LARGE])
+    dtypes = flags.dtypes or zoo.DTYPES[: 1 if flags.quick else None]
+    tasks = flags.tasks or ("iteration", "step")[: 1 if flags.quick else None]
+    tables = []
+    if "alone" in flags.tables:
+        tables.append(_table(alone, [(name, flags) for name in names if flags.models or name not in LARGE]))
+    if "twins" in flags.tables:
+        twinned = [name for name in names if zoo.find(name).twin_names]
+        tables.append(_table(beside_twin, [(name, flags, d, t) for name in twinned for d in dtypes for t in tasks]))
+    print(timing.in_new_process(timing.describe_machine, "torch", "timm"), *tables, sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
