@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Feedback, Trial, choose, pytree
+from arobust.attacks.base import Attack, Feedback, Trial, choose
+from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace
 
 

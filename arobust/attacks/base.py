@@ -5,14 +5,14 @@ An attack never calls the model and never declares success. A driver does both: 
 """
 
 import abc
-import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel
 
 T = TypeVar("T")
@@ -33,12 +33,6 @@ class Feedback(NamedTuple):
     logits: Float[Array, " classes"]
     loss: Float[Array, ""]
     gradient: Any
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: type[T]) -> type[T]:
-    """Makes a frozen dataclass whose fields `jit` traces, but for those marked `metadata={"static": True}`."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
 @pytree

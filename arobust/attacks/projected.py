@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Feedback, Trial, pytree
+from arobust.attacks.base import Attack, Feedback, Trial
+from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L2, Image
 
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Feedback, Trial, pytree
+from arobust.attacks.base import Attack, Feedback, Trial
+from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace
 
 FIRST_AREA = 0.8

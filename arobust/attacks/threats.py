@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from arobust.attacks.pytrees import pytree
 from arobust.attacks.search import kth_largest, least_float
 from arobust.errors import UserError, unknown
 
@@ -56,8 +57,7 @@ class ThreatModel(abc.ABC):
         return displace(image, delta * jnp.minimum(1, self.eps / _nonzero(self.norm(delta))))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Linf(ThreatModel):
     name = "linf"
 
@@ -74,8 +74,7 @@ class Linf(ThreatModel):
         return jnp.clip(jnp.clip(point, image - self.eps, image + self.eps), 0, 1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class L2(ThreatModel):
     name = "l2"
 
@@ -94,8 +93,7 @@ class L2(ThreatModel):
         return self.shrink(point, image)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class L1(ThreatModel):
     """Croce and Hein, "Mind the Box: l1-APGD for Sparse Adversarial Attacks on Image Classifiers" (2021)."""
 
