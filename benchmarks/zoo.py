@@ -21,11 +21,8 @@ QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
 LARGE = ("resnet50", "vit_s16", "swin_t", "pvtv2_b2")
 PAPERS_STEPS = 15
 # On CPU, where a whole step at batch 128 would take minutes.
-SMALLER_BATCHES = {"wrn40_10_cifar": 8} | dict.fromkeys(
-    "resnet50_cifar preactresnet50_cifar resnext29_cifar densenet_cifar vit_cifar cpvt_cifar swin_t_cifar cct7_cifar "
-    "botnet50_cifar".split(),
-    32,
-)
+_HEAVY = ("resnet50", "preactresnet50", "resnext29", "densenet", "vit", "cpvt", "swin_t", "cct7", "botnet50")
+SMALLER_BATCHES = {"wrn40_10_cifar": 8} | {f"{name}_cifar": 32 for name in _HEAVY}
 
 
 def _batch(name: str, flags: argparse.Namespace, *, whole_steps: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -47,7 +47,7 @@ def finding(comparison: Comparison) -> str:
         return f"{best.label} keeps {score} in the worst case."
     if not tied:
         caveat = ", though from one seed" if len(best.members) == 1 else ""
-        return f"{best.label} is the most robust, at {score} in the worst case: significantly ahead of every other row{caveat}."
+        return f"{best.label} is the most robust: its worst case of {score} is significantly the best{caveat}."
     rivals = " or ".join(tied) if len(tied) <= 3 else f"{len(tied)} other rows"
     return f"{best.label} leads, at {score} in the worst case, but cannot be told apart from {rivals}."
 

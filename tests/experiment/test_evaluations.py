@@ -147,7 +147,7 @@ def test_corruptions_are_added_to_an_evaluation_and_resume(evaluated, tmp_path, 
     images = test.images / 255
     faded = np.floor(255 * (0.15 * images + 0.85 * images.mean(axis=(1, 2), keepdims=True))) / 255
     assert scores["accuracy"]["contrast"][4] == np.mean(
-        np.argmax(np.array(arobust.load_model(run)(faded)), -1) == test.labels
+        np.argmax(np.array(arobust.load_model(run)(np.float32(faded))), -1) == test.labels
     )
     assert main(["verify", f"--workdir={run}"]) == 0
     files.write_json(

@@ -158,4 +158,4 @@ def test_a_sweep_carries_on_past_failures_and_lists_them(tmp_path):
     listed = output[output.index("2 of 3 runs failed") :]
     assert "a_diverges-pgd-seed0: Training diverged" in listed and "b_invalid-pgd-seed0: attack.eps is 8" in listed
     assert json.loads((tmp_path / "runs/c_good-pgd-seed5/results.json").read_text())["seed"] == 5
-    assert "c_good-pgd" in (tmp_path / "runs/report.md").read_text()
+    assert "c_good-pgd" in (tmp_path / "runs/report.csv").read_text()

@@ -96,4 +96,5 @@ def test_muon_evens_out_a_kernels_update_and_leaves_the_head_to_adam():
     moved = gradients(model, state)
     # Five Newton-Schulz steps bring every singular value within a third of 1, before the scaling by 0.2 sqrt(27).
     assert np.linalg.svdvals(moved["conv.conv.kernel"].reshape(27, 4)) == pytest.approx([0.2 * 27**0.5] * 4, rel=0.35)
-    assert np.median(np.abs(moved["head.kernel"])) == pytest.approx(1, rel=1e-3)
+    # Adam's first step is a sign, and Nesterov's momentum makes it 1 + 0.9 / 1.9 long.
+    assert np.median(np.abs(moved["head.kernel"])) == pytest.approx(1 + 0.9 / 1.9, rel=1e-3)

@@ -3,6 +3,7 @@
 | Slow path | Rewritten as |
 | --- | --- |
 | an input gradient inside a loop, or with a stride | a forward convolution of stride 1 |
+| 3x3 over many channels | Winograd's matrix products |
 | a kernel larger than the map | a matrix product over patches |
 | a few groups | one convolution for each |
 | the kernel gradient of many groups | a batched matrix product over patches |
@@ -19,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from arobust.models.layers import winograd
 from arobust.models.layers.geometry import Geometry, native
 
 _FEW_GROUPS = 4
@@ -36,6 +38,8 @@ def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
     if _is_depthwise(kernel, geometry):
         return _depthwise(x, kernel, geometry)
+    if winograd.pays(kernel, geometry):
+        return winograd.convolve(x, kernel)
     if _is_small(x, kernel, geometry):
         return _over_patches(x, kernel, geometry)
     return _group_by_group(x, kernel, geometry) if geometry.groups <= _FEW_GROUPS else native(x, kernel, geometry)
@@ -83,6 +87,8 @@ def kernel_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Ge
         dy, x = lax.optimization_barrier((dy, x))
         sums = [(view * dy).sum(axis=(0, 1, 2)) for view in _shifted_views(x, kernel, geometry)]
         return jnp.stack(sums).reshape(kernel.shape)
+    if winograd.pays(kernel, geometry):
+        return jax.linear_transpose(functools.partial(winograd.convolve, x), kernel)(dy)[0]
     convolve = _group_by_group if geometry.groups <= _FEW_GROUPS else _over_patches
     return jax.linear_transpose(lambda kernel: convolve(x, kernel, geometry), kernel)(dy)[0]
 
