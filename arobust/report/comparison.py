@@ -13,6 +13,7 @@ import numpy as np
 
 from arobust import files
 from arobust.report import published, statistics
+from arobust.report.tables import METHODS
 
 
 class Standing(NamedTuple):
@@ -167,10 +168,22 @@ class Comparison:
 
         return next((other for other in self.rows if other.method == "vanilla" and shared(other) == shared(row)), None)
 
-    def correlation(self, rows: Sequence[Row]) -> statistics.Estimate | None:
-        """Of the Gini index with worst-case accuracy."""
-        points = [(gini, row.worst_case) for row in rows if (gini := row.sparsity("gini")) is not None]
-        return statistics.rank_correlation([x for x, _ in points], [y for _, y in points])
+    @functools.cached_property
+    def correlations(self) -> dict[str, statistics.Estimate]:
+        """Of the Gini index with the worst case, by the rows that it is over.
+
+        The paper's claim is about networks trained alike, so methods are mixed only if none has enough rows.
+        """
+        rows = [row for row in self.rows if row.analyses]
+
+        def over(name: str, rows: list[Row]) -> dict[str, statistics.Estimate]:
+            points = [row.sparsity("gini") or 0.0 for row in rows], [row.worst_case for row in rows]
+            return {f"{len(rows)} {name}": rho} if (rho := statistics.rank_correlation(*points)) else {}
+
+        found: dict[str, statistics.Estimate] = {}
+        for method in dict.fromkeys(row.method for row in rows):
+            found |= over(f"{METHODS.get(method, method)} rows", [row for row in rows if row.method == method])
+        return found or over("rows of mixed training methods", rows)
 
 
 def compare(runs: Sequence[Run]) -> list[Comparison]:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from arobust.report import plots, statistics
+from arobust.report import layout, plots, statistics
 from arobust.report.comparison import Comparison, Row
 from arobust.report.drawing import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded, shorten
 from arobust.report.tables import KINDS, METHODS, NORMS, format_radius
@@ -94,8 +94,7 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
         axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
         name = shorten(row.run.recipe["model.name"])
         axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
-    if rho := comparison.correlation(rows):
-        axes.set_title(f"Spearman's rho = {rho.value:.2f} (95% interval {rho.low:.2f} to {rho.high:.2f})")
+    axes.set_title("\n".join(layout.correlations(comparison)), size=9)
     axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
     as_percent(axes)
     _point_legend(figure, rows)

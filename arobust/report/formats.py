@@ -12,6 +12,7 @@ from arobust.report import layout, statistics
 from arobust.report.comparison import Comparison
 from arobust.report.layout import Cell, Table
 
+_LATEX_ROWS = 20  # a float cannot break across pages
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -55,7 +56,9 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         for index, table in enumerate(layout.all_tables(comparison)):
             notes = table.notes + ([] if index else layout.warnings(comparison))
-            lines += _latex_table(table._replace(title=f"{table.title}. {layout.title(comparison)}.", notes=notes))
+            for start in range(0, len(table.rows), _LATEX_ROWS):
+                title = f"{table.title}{', continued' * (start > 0)}. {layout.title(comparison)}."
+                lines += _latex_table(table._replace(title=title, rows=table.rows[start:][:_LATEX_ROWS], notes=notes))
     return "\n".join(lines) + "\n"
 
 

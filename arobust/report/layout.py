@@ -138,19 +138,11 @@ def sparsity(comparison: Comparison) -> Table:
 
 
 def correlations(comparison: Comparison) -> list[str]:
-    """For each method apart, since the paper's claim is about networks trained alike."""
-    methods = dict.fromkeys(row.method for row in comparison.rows)
-    groups = {f"{METHODS.get(m, m)} rows": [row for row in comparison.rows if row.method == m] for m in methods}
-    groups |= {"rows, training methods mixed": comparison.rows} if len(methods) > 1 else {}
-    sentences = []
-    for name, rows in groups.items():
-        if rho := comparison.correlation(rows):
-            verdict = "significant" if rho.low * rho.high > 0 else "not significant"
-            sentences.append(
-                f"Spearman's correlation of Gini with the worst case, over {sum(bool(row.analyses) for row in rows)} "
-                f"{name}: {rho.value:.2f} (95% interval {rho.low:.2f} to {rho.high:.2f}), {verdict}."
-            )
-    return sentences
+    return [
+        f"Spearman's correlation of Gini with the worst case, over {rows}: {rho.value:.2f} (95% interval "
+        f"{rho.low:.2f} to {rho.high:.2f}), {'significant' if rho.low * rho.high > 0 else 'not significant'}."
+        for rows, rho in comparison.correlations.items()
+    ]
 
 
 def by_epoch(comparison: Comparison) -> Table:

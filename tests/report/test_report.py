@@ -173,3 +173,15 @@ def test_a_run_without_results_is_named_as_left_out(add_run, tmp_path):
     shutil.rmtree(add_run("begun", 10) / "evaluations")
     assert {line["run"] for line in report(tmp_path)} == {"done"}
     assert "begun is left out" in (tmp_path / "runs/report.html").read_text()
+
+
+def test_sparsity_is_correlated_with_robustness_within_a_method(add_run, tmp_path):
+    for index, name in enumerate(("vit", "vgg", "cct", "cvt", "swin")):
+        run = add_run(name, 100 * index, f"cifar10_{name}:{'vanilla' if name == 'swin' else 'trades'}")
+        summary = files.read_json(run / "analysis.json")["summary"]
+        edit(
+            run / "analysis.json", summary=summary | {"all": summary["all"] | {"gini": (0.4, 0.6, 0.5, 0.7, 0)[index]}}
+        )
+    report(tmp_path)
+    [line] = re.findall("Spearman.*", (tmp_path / "runs/report.md").read_text())
+    assert re.search(r"over 4 TRADES rows: 0.80 \(95% interval -0.8. to 1.00\), not significant", line)
