@@ -6,6 +6,7 @@ convolutions of a user's own model.
 
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,10 +19,11 @@ from jax.tree_util import Partial
 
 from arobust import devices
 from arobust.evaluation import slots as device
-from arobust.evaluation.ledger import Ledger
+from arobust.evaluation.ledger import SKIP, Ledger
 from arobust.evaluation.protocol import Stage
 
 LEAST_BATCH = 8  # even one example has several trials, and the probe for batch mates needs some
+_LONG_TRIAL = 1000  # rounds, which repay compiling for a batch size of their own
 
 
 class _Programs(NamedTuple):
@@ -88,12 +90,13 @@ class Driver:
         name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
         key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
         attack, key = jax.device_put((stage.attack, key), devices.replicated(self.mesh))
-        orders = self._no_orders()
+        size = self._count_slots(stage, int((targets != SKIP).sum()))
+        orders = self._no_orders(size)
         slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
-        busy, age = np.zeros(self.batch_size, bool), np.zeros(self.batch_size)
+        busy, age = np.zeros(size, bool), np.zeros(size)
         # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
         most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
-        least_refill = max(self.batch_size // 16, 1)
+        least_refill = max(size // 16, 1)
         while True:
             free = np.flatnonzero(~busy)
             if len(free) >= least_refill and (trials := list(itertools.islice(queue, len(free)))):
@@ -105,7 +108,7 @@ class Driver:
             rounds = int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
             for _ in range(rounds):
                 slots = self._programs.advance(self.classifier, attack, slots)
-            ledger.passes += rounds * self.batch_size * np.array([len(attack.queries), sum(attack.queries)])
+            ledger.passes += rounds * size * np.array([len(attack.queries), sum(attack.queries)])
             age += rounds
             still_open = np.array(slots.status.open)
             if (busy & ~still_open).any():
@@ -114,9 +117,16 @@ class Driver:
                 busy = busy & still_open & ledger.standing[orders.example]
             yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
 
-    def _no_orders(self) -> device.Orders:
-        no, zero = np.zeros(self.batch_size, bool), np.zeros(self.batch_size, np.int32)
-        images = np.zeros((self.batch_size, *self.images.shape[1:]), np.float32)
+    def _count_slots(self, stage: Stage, trials: int) -> int:
+        """Long trials mostly run to their end, in waves. Even waves keep the last from being nearly all padding."""
+        if stage.attack.rounds < _LONG_TRIAL or not devices.is_cpu(self.mesh):
+            return self.batch_size
+        waves = math.ceil(trials / self.batch_size)
+        return math.ceil(trials / waves / self.mesh.size) * self.mesh.size
+
+    def _no_orders(self, size: int) -> device.Orders:
+        no, zero = np.zeros(size, bool), np.zeros(size, np.int32)
+        images = np.zeros((size, *self.images.shape[1:]), np.float32)
         return device.Orders(no, no, images, zero, zero, zero, zero)
 
     def _load(

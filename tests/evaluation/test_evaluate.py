@@ -10,7 +10,10 @@ from flax import nnx
 
 import arobust
 from arobust import devices, modules
-from arobust.attacks.base import Attack, pytree
+from arobust.attacks.base import Attack
+from arobust.attacks.pytrees import pytree
+from arobust.attacks.square import square
+from arobust.attacks.threats import Linf
 from arobust.evaluation import suites
 from arobust.evaluation.api import run_suite, threat_models
 from arobust.evaluation.examiner import Examiner
@@ -187,3 +190,9 @@ def with_pixel(value):
 def test_bad_input_is_refused_with_the_cause(arguments, message):
     with pytest.raises(arobust.UserError, match=message):
         evaluate(**{"model": linear, **arguments})
+
+
+def test_long_trials_run_in_even_waves(one_device):
+    examiner = Examiner(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
+    ledger = examiner.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
+    assert ledger.standing.all() and ledger.passes.tolist() == [10 * 1001, 0]
