@@ -6,10 +6,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from arobust import process
+
 
 def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     # Not `jax.make_mesh`, whose explicit axes make ordinary indexing an error in users' models.
     return Mesh(np.array(devices or jax.local_devices()), ("data",))
+
+
+def training_mesh(batch_size: int) -> Mesh:
+    """All devices. But a CPU that we split unasked is no reason to refuse an odd batch."""
+    mesh = data_mesh()
+    return data_mesh(jax.local_devices()[:1]) if process.has_split_cpu() and batch_size % mesh.size else mesh
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -50,8 +50,8 @@ def main() -> None:
     parser.add_argument("--configs", nargs="+", default=["cifar10_pvtv2", "cifar10_fast"])
     parser.add_argument("--steps", type=int, default=12, help="0 measures the pipeline alone")
     flags = parser.parse_args()
-    print(timing.markdown_table([measure(name, flags.data, flags.steps) for name in flags.configs]))
-    print(timing.describe_machine())
+    rows = [timing.in_new_process(measure, name, flags.data, flags.steps) for name in flags.configs]
+    print(timing.in_new_process(timing.describe_machine), timing.markdown_table(rows), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -20,12 +20,16 @@ Work = Callable[[], object]
 
 
 def _mesh() -> Any:
-    return devices.data_mesh(jax.devices()[:1])
+    """The whole CPU, or one accelerator."""
+    return devices.data_mesh(jax.devices()[: None if jax.default_backend() == "cpu" else 1])
 
 
 def _inputs(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Any:
     keys = example_keys(jax.random.key(0), jnp.arange(len(images)))
-    return jax.device_put((modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10), images, labels, keys))
+    shared = jax.device_put(
+        (modules.as_classifier(model), Pgd(Linf(EPS), steps, EPS / 10)), devices.replicated(_mesh())
+    )
+    return *shared, *jax.device_put((images, labels, keys), devices.batched(_mesh()))
 
 
 def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
@@ -43,8 +47,8 @@ def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: 
     def iterate(classifier: Any, rule: Pgd, trials: Trial, states: Any) -> Any:
         return jax.vmap(rule.update)(states, trials, query(classifier, rule, states.point, trials))
 
-    start = jax.vmap(rule.init)(trials)
-    lowered = jax.jit(iterate).lower(classifier, rule, trials, start)
+    start = jax.device_put(jax.vmap(rule.init)(trials), devices.batched(_mesh()))
+    lowered = jax.jit(iterate, out_shardings=devices.batched(_mesh())).lower(classifier, rule, trials, start)
     compiled = lowered.compile(devices.compiler_options(_mesh()))
 
     def work() -> object:
@@ -60,7 +64,10 @@ def training_step(model: Any, images: np.ndarray, labels: np.ndarray, method: An
     """And the seconds that tracing and compiling it took."""
     train = TrainSettings(method, batch_size=len(images))
     plan = Plan(0, 1000, train, OptimizerSettings(), AttackSettings(steps=steps))
-    state, batch = step.initial_state(model, plan, _mesh()), jax.device_put(((255 * images).astype(np.uint8), labels))
+    state, batch = (
+        step.initial_state(model, plan, _mesh()),
+        jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh())),
+    )
     start = time.perf_counter()
     function: Any = step.compile_step(model, plan, _mesh())
     compiled = function.lower(state, *batch).compile()

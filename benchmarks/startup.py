@@ -2,14 +2,18 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from typing import Any
 
 from arobust import process
 
+_CHILD = "import sys; from benchmarks.startup import get_ready; get_ready(*sys.argv[1:])"
 
-def _get_ready(name: str, directory: str) -> None:
+
+def get_ready(name: str, directory: str) -> None:
     """What `arobust train` does before its first step. It imports late, since that is part of the wait."""
     process.set_up()
     import jax
@@ -30,7 +34,6 @@ def _get_ready(name: str, directory: str) -> None:
 
 def main() -> None:
     from arobust.experiment import paper
-    from benchmarks import timing
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="", help="where the data set is, as for data.dir")
@@ -41,7 +44,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
             marks = [time.perf_counter()]
             for _ in range(2):
-                timing.in_new_process(_get_ready, name, flags.data)
+                subprocess.run([sys.executable, "-c", _CHILD, name, flags.data], check=True)
                 marks.append(time.perf_counter())
         print(f"| `{name}` | {marks[1] - marks[0]:.0f} | {marks[2] - marks[1]:.0f} |", flush=True)
 

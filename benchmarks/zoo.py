@@ -107,9 +107,11 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the twins")
     parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--steps", type=int, default=3, help="of the attack whose iterations are timed")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="of the attack whose iterations are timed (15; 3 if quick)")
+    parser.add_argument("--rounds", type=int, help="of timing, of which the median counts (3; 2 if quick)")
     flags = parser.parse_args()
+    flags.steps = flags.steps or (3 if flags.quick else PAPERS_STEPS)
+    flags.rounds = flags.rounds or (2 if flags.quick else 3)
     cifar = [arobust.get_config(f"cifar10_{name}").model.name for name in paper.ARCHITECTURES]
     names = flags.models or (QUICK if flags.quick else [*cifar, *LARGE])
     dtypes = flags.dtypes or zoo.DTYPES[: 1 if flags.quick else None]

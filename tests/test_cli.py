@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+from arobust import process
 from arobust.cli import main
 from tests.helpers import ROOT, TINY_RUN, snapshot
 
@@ -146,3 +147,16 @@ def test_list(capsys):
     listed = capsys.readouterr().out
     assert re.search(r"cifar10_pvtv2 +cifar10 +pvtv2_b1_cifar", listed)
     assert re.search(r"pvtv2_b1_cifar +pvtv2 +32 px +10 +12,406,474", listed)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(process.usable_cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    ("batch_size", "chosen", "expected"), [(16, {}, 2), (15, {}, 1), (16, {"JAX_NUM_CPU_DEVICES": "1"}, 1)]
+)
+def test_the_command_splits_the_cpu_unless_the_batch_or_the_user_says_no(tmp_path, batch_size, chosen, expected):
+    flags = [*TINY, f"--config.train.batch_size={batch_size}", f"--workdir={tmp_path}"]
+    environment = os.environ | chosen | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "launch.py", "train", *flags], cwd=ROOT, env=environment, check=True)
+    assert json.loads((tmp_path / "run.json").read_text())["devices"] == f"{expected} x cpu"
+    assert any(tmp_path.glob("cache/arobust/xla/jit_step*"))

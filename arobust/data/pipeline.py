@@ -1,7 +1,6 @@
 """From a split to what a model sees: augmented training batches, and the plain view for evaluation."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from arobust.data.augmentation import steps_for
 from arobust.data.geometry import central_square
 from arobust.data.split import Split
 from arobust.errors import UserError
+from arobust.process import usable_cores
 
 Batch = tuple[np.ndarray, np.ndarray]
 
@@ -115,9 +115,7 @@ class EvaluationImages:
 def _choose_workers(split: Split, image_size: int) -> int:
     if isinstance(split.images, np.ndarray) and image_size <= _SMALL_IMAGE_SIZE:
         return 1
-    # A cluster job may use only some of its machine's cores.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_WORKERS)
+    return min(usable_cores(), _MOST_WORKERS)
 
 
 @contextlib.contextmanager

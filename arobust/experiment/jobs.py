@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flax import nnx
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from arobust import data, devices, modules
@@ -82,7 +83,7 @@ def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Mod
     elif not networks.is_factory(settings.model.name):
         settings = from_flat(to_flat(settings) | {"model.name": networks.OWN_MODEL})
     validation.check(settings)
-    validation.check_training(settings, devices.data_mesh().size)
+    validation.check_training(settings, _mesh(settings).size)
     if settings.data.dir:  # so that `eval` finds the data from any directory
         place = str(Path(settings.data.dir).expanduser().absolute())
         settings = dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
@@ -108,6 +109,10 @@ def _load_split(settings: Settings, name: Any) -> data.Split:
     return split
 
 
+def _mesh(settings: Settings) -> Mesh:
+    return devices.training_mesh(settings.train.batch_size // settings.train.accumulation_steps)
+
+
 def _plan(job: _Job) -> Plan:
     settings = job.settings
     steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
@@ -124,6 +129,7 @@ def _fit(job: _Job) -> None:
         "total_steps": plan.total_steps,
         "parameters": modules.count_parameters(model),
         **evaluations.environment(),
+        "devices": devices.describe(_mesh(settings)),
     }
     run.claim(settings, facts)
     if plan.total_steps in checkpoints.saved_steps(run.checkpoints):
@@ -149,7 +155,7 @@ def _fit(job: _Job) -> None:
         )
 
     outputs = loop.Outputs(run.checkpoints, run.metrics, run.events)
-    loop.fit(model, plan, devices.data_mesh(), batches, lambda snapshot: _monitor(job, snapshot), outputs)
+    loop.fit(model, plan, _mesh(settings), batches, lambda snapshot: _monitor(job, snapshot), outputs)
     model.eval()
 
 
