@@ -48,7 +48,7 @@ def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: 
         return jax.vmap(rule.update)(states, trials, query(classifier, rule, states.point, trials))
 
     start = jax.device_put(jax.vmap(rule.init)(trials), devices.batched(_mesh()))
-    lowered = jax.jit(iterate, out_shardings=devices.batched(_mesh())).lower(classifier, rule, trials, start)
+    lowered: Any = jax.jit(iterate, out_shardings=devices.batched(_mesh())).lower(classifier, rule, trials, start)
     compiled = lowered.compile(devices.compiler_options(_mesh()))
 
     def work() -> object:
