@@ -77,7 +77,7 @@ def _sweep(arguments: argparse.Namespace, overrides: Overrides) -> None:
 
     flags = {name: getattr(arguments, name) for name in ("study", "methods", "seeds")}
     runs = sweep_plan.plan(patterns=arguments.configs, overrides=overrides, **flags)
-    sweep = sweeps.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs)
+    sweep = sweeps.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs, dry=arguments.dry_run)
     if arguments.dry_run:
         print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
         return

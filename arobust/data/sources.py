@@ -19,21 +19,21 @@ _SPLITS: tuple[SplitName, ...] = ("train", "test")
 
 
 def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
-    data = _find_and_read_cifar(cifar, _resolve(directory), split)
+    data = _find_and_read_cifar(cifar, resolve_directory(directory), split)
     return dataclasses.replace(data, notes=data.notes + departures(cifar, data, split))
 
 
 def _load_custom(directory: str, split: SplitName) -> Split:
     if not directory:
         raise UserError(f"The data set 'custom' needs your images.\nPoint --config.data.dir at {LAYOUTS}.")
-    return load_custom(_resolve(directory, downloads=False), split)
+    return load_custom(resolve_directory(directory, downloads=False), split)
 
 
 DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
     "cifar10": functools.partial(_load_cifar, CIFAR10),
     "cifar100": functools.partial(_load_cifar, CIFAR100),
-    "imagenette": lambda directory, split: load_imagenette(_resolve(directory), split),
-    "imagenet": lambda directory, split: load_imagenet(_resolve(directory, downloads=False), split),
+    "imagenette": lambda directory, split: load_imagenette(resolve_directory(directory), split),
+    "imagenet": lambda directory, split: load_imagenet(resolve_directory(directory, downloads=False), split),
     "digits": load_digits,
     "custom": _load_custom,
 }
@@ -56,7 +56,7 @@ def load_split(name: str, directory: str, split: SplitName) -> Split:
         ) from error
 
 
-def _resolve(directory: str, *, downloads: bool = True) -> Path:
+def resolve_directory(directory: str, *, downloads: bool = True) -> Path:
     # TFDS's rule for its default, repeated here because importing TFDS takes seconds.
     typed = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises on "~nobody-known")

@@ -36,14 +36,12 @@ def write_report(
     page = _choose_page(roots, output)
     runs, left_out = [], []
     for path, name in zip(paths, _distinct_names(paths), strict=True):
-        settings = RunDirectory(path).settings()
-        run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.standing(settings))
-        if run.evaluations():
-            runs.append(run)
-        else:
-            left_out.append(f"{name} is left out, since it has no finished evaluation.")
+        try:
+            runs.append(_load(path, name))
+        except UserError as error:
+            left_out.append(f"{name} is left out: {error}")
     if not runs:
-        raise UserError("None of these runs has a finished evaluation. Finish them, or run `arobust eval`, first.")
+        raise UserError(f"There is nothing to report. {left_out[0] if left_out else 'Give run directories.'}")
     for line in left_out:
         logger.warning("%s", line)
     comparisons = comparison.compare(runs)
@@ -64,6 +62,14 @@ def check_output(page: Path) -> None:
     taken = [path for path in (page, *(_beside(page, ending) for ending in _FORMATS)) if path.exists()]
     if taken and not (page.is_file() and _OURS in page.read_bytes()):
         raise UserError(f"{taken[0]} exists and is not part of an arobust report. Move it, or write elsewhere.")
+
+
+def _load(path: Path, name: str) -> Run:
+    settings = RunDirectory(path).settings()
+    run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.standing(settings))
+    if not run.evaluations():
+        raise UserError("it has no finished evaluation. Finish it, or run `arobust eval`.")
+    return run
 
 
 def _choose_page(roots: list[Path], output: str | os.PathLike[str] | None) -> Path:

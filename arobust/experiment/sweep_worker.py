@@ -17,6 +17,9 @@ from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
 
+# The process is set up before anything imports JAX.
+_START = f"from arobust import process; process.set_up(); from {__name__} import work; raise SystemExit(work())"
+
 
 def is_finished(run: RunDirectory, settings: Settings) -> bool:
     """Told from the run's receipts, without loading its network or data."""
@@ -32,7 +35,7 @@ def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
         # The same modules as here, also from a checkout that is not installed.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, order], stdin=subprocess.PIPE, env=environment
+            [sys.executable, "-P", "-c", _START, order], stdin=subprocess.PIPE, env=environment
         ) as child:
             status = child.wait()
         if status == process.INTERRUPTED:
@@ -55,13 +58,12 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _main() -> int:
+def work() -> int:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     from arobust.experiment import jobs
 
     order = json.loads(sys.argv[1])
     run, settings = RunDirectory(order["workdir"]), from_flat(order["settings"])
-    process.set_up()
     try:
         results = jobs.train_and_evaluate(recipes.to_config(settings), run.path)
         files.write_json(run.sweeps, {"finished": _receipts(run) | {_digest(settings): results["evaluation"]}})
@@ -73,7 +75,3 @@ def _main() -> int:
         Path(order["reason"]).write_text(str(error) if isinstance(error, UserError) else repr(error)[:300])
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main())

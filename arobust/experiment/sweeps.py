@@ -14,6 +14,7 @@ from typing import NamedTuple
 import filelock
 
 from arobust import files
+from arobust.data import sources
 from arobust.errors import UserError
 from arobust.experiment import networks, reports, sweep_worker, validation
 from arobust.experiment.rundir import RunDirectory
@@ -29,13 +30,14 @@ class Outcome(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, workdir: str | os.PathLike[str], runs: dict[str, Settings]) -> None:
+    def __init__(self, workdir: str | os.PathLike[str], runs: dict[str, Settings], *, dry: bool) -> None:
+        """A `dry` sweep only tells the status of its runs, and so needs no data."""
         self.path, self.runs = Path(workdir).expanduser(), runs
         self._claims = self.path / ".sweep"
         if self.path.is_file() or RunDirectory(self.path).config.exists():
             raise UserError(f"{self.path} is a file or a single run. Give the sweep a --workdir of its own.")
         reports.check_output(self.path / "report.html")
-        self.refused = {name: fault for name in runs if (fault := self._check(name))}
+        self.refused = {name: fault for name in runs if (fault := self._check(name, dry))}
         if len(self.refused) == len(runs):
             raise UserError(next(iter(self.refused.values())))
         for name, fault in self.refused.items():
@@ -81,12 +83,14 @@ class Sweep:
         with filelock.FileLock(self._claims / "report.lock"):
             yield
 
-    def _check(self, name: str) -> str | None:
+    def _check(self, name: str, dry: bool) -> str | None:
         settings = self.runs[name]
         try:
             validation.check(settings)
             if not networks.is_factory(settings.model.name):  # importing a factory could touch a device
                 networks.check_name(settings.model.name)
+            if settings.data.dir and not dry:
+                sources.resolve_directory(settings.data.dir, downloads=False)
             RunDirectory(self.path / name).check_belongs(settings)
         except UserError as error:
             return str(error)

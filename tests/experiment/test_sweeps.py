@@ -81,6 +81,7 @@ def test_patterns_methods_and_seeds_multiply(capsys):
         ("--configs=quickstart --seeds=a", "--seeds takes"),
         ("--configs=quickstart --methods=trade", "Did you mean 'trades'"),
         ("--configs=quickstart --seeds=1 --config.seed=2", "disagree"),
+        ("--study=table4 --config.data.dir=nowhere", "nowhere does not exist"),
         ("--study=quickstart --config.attack.eps=8", "8/255"),
     ],
 )

@@ -171,8 +171,9 @@ def test_a_report_replaces_only_a_report(add_run, tmp_path, capsys):
 def test_a_run_without_results_is_named_as_left_out(add_run, tmp_path):
     add_run("done", 10)
     shutil.rmtree(add_run("begun", 10) / "evaluations")
+    (add_run("damaged", 10) / "config.json").write_text("{")
     assert {line["run"] for line in report(tmp_path)} == {"done"}
-    assert "begun is left out" in (tmp_path / "runs/report.html").read_text()
+    assert re.findall(r"(\w+) is left out", (tmp_path / "runs/report.html").read_text()) == ["begun", "damaged"]
 
 
 def test_sparsity_is_correlated_with_robustness_within_a_method(add_run, tmp_path):
