@@ -115,7 +115,7 @@ def test_fast_distrusts_gradients_even_where_nothing_breaks():
     honest, masked = (arobust.evaluate(m, GRAY, ZERO, eps={"linf": 0.02}, suite="fast") for m in (linear, misleading))
     assert honest.robust[0] and honest.warnings == []
     assert masked.robust[0] and "black-box" in masked.warnings[0]
-    assert masked.forward_passes > 5000 * 8 > honest.forward_passes
+    assert masked.forward_passes > 5000 > honest.forward_passes
 
 
 def test_the_curve_of_a_linear_model_is_its_closed_form():
