@@ -8,16 +8,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from arobust import process
 
+_LEAST_SPLIT_SIZE = 16
+
 
 def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     # Not `jax.make_mesh`, whose explicit axes make ordinary indexing an error in users' models.
     return Mesh(np.array(devices or jax.local_devices()), ("data",))
 
 
-def training_mesh(batch_size: int) -> Mesh:
-    """All devices. But a CPU that we split unasked is no reason to refuse an odd batch."""
+def mesh_for(image_size: int, batch_size: int = 0) -> Mesh:
+    """All devices. But a CPU that we split unasked stays whole for an odd batch, and for images too small to gain."""
     mesh = data_mesh()
-    return data_mesh(jax.local_devices()[:1]) if process.has_split_cpu() and batch_size % mesh.size else mesh
+    suits_split = image_size >= _LEAST_SPLIT_SIZE and batch_size % mesh.size == 0
+    return data_mesh(jax.local_devices()[:1]) if process.has_split_cpu() and not suits_split else mesh
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -156,6 +156,7 @@ def test_list(capsys):
 )
 def test_the_command_splits_the_cpu_unless_the_batch_or_the_user_says_no(tmp_path, batch_size, chosen, expected):
     flags = [*TINY, f"--config.train.batch_size={batch_size}", f"--workdir={tmp_path}"]
+    flags += ["--config.model.name=two_block", "--config.data.image_size=16"]
     environment = os.environ | chosen | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "launch.py", "train", *flags], cwd=ROOT, env=environment, check=True)
     assert json.loads((tmp_path / "run.json").read_text())["devices"] == f"{expected} x cpu"

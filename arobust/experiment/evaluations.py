@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from arobust import data, devices, files, modules
 from arobust.data import corruptions
@@ -91,7 +92,8 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.S
             "step": checkpoints.saved_steps(run.checkpoints)[-1],
             "data_notes": list(dict.fromkeys([*facts["data_notes"], *test.notes])),
         }
-        files.write_json(folder.results, context | identity | _attack(examiner(), options, folder) | environment())
+        found = _attack(examiner(), options, folder)
+        files.write_json(folder.results, context | identity | found | environment(examiner().driver.mesh))
     results = files.read_json(folder.results)
     if options.curves and "curves" not in results:
         files.write_json(folder.results, results | {"curves": _trace_curves(examiner(), options, folder)})
@@ -205,6 +207,7 @@ def examine(model: Any, split: data.Split, settings: Settings, *, show_progress:
         split.labels,
         batch_size=settings.eval.batch_size,
         seed=settings.seed,
+        mesh=devices.mesh_for(settings.data.image_size),
         show_progress=show_progress,
     )
 
@@ -217,14 +220,14 @@ def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
         )
 
 
-def environment() -> dict[str, Any]:
+def environment(mesh: Mesh) -> dict[str, Any]:
     versions = {}
     for name in ("arobust", "jax", "jaxlib", "flax", "optax", "numpy"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
             versions[name] = "not installed"
-    return {"versions": versions, "devices": devices.describe(devices.data_mesh())}
+    return {"versions": versions, "devices": devices.describe(mesh)}
 
 
 def _some(names: Sequence[str]) -> str:

@@ -110,7 +110,7 @@ def _load_split(settings: Settings, name: Any) -> data.Split:
 
 
 def _mesh(settings: Settings) -> Mesh:
-    return devices.training_mesh(settings.train.batch_size // settings.train.accumulation_steps)
+    return devices.mesh_for(settings.data.image_size, settings.train.batch_size // settings.train.accumulation_steps)
 
 
 def _plan(job: _Job) -> Plan:
@@ -128,8 +128,7 @@ def _fit(job: _Job) -> None:
         "data_notes": list(train.notes if train else ()),
         "total_steps": plan.total_steps,
         "parameters": modules.count_parameters(model),
-        **evaluations.environment(),
-        "devices": devices.describe(_mesh(settings)),
+        **evaluations.environment(_mesh(settings)),
     }
     run.claim(settings, facts)
     if plan.total_steps in checkpoints.saved_steps(run.checkpoints):

@@ -38,7 +38,7 @@ STUDIES = {
     "table7": _study("cifar10", ("pvtv2", "coatnet"), "pgd pgd+nodecay"),
     "table8": _study("cifar10", ("wideresnet", "botnet"), "pgd"),
     "figure1": _study("cifar10", ARCHITECTURES, "pgd"),
-    "quickstart": _study("digits", ("cnn", "vit"), "vanilla pgd trades", suite="fast", curves=True),
+    "quickstart": _study("digits", ("cnn", "vit"), "vanilla pgd trades", suite="fast", examples=250, curves=True),
 }
 
 
