@@ -47,7 +47,7 @@ def measure(name: str, directory: str, steps: int) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="", help="where the data set is, as for data.dir")
-    parser.add_argument("--configs", nargs="+", default=["cifar10_pvtv2", "cifar10_fast"])
+    parser.add_argument("--configs", nargs="+", default=["cifar10_pvtv2"])
     parser.add_argument("--steps", type=int, default=12, help="0 measures the pipeline alone")
     flags = parser.parse_args()
     rows = [timing.in_new_process(measure, name, flags.data, flags.steps) for name in flags.configs]
