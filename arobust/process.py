@@ -1,11 +1,9 @@
 """Settings for a process that is arobust's own. Calls from users' Python leave all of these alone."""
 
 import contextlib
-import ctypes
 import importlib.util
 import logging
 import os
-import platform
 import sys
 from importlib import metadata
 
@@ -14,7 +12,6 @@ from arobust import files
 INTERRUPTED = 130  # the exit status after Ctrl-C
 _SPLIT = "AROBUST_SPLIT_CPU"  # in the environment, since a sweep's runs inherit the devices
 _NEWEST_TRIED = (0, 12)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
 
 class _Formatter(logging.Formatter):
@@ -32,14 +29,7 @@ def set_up() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if "jax" not in sys.modules:  # or else this is someone's program, calling `main`
         _keep_compiled_programs()
-        tune_cpu()
-
-
-def tune_cpu() -> None:
-    """For a machine without an accelerator. It must come before JAX first computes."""
-    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
-        _keep_freed_memory()
-        _split_cpu()
+        split_cpu()
 
 
 def has_split_cpu() -> bool:
@@ -52,22 +42,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _keep_freed_memory() -> None:
-    """XLA allocates its working memory at every step, and glibc hands so large a block back at once.
-
-    Faulting it in again takes as long as a weight update.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def _split_cpu() -> None:
+def split_cpu() -> None:
     """Two devices with half a batch each keep the cores busier than one, whose small operations wait for each other."""
     flags, version = os.environ.get("XLA_FLAGS", ""), tuple(map(int, metadata.version("jaxlib").split(".")[:2]))
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in flags
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     # XLA exits on a flag that it does not know, so these are given only to the versions that were tried.
-    if not is_chosen and usable_cores() > 1 and version <= _NEWEST_TRIED:
+    if not (is_chosen or has_accelerator) and usable_cores() > 1 and version <= _NEWEST_TRIED:
         # By default XLA aborts if one device waits 40 s for the other, as it may while a laptop sleeps.
         patience = (
             f"--xla_cpu_collective_call_{limit}_timeout_seconds=1000000" for limit in ("warn_stuck", "terminate")

@@ -35,16 +35,11 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    """With the CPU set up as the commands set it up. PyTorch gets the same allocator."""
+    """With the CPU split as the commands split it."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would leave PyTorch no GPU memory
-    process.tune_cpu()  # for the environment that the new process inherits
+    process.split_cpu()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_after_tuning, function, *arguments).result()
-
-
-def _after_tuning(function: Callable[..., T], *arguments: Any) -> T:
-    process.tune_cpu()
-    return function(*arguments)
+        return pool.submit(function, *arguments).result()
 
 
 def peak_memory() -> int:
