@@ -31,10 +31,8 @@ def analyze_run(run: RunDirectory, settings: Settings, model: nnx.Module) -> dic
 
 
 def _apply_theorem(settings: Settings, model: nnx.Module) -> dict[str, Any]:
-    weights, eps = (
-        {name: np.asarray(value) for name, value in modules.get_weights(model).items()},
-        settings.eval.eps.linf,
-    )
+    weights = {name: np.asarray(value) for name, value in modules.get_weights(model).items()}
+    eps = settings.eval.eps.linf
     blocks = theorem.fold(
         weights["network.attention.kernel"].T, weights["network.head.kernel"].T, weights["mean"], weights["std"]
     )

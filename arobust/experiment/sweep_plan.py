@@ -10,8 +10,7 @@ from typing import Any
 from arobust.errors import UserError, unknown
 from arobust.experiment import configs, paper, recipes
 from arobust.experiment.settings import Settings
-
-_METHODS = ("pgd", "trades", "vanilla")
+from arobust.report.tables import METHODS
 
 
 def plan(
@@ -80,5 +79,5 @@ def _expand(patterns: str) -> tuple[str, ...]:
 def _folder_name(name: str, settings: Settings) -> str:
     """The same for the same run, however it was asked for, so that studies share their runs."""
     stem, *variations = configs.name_parts(name)
-    others = sorted(set(variations) - set(_METHODS))
+    others = sorted(set(variations) - set(METHODS))
     return "-".join([stem, settings.train.method, *others, f"seed{settings.seed}"])
