@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-import arobust
 from arobust import files
 from arobust.cli import main
+from arobust.experiment import paper
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def run(real_data, tmp_path, one_device, quick_compilation):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["pgd", "trades"])
-@pytest.mark.parametrize("name", [name for name in arobust.list_configs() if name.startswith("cifar10_")])
+@pytest.mark.parametrize("name", [f"cifar10_{name}" for name in paper.ARCHITECTURES])
 def test_every_architecture_lowers_its_loss(run, name, method):
     one_batch = {"data__train_examples": 4, "train__batch_size": 4, "data__augmentation": ""}
     workdir = run("train", f"--config={name}:{method}", train__epochs=8, optimizer__learning_rate=1e-4, **one_batch)
@@ -33,12 +33,14 @@ def test_every_architecture_lowers_its_loss(run, name, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "classes"), [("imagenette_ceit:autoaugment", 10), ("cifar100_vit", 100)])
-def test_other_data_sets_run_end_to_end(run, name, classes):
+@pytest.mark.parametrize(
+    ("name", "classes"), [("imagenette_ceit:autoaugment", 10), ("cifar100_vit", 100), ("cifar10_fast", 10)]
+)
+def test_other_recipes_run_end_to_end(run, name, classes):
     short = {"data__train_examples": 8, "train__batch_size": 4, "train__epochs": 1}
     workdir = run(f"--config={name}", eval__examples=4, eval__suite="pgd", eval__norms="linf", **short)
     results = json.loads((workdir / "results.json").read_text())
     assert (results["examples"], results["step"]) == (4, 2)
-    assert results["data_notes"]  # the samples are not the whole data sets
+    assert bool(results["data_notes"]) == (name != "cifar10_fast")  # the samples are not the whole data sets
     assert len(json.loads((workdir / "run.json").read_text())["class_names"]) == classes
     assert (workdir / "report.html").exists()

@@ -19,6 +19,7 @@ from arobust.models import (
     cpvt,
     cvt,
     densenet,
+    laptop,
     layers,
     levit,
     mixer,
@@ -58,6 +59,7 @@ MODELS = {
     # For quick runs.
     "small_cnn": Entry(small.SmallCnn, "cnn", 32),
     "small_vit": Entry(vit.small_vit, "vit", 32, 4),
+    "laptop_cnn": Entry(laptop.laptop_cnn, "cnn", 32, 8),
     # The model of Theorem 1.
     "two_block": Entry(two_block.TwoBlock, "two_block", 32),
     # The field's usual baselines.

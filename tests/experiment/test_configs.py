@@ -18,13 +18,13 @@ def test_every_config_resolves_and_validates(name, caplog):
         validation.check(settings)
         validation.check_training(settings, device_count=8)
     entry = zoo.find(settings.model.name)
-    if settings.data.name != "digits":
+    if settings.data.name != "digits" and name != "cifar10_fast":
         assert (f"{settings.data.name}_{entry.family}", entry.image_size) == (name, settings.data.image_size)
     assert not caplog.records
 
 
 def test_there_is_a_config_for_each_row_of_the_papers_tables():
-    rows = Counter(name.split("_")[0] for name in arobust.list_configs())
+    rows = Counter(name.split("_")[0] for name in arobust.list_configs() if name != "cifar10_fast")
     assert rows == {"cifar10": 20, "imagenette": 20, "cifar100": 6, "imagenet": 2, "digits": 3, "quickstart": 1}
     rates = Counter(
         arobust.get_config(name).optimizer.learning_rate for name in arobust.list_configs() if "tte_" in name

@@ -13,7 +13,7 @@ from arobust.experiment import paper, sweep_plan
 from arobust.report import published
 from tests.helpers import ROOT, TINY_RUN
 
-TWENTY = [name.removeprefix("cifar10_") for name in arobust.list_configs() if name.startswith("cifar10_")]
+TWENTY = [name.removeprefix("cifar10_") for name in arobust.list_configs() if re.match("cifar10_(?!fast)", name)]
 STUDIES = {
     "table1": ("imagenette", TWENTY, ["vanilla", "pgd"]),
     "table2": ("imagenet", ["vit", "resnet"], ["pgd"]),

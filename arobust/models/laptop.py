@@ -1,0 +1,52 @@
+"""A residual CNN shaped for adversarial training on a CPU. It is not one of the paper's networks.
+
+It leaves the large maps at once, since work there is bound by memory. Its activation is smooth, which makes the
+gradients of a few-step attack better (Xie et al., "Smooth Adversarial Training", 2020).
+"""
+
+from functools import partial
+
+import jax
+from flax import nnx
+
+from arobust.models import layers
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.first = layers.ConvNorm(width, width, 3, activation=jax.nn.silu, rngs=rngs)
+        self.second = layers.ConvNorm(width, width, 3, norm_scale=0.5, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jax.nn.silu(x + self.second(self.first(x)))
+
+
+class Halving(nnx.Module):
+    """With an even kernel, the input gradient of a stride wastes no work."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, *, rngs: nnx.Rngs) -> None:
+        self.conv = layers.Conv(inputs, outputs, size, stride=2, padding=size // 2 - 1, bias=False, rngs=rngs)
+        self.norm = layers.BatchNorm(outputs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jax.nn.silu(self.norm(self.conv(x)))
+
+
+class LaptopCnn(nnx.Module):
+    def __init__(
+        self, widths: tuple[int, ...], depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs
+    ) -> None:
+        self.stages = layers.Chain(
+            layers.Stage(
+                Halving(inputs, width, 4 if inputs == 3 else 2, rngs=rngs),
+                (Block(width, rngs=rngs) for _ in range(depth)),
+            )
+            for inputs, width, depth in zip((3, *widths), widths, depths, strict=False)
+        )
+        self.head = layers.Dense(widths[-1] * (image_size >> len(widths)) ** 2, num_classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.stages(x).reshape(len(x), -1))
+
+
+laptop_cnn = partial(LaptopCnn, (48, 96, 192), (0, 1, 1))
