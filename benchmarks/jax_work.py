@@ -60,22 +60,26 @@ def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: 
     return work, pieces * float(lowered.cost_analysis()["flops"])
 
 
-def training_step(model: Any, images: np.ndarray, labels: np.ndarray, method: Any, steps: int) -> tuple[Work, float]:
-    """And the seconds that tracing and compiling it took."""
-    train = TrainSettings(method, batch_size=len(images))
-    plan = Plan(0, 1000, train, OptimizerSettings(), AttackSettings(steps=steps))
-    state, batch = (
-        step.initial_state(model, plan, _mesh()),
-        jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh())),
-    )
-    start = time.perf_counter()
-    function: Any = step.compile_step(model, plan, _mesh())
-    compiled = function.lower(state, *batch).compile()
+def training_step(
+    model: Any, images: np.ndarray, labels: np.ndarray, method: Any, most_steps: int
+) -> tuple[Callable[[int], object], float]:
+    """A whole step with any number of attack iterations, and the seconds that tracing and compiling it took.
 
-    def work() -> object:
+    Warm-up adds one iteration with each training step, so the step counter chooses their number without compiling.
+    """
+    train = TrainSettings(method, batch_size=len(images))
+    plan = Plan(0, 1, train, OptimizerSettings(), AttackSettings(steps=most_steps, warmup_epochs=most_steps))
+    state = step.initial_state(model, plan, _mesh())
+    batch = jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh()))
+    start = time.perf_counter()
+    compiled = step.compile_step(model, plan, _mesh()).lower(state, *batch).compile()
+
+    def work(steps: int) -> object:
         nonlocal state
-        state, metrics = compiled(state, *batch)
-        return jax.block_until_ready((state, metrics))
+        counter = jax.device_put(np.int32(steps - 1), devices.replicated(_mesh()))
+        state, metrics = compiled(state._replace(step=counter), *batch)
+        assert metrics["attack_steps"] == steps
+        return jax.block_until_ready(state)
 
     return work, time.perf_counter() - start
 

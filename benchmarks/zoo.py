@@ -7,6 +7,7 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from benchmarks import jax_work, timing
 QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
 LARGE = ("resnet50", "vit_s16", "swin_t", "pvtv2_b2")
 PAPERS_STEPS = 15
+_HOST_STEPS = 3
 # On CPU, where a whole step at batch 128 would take minutes.
 _HEAVY = ("resnet50", "preactresnet50", "resnext29", "densenet", "vit", "cpvt", "swin_t", "cct7", "botnet50")
 SMALLER_BATCHES = {"wrn40_10_cifar": 8} | {f"{name}_cifar": 32 for name in _HEAVY}
@@ -40,30 +42,34 @@ def _medians(work: dict[Any, jax_work.Work], rounds: int) -> dict[Any, float]:
 
 
 def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
+    """An iteration in the loop is what each further one adds to the real step. The update is the rest of that step."""
     batch, rate = _batch(name, flags, whole_steps=True), jax_work.matrix_product_rate()
     model = arobust.create_model(name, num_classes=10, image_size=batch[0].shape[1])
-    whole, compiling = {}, {}
-    for method in ("pgd", "trades"):
-        work, compiling[method] = jax_work.training_step(model, *batch, method, PAPERS_STEPS)
-        whole[method] = min(timing.time_once(work) for _ in range(1 if flags.quick else 2))
-        if method == "pgd":
-            peak = timing.peak_memory()
-    from_host, operations = jax_work.attack_from_host(model, *batch, flags.steps)
-    parts = {"loop": jax_work.attack(model, *batch, flags.steps), "host": from_host}
-    seconds = _medians(parts | {"update": jax_work.training_step(model, *batch, "vanilla", 1)[0]}, flags.rounds)
-    iteration = seconds["loop"] / flags.steps
-    return {
+    pgd, compiling = jax_work.training_step(model, *batch, "pgd", PAPERS_STEPS)
+    pgd(1)
+    peak = timing.peak_memory()
+    from_host, operations = jax_work.attack_from_host(model, *batch, _HOST_STEPS)
+    from_host()
+    work: dict[str, Any] = {"one": partial(pgd, 1), "whole": partial(pgd, PAPERS_STEPS), "host": from_host}
+    seconds = {key: statistics.median(times) for key, times in timing.time_in_turns(work, flags.rounds).items()}
+    iteration = (seconds["whole"] - seconds["one"]) / (PAPERS_STEPS - 1)
+    row = {
         "Network": f"`{name}`",
         "Batch": len(batch[0]),
         "Iteration, ms": f"{1000 * iteration:.0f}",
-        "In the loop / outside": f"{seconds['loop'] / seconds['host']:.2f}",
-        "Update, iterations": f"{seconds['update'] / iteration:.1f}",
-        "PGD step, s": f"{whole['pgd']:.2f}",
-        "TRADES step, s": f"{whole['trades']:.2f}",
-        "Compiling them, s": f"{compiling['pgd']:.0f}, {compiling['trades']:.0f}",
-        "Peak memory, GB": f"{peak / 1e9:.1f}",
+        "In the loop / outside": f"{iteration * _HOST_STEPS / seconds['host']:.2f}",
+        "Update, iterations": f"{seconds['one'] / iteration - 1:.1f}",
         "Share of product rate": f"{operations / iteration / rate:.0%} of {rate / 1e9:.0f} GFLOP/s",
+        "Peak memory, GB": f"{peak / 1e9:.1f}",
+        "PGD step, s": f"{seconds['whole']:.1f}",
+        "Compiling it, s": f"{compiling:.0f}",
     }
+    if flags.trades:
+        del pgd, work
+        trades, compiling = jax_work.training_step(model, *batch, "trades", PAPERS_STEPS)
+        row["TRADES step, s"] = f"{timing.time_once(partial(trades, PAPERS_STEPS)):.1f}"
+        row["Compiling that, s"] = f"{compiling:.0f}"
+    return row
 
 
 def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> dict[str, Any]:
@@ -78,7 +84,8 @@ def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> 
         work["arobust"], per_call = jax_work.attack(ours, *batch, flags.steps), flags.steps
     else:
         work = {mode: contender.pgd_step(PAPERS_STEPS) for mode, contender in theirs.items()}
-        work["arobust"], per_call = jax_work.training_step(ours, *batch, "pgd", PAPERS_STEPS)[0], 1
+        whole_step, _ = jax_work.training_step(ours, *batch, "pgd", PAPERS_STEPS)
+        work["arobust"], per_call = partial(whole_step, PAPERS_STEPS), 1
     times = {mode: 1000 * seconds / per_call for mode, seconds in _medians(work, flags.rounds).items()}
     return {
         "Network": f"`{name}`",
@@ -106,8 +113,9 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES)
     parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the twins")
     parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
+    parser.add_argument("--trades", action=argparse.BooleanOptionalAction, default=True, help="time its step too")
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--steps", type=int, help="of the attack whose iterations are timed (15; 3 if quick)")
+    parser.add_argument("--steps", type=int, help="of the attack that is timed beside the twins (15; 3 if quick)")
     parser.add_argument("--rounds", type=int, help="of timing, of which the median counts (3; 2 if quick)")
     flags = parser.parse_args()
     flags.steps = flags.steps or (3 if flags.quick else PAPERS_STEPS)
@@ -122,7 +130,8 @@ def main() -> None:
     if "twins" in flags.tables:
         twinned = [name for name in names if zoo.find(name).twin_names]
         tables.append(_table(beside_twin, [(name, flags, d, t) for name in twinned for d in dtypes for t in tasks]))
-    print(timing.in_new_process(timing.describe_machine, "torch", "timm"), *tables, sep="\n\n")
+    rivals = ("torch", "timm") if "twins" in flags.tables else ()
+    print(timing.in_new_process(timing.describe_machine, *rivals), *tables, sep="\n\n")
 
 
 if __name__ == "__main__":
