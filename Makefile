@@ -3,10 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 
+# Those that lean hardest on JAX, Flax and Orbax.
+CORE_TESTS = tests/attacks tests/compatibility tests/faults tests/training tests/evaluation/test_evaluate.py \
+	tests/models/test_convolution.py tests/models/test_layers.py
+
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: quickstart study test test-slow lint install
+.PHONY: quickstart study test test-core test-slow lint install
 
 quickstart: install
 	$(VENV)/bin/python launch.py --config=configs/quickstart.py
@@ -17,6 +21,9 @@ study: install
 test: install
 	$(VENV)/bin/python -m pytest -n 2
 
+test-core: install
+	$(VENV)/bin/python -m pytest -n 2 $(CORE_TESTS)
+
 test-slow: install
 	$(VENV)/bin/python -m pytest -n 2 -m slow
 
@@ -24,6 +31,7 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 install: $(INSTALLED)
 

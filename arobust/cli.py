@@ -4,18 +4,18 @@ Commands import what they need when they run, so that a mistake in the flags is 
 """
 
 import argparse
-import errno
+import contextlib
+import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from arobust import process
+from arobust import faults, process, stopping
 from arobust.errors import UserError, unknown
 
 Overrides = dict[str, str]
-
-_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 _DESCRIPTION = """Adversarial training and robustness evaluation.
 
@@ -40,7 +40,12 @@ _FLAGS = {
     "study": "for sweep: table1 to table8, figure1 or quickstart",
     "methods": "for sweep: any of pgd,trades,vanilla (default: each config's own)",
     "seeds": "for sweep: as in 0,1 or 0-4 (default: each config's own)",
+    "coordinator_address": "for several hosts: the first one and a free port, as in node0:1234",
+    "num_processes": "for several hosts: how many processes there are",
+    "process_id": "for several hosts: which one this is, from 0",
+    "cluster": "for several hosts: find those three out from slurm, gcetpu or gketpu",
 }
+_HOST_FLAGS = ("coordinator_address", "num_processes", "process_id", "cluster")
 
 
 def _run(arguments: argparse.Namespace, overrides: Overrides) -> None:
@@ -55,7 +60,8 @@ def _train(arguments: argparse.Namespace, overrides: Overrides) -> None:
 
     config, workdir = _config_and_workdir(arguments, overrides)
     jobs.train(config, workdir)
-    print(f"Training is finished. Evaluate it with: arobust eval --workdir={workdir}")
+    if _is_leader():
+        print(f"Training is finished. Evaluate it with: arobust eval --workdir={workdir}")
 
 
 def _eval(arguments: argparse.Namespace, overrides: Overrides) -> None:
@@ -69,7 +75,7 @@ def _analyze(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.report.terminal import print_analysis
 
     print_analysis(jobs.analyze_saved(arguments.workdir, overrides))
-    print(f"Layer by layer: {Path(arguments.workdir, 'analysis.json')} and {Path(arguments.workdir, 'report.html')}")
+    print("Layer by layer:", _within(arguments.workdir, "analysis.json"), "and report.html beside it")
 
 
 def _sweep(arguments: argparse.Namespace, overrides: Overrides) -> None:
@@ -132,9 +138,9 @@ def _list(arguments: argparse.Namespace, overrides: Overrides) -> None:
 
 # Each command's function, the flags that it needs, and those that it may take ("config." for overrides).
 _COMMANDS = {
-    "": (_run, ("config",), ("workdir", "config.")),
-    "train": (_train, ("config",), ("workdir", "config.")),
-    "eval": (_eval, ("workdir",), ("config.",)),
+    "": (_run, ("config",), ("workdir", "config.", *_HOST_FLAGS)),
+    "train": (_train, ("config",), ("workdir", "config.", *_HOST_FLAGS)),
+    "eval": (_eval, ("workdir",), ("config.", *_HOST_FLAGS)),
     "analyze": (_analyze, ("workdir",), ("config.",)),
     "verify": (_verify, ("workdir",), ("config.",)),
     "export": (_export, ("workdir", "output"), ()),
@@ -144,20 +150,50 @@ _COMMANDS = {
 }
 
 
-def _config_and_workdir(arguments: argparse.Namespace, overrides: Overrides) -> tuple[Any, Path]:
+def _config_and_workdir(arguments: argparse.Namespace, overrides: Overrides) -> tuple[Any, str]:
     from arobust.experiment import configs, recipes
 
     config = recipes.to_config(recipes.to_settings(configs.get_config(arguments.config), overrides))
     name = "-".join(configs.name_parts(arguments.config)) + (f"-seed{config.seed}" if config.seed else "")
-    return config, Path(arguments.workdir or Path("runs") / name)
+    return config, arguments.workdir or _within("runs", name)
 
 
-def _show(results: dict[str, Any], workdir: str | Path) -> None:
+def _show(results: dict[str, Any], workdir: str) -> None:
     from arobust.report.terminal import print_results
 
-    print_results(results)
-    print(f"Results: {Path(workdir, 'evaluations', results['evaluation'], 'results.json')}")
-    print(f"Report:  {Path(workdir, 'report.html')}")
+    if _is_leader():
+        print_results(results)
+        print("Results:", _within(workdir, "evaluations", results["evaluation"], "results.json"))
+        print("Report: ", _within(workdir, "report.html"))
+
+
+def _within(folder: str, *names: str) -> str:
+    return os.path.join(folder, *names)  # noqa: PTH118 (Path would turn gs:// into gs:/)
+
+
+def _is_leader() -> bool:
+    from arobust import hosts
+
+    return hosts.is_leader()
+
+
+@contextlib.contextmanager
+def _with_other_hosts(arguments: argparse.Namespace) -> Iterator[None]:
+    from arobust import hosts
+
+    hosts.join(
+        cluster=arguments.cluster,
+        address=arguments.coordinator_address,
+        processes=arguments.num_processes,
+        process_id=arguments.process_id,
+    )
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        status = _report_failure(error)
+        if status is None:
+            traceback.print_exc()
+        hosts.leave(status or 1)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -182,20 +218,24 @@ def _take_overrides(words: Sequence[str]) -> tuple[list[str], Overrides]:
     return rest, overrides
 
 
+def _is_given(value: object) -> bool:
+    return bool(value) or type(value) is int  # a process_id may be 0
+
+
 def _dispatch(words: Sequence[str]) -> None:
     parser = _Parser("arobust", "%(prog)s [COMMAND] [FLAGS]", _DESCRIPTION, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("command", nargs="?", default="", help=argparse.SUPPRESS)
     parser.add_argument("subjects", nargs="*", help=argparse.SUPPRESS)
     for flag, meaning in _FLAGS.items():
-        parser.add_argument(f"--{flag}", help=meaning)
+        parser.add_argument(f"--{flag}", help=meaning, type=int if flag in ("num_processes", "process_id") else str)
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="for sweep: only list the runs")
     rest, overrides = _take_overrides(words)
     arguments = parser.parse_intermixed_args(rest)
     if arguments.command not in _COMMANDS:
         raise unknown("command", arguments.command, filter(None, _COMMANDS))
     command, needed, optional = _COMMANDS[arguments.command]
-    given = {name: value for name, value in vars(arguments).items() if value and name != "command"}
+    given = {name: value for name, value in vars(arguments).items() if _is_given(value) and name != "command"}
     title = f"arobust {arguments.command}".strip()
     for name in needed:
         if name not in given:
@@ -203,24 +243,30 @@ def _dispatch(words: Sequence[str]) -> None:
     for name in [*given, *(["config."] if overrides else [])]:
         if name not in needed + optional:
             parser.error(f"`{title}` does not take " + (repr(given[name][0]) if name == "subjects" else f"--{name}"))
-    command(arguments, overrides)
+    with _with_other_hosts(arguments) if given.keys() & _HOST_FLAGS else contextlib.nullcontext():
+        command(arguments, overrides)
+
+
+def _report_failure(error: BaseException) -> int | None:
+    """Prints the message and returns the exit status, unless the error is unforeseen."""
+    if isinstance(error, KeyboardInterrupt):
+        print(f"\n{stopping.MESSAGE}", file=sys.stderr)
+        return stopping.exit_status(error)
+    if (message := faults.explain(error)) is None:
+        return None
+    print(f"Error: {message}", file=sys.stderr)
+    return 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    if argv is None:
+        process.restart_with_huge_pages()
     process.set_up()
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
-    except OSError as error:
-        if error.errno not in _STORAGE_FAULTS:
+    except (Exception, KeyboardInterrupt) as error:
+        if (status := _report_failure(error)) is None:
             raise
-        place = f" ({error.filename})" if error.filename else ""
-        print(f"Error: {error.strerror}{place}.\nPut that right, and run the same command again.", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("\nInterrupted. The same command carries on from what was last saved.", file=sys.stderr)
-        return process.INTERRUPTED
+        return status
     return 0

@@ -57,6 +57,8 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with contextlib.suppress(ValueError):
             records.append(json.loads(line))
+    for record in records:
+        check_version(record.get("format_version"), path)
     return records
 
 

@@ -4,12 +4,13 @@ import contextlib
 import importlib.util
 import logging
 import os
+import platform
 import sys
 from importlib import metadata
+from pathlib import Path
 
-from arobust import files
+from arobust import files, stopping
 
-INTERRUPTED = 130  # the exit status after Ctrl-C
 _SPLIT = "AROBUST_SPLIT_CPU"  # in the environment, since a sweep's runs inherit the devices
 _NEWEST_TRIED = (0, 12)
 
@@ -25,11 +26,35 @@ def set_up() -> None:
     handler.setFormatter(_Formatter())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax narrates every save, and logs what it raises
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if "jax" not in sys.modules:  # or else this is someone's program, calling `main`
+        stopping.take_over()
         _keep_compiled_programs()
         split_cpu()
+
+
+def ask_for_huge_pages() -> bool:
+    """XLA on CPU maps fresh memory at every step, and in small pages the faults are half of the update's time.
+
+    It holds for processes that start from now on. Returns whether that is a change.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] != "glibc" or "malloc.hugetlb" in tunables or _has_accelerator():
+        return False
+    os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [tunables, "glibc.malloc.hugetlb=1"]))
+    return True
+
+
+def restart_with_huge_pages() -> None:
+    """Only if Python was started for our script alone: not under a debugger, or from someone's program."""
+    is_ours = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("arobust", "launch.py")
+    if is_ours and sys.gettrace() is None and ask_for_huge_pages():
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+
+
+def _has_accelerator() -> bool:
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
 def has_split_cpu() -> bool:
@@ -46,9 +71,8 @@ def split_cpu() -> None:
     """Two devices with half a batch each keep the cores busier than one, whose small operations wait for each other."""
     flags, version = os.environ.get("XLA_FLAGS", ""), tuple(map(int, metadata.version("jaxlib").split(".")[:2]))
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in flags
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     # XLA exits on a flag that it does not know, so these are given only to the versions that were tried.
-    if not (is_chosen or has_accelerator) and usable_cores() > 1 and version <= _NEWEST_TRIED:
+    if not (is_chosen or _has_accelerator()) and usable_cores() > 1 and version <= _NEWEST_TRIED:
         # By default XLA aborts if one device waits 40 s for the other, as it may while a laptop sleeps.
         patience = (
             f"--xla_cpu_collective_call_{limit}_timeout_seconds=1000000" for limit in ("warn_stuck", "terminate")

@@ -4,6 +4,8 @@ import sys
 
 from tqdm.auto import tqdm
 
+from arobust import hosts
+
 
 def progress_bar(name: str, total: int, unit: str, start: int = 0, *, show: bool = True) -> tqdm:
     # A log file gets a line every half minute, not ten a second.
@@ -18,5 +20,5 @@ def progress_bar(name: str, total: int, unit: str, start: int = 0, *, show: bool
         delay=1,  # an evaluation has dozens of stages that end at once
         smoothing=0.05,
         dynamic_ncols=True,
-        disable=not show,
+        disable=not (show and hosts.is_leader()),
     )

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
 
 from arobust import process
 
@@ -28,8 +27,8 @@ def get_ready(name: str, directory: str) -> None:
         job = jobs._prepare(settings, workdir, None)
     plan, mesh, size = jobs._plan(job), devices.data_mesh(), settings.data.image_size
     batch = np.zeros((plan.train.batch_size, size, size, 3), np.uint8), np.zeros(plan.train.batch_size, np.int32)
-    function: Any = step.compile_step(job.model, plan, mesh)
-    function.lower(step.initial_state(job.model, plan, mesh), *jax.device_put(batch, devices.batched(mesh))).compile()
+    state = step.initial_state(job.model, plan, mesh)
+    step.compile_step(job.model, plan, mesh).lower(state, *devices.put_shares(batch, mesh)).compile()
 
 
 def main() -> None:
@@ -39,6 +38,7 @@ def main() -> None:
     parser.add_argument("--data", default="", help="where the data set is, as for data.dir")
     parser.add_argument("--configs", nargs="+", default=[f"cifar10_{name}" for name in paper.ARCHITECTURES])
     flags = parser.parse_args()
+    process.ask_for_huge_pages()
     print("| Config | Cold, s | Warm, s |\n| --- | --: | --: |")
     for name in flags.configs:
         with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:

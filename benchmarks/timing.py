@@ -35,9 +35,10 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    """With the CPU split as the commands split it."""
+    """With the CPU and its memory set up as the commands set them up."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would leave PyTorch no GPU memory
     process.split_cpu()
+    process.ask_for_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

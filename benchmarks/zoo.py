@@ -21,7 +21,7 @@ from benchmarks import jax_work, timing
 QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
 LARGE = ("resnet50", "vit_s16", "swin_t", "pvtv2_b2")
 PAPERS_STEPS = 15
-_HOST_STEPS = 3
+_HOST_STEPS = 2
 # On CPU, where a whole step at batch 128 would take minutes.
 _HEAVY = ("resnet50", "preactresnet50", "resnext29", "densenet", "vit", "cpvt", "swin_t", "cct7", "botnet50")
 SMALLER_BATCHES = {"wrn40_10_cifar": 8} | {f"{name}_cifar": 32 for name in _HEAVY}
@@ -41,17 +41,20 @@ def _medians(work: dict[Any, jax_work.Work], rounds: int) -> dict[Any, float]:
     return {name: statistics.median(times) for name, times in timing.time_in_turns(work, rounds).items()}
 
 
+def _best_time(work: jax_work.Work, repeats: int) -> float:
+    """One call after another, as in training: the first finds its memory cold."""
+    return min(timing.time_once(work) for _ in range(repeats))
+
+
 def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
     """An iteration in the loop is what each further one adds to the real step. The update is the rest of that step."""
     batch, rate = _batch(name, flags, whole_steps=True), jax_work.matrix_product_rate()
     model = arobust.create_model(name, num_classes=10, image_size=batch[0].shape[1])
     pgd, compiling = jax_work.training_step(model, *batch, "pgd", PAPERS_STEPS)
-    pgd(1)
-    peak = timing.peak_memory()
+    seconds = {"one": _best_time(partial(pgd, 1), flags.rounds + 2)}
+    seconds["whole"], peak = _best_time(partial(pgd, PAPERS_STEPS), flags.rounds), timing.peak_memory()
     from_host, operations = jax_work.attack_from_host(model, *batch, _HOST_STEPS)
-    from_host()
-    work: dict[str, Any] = {"one": partial(pgd, 1), "whole": partial(pgd, PAPERS_STEPS), "host": from_host}
-    seconds = {key: statistics.median(times) for key, times in timing.time_in_turns(work, flags.rounds).items()}
+    seconds["host"] = _best_time(from_host, flags.rounds + 2)
     iteration = (seconds["whole"] - seconds["one"]) / (PAPERS_STEPS - 1)
     row = {
         "Network": f"`{name}`",
@@ -65,9 +68,10 @@ def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
         "Compiling it, s": f"{compiling:.0f}",
     }
     if flags.trades:
-        del pgd, work
+        del pgd, from_host
         trades, compiling = jax_work.training_step(model, *batch, "trades", PAPERS_STEPS)
-        row["TRADES step, s"] = f"{timing.time_once(partial(trades, PAPERS_STEPS)):.1f}"
+        trades(1)
+        row["TRADES step, s"] = f"{_best_time(partial(trades, PAPERS_STEPS), flags.rounds):.1f}"
         row["Compiling that, s"] = f"{compiling:.0f}"
     return row
 
@@ -116,10 +120,10 @@ def main() -> None:
     parser.add_argument("--trades", action=argparse.BooleanOptionalAction, default=True, help="time its step too")
     parser.add_argument("--batch_size", type=int)
     parser.add_argument("--steps", type=int, help="of the attack that is timed beside the twins (15; 3 if quick)")
-    parser.add_argument("--rounds", type=int, help="of timing, of which the median counts (3; 2 if quick)")
+    parser.add_argument("--rounds", type=int, help="of timing (3; 1 if quick)")
     flags = parser.parse_args()
     flags.steps = flags.steps or (3 if flags.quick else PAPERS_STEPS)
-    flags.rounds = flags.rounds or (2 if flags.quick else 3)
+    flags.rounds = flags.rounds or (1 if flags.quick else 3)
     cifar = [arobust.get_config(f"cifar10_{name}").model.name for name in paper.ARCHITECTURES]
     names = flags.models or (QUICK if flags.quick else [*cifar, *LARGE])
     dtypes = flags.dtypes or zoo.DTYPES[: 1 if flags.quick else None]

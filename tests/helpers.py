@@ -8,8 +8,10 @@ import numpy as np
 from flax import nnx
 
 import arobust
+from arobust import files
 from arobust.experiment import recipes
 from arobust.models import layers
+from arobust.training import checkpoint_files
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
@@ -105,6 +107,26 @@ def tiny_config(**changes):
     """Keys are spelt with double underscores for dots."""
     overrides = TINY_RUN | {key.replace("__", "."): value for key, value in changes.items()}
     return recipes.to_config(recipes.to_settings(arobust.get_config("quickstart"), overrides))
+
+
+def tiny_flags(**changes):
+    """`tiny_config` for the command line."""
+    overrides = TINY_RUN | {key.replace("__", "."): value for key, value in changes.items()}
+    return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in overrides.items())]
+
+
+def final_state(workdir):
+    items = checkpoint_files.read_newest(workdir / "checkpoints", ("weights", "optimizer"))
+    return {name: items[name] for name in ("step", "weights", "optimizer")}
+
+
+def results_and_folder(run):
+    results = files.read_json(run / "results.json")
+    return results, run / "evaluations" / results["evaluation"]
+
+
+def verdicts(run):
+    return files.read_arrays(results_and_folder(run)[1] / "verdicts.npz")
 
 
 def snapshot(folder):

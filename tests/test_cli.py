@@ -10,9 +10,9 @@ import pytest
 
 from arobust import process
 from arobust.cli import main
-from tests.helpers import ROOT, TINY_RUN, snapshot
+from tests.helpers import ROOT, snapshot, tiny_flags
 
-TINY = ["--config=quickstart", *(f"--config.{key}={value}" for key, value in TINY_RUN.items())]
+TINY = tiny_flags()
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +111,10 @@ def assert_refused(arguments, message, capsys):
         ("--config=quickstart:trade", "Did you mean 'trades'"),
         ("--config=quickstart:trades+vanilla", "disagree"),
         ("--wrokdir=x", "--wrokdir"),
+        ("--num_processes=2", "Give all of --coordinator_address"),
+        ("--coordinator_address=127.0.0.1 --num_processes=2 --process_id=0", "a free port"),
+        ("--coordinator_address=127.0.0.1:1 --num_processes=2 --process_id=2", "counts from 0"),
+        ("--cluster=slrum", "Did you mean 'slurm'"),
         ("trian", "Did you mean 'train'"),
         ("eval", "needs --workdir"),
     ],

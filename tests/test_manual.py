@@ -1,17 +1,23 @@
 """The manual's examples, run as they stand."""
 
+import contextlib
 import json
 import re
 import shlex
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
 import arobust
+from arobust import cli
 from arobust.cli import main
-from tests.helpers import GRAY, ROOT, ZERO, linear
+from arobust.evaluation import suites
+from tests.helpers import GRAY, ROOT, ZERO, linear, tiny_flags
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -51,3 +57,42 @@ def test_the_manuals_sweeps_resolve(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert [main(shlex.split(command)[1:]) for command in blocks("docs/studies.md", "sh")[0].splitlines()] == [0, 0]
     assert len(capsys.readouterr().out.splitlines()) == 7 * 2 * 3 + 40
+
+
+def test_the_manuals_evaluation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *tiny_flags(train__epochs=0), "--workdir=runs/cifar10_pvtv2"]) == 0
+    monkeypatch.setitem(suites.SUITES, "fast", suites.SUITES["pgd"])  # which compiles sooner
+    assert main(shlex.split(blocks("docs/evaluation.md", "sh")[0])[1:]) == 0
+    assert [path.name[:5] for path in tmp_path.glob("runs/*/evaluations/*")] == ["fast-"]
+
+
+def test_the_manuals_config_is_the_flagships():
+    names = {}
+    exec(blocks("docs/configuration.md", "python")[0], names)
+    assert names["get_config"]() == arobust.get_config("cifar10_pvtv2")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_in_the_manual_is_accepted(page, monkeypatch):
+    """As far as its flags and its config: most would take hours."""
+    started = []
+
+    def check_config(arguments, overrides):
+        started.append(arguments.config and cli._config_and_workdir(arguments, overrides))
+
+    monkeypatch.setattr(cli, "_COMMANDS", {name: (check_config, *rest) for name, (_, *rest) in cli._COMMANDS.items()})
+    monkeypatch.setattr(cli, "_with_other_hosts", contextlib.nullcontext)
+    monkeypatch.chdir(ROOT)
+    commands = re.findall(r"(?:\barobust|launch\.py) (.*?)(?:(?<!\*)'| &)?$", "".join(blocks(page, "sh")), re.MULTILINE)
+    for command in commands:
+        assert main(shlex.split(command.replace("mine.py", "quickstart"), comments=True)) == 0, command
+    assert len(started) == len(commands)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        text = ((ROOT / page).parent / target if target else ROOT / page).read_text()
+        headings = [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in re.findall(r"#+ (.*)", text)]
+        assert not anchor or anchor in headings, f"{target}#{anchor}"

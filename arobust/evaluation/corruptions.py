@@ -25,7 +25,8 @@ def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
         split = corrupted.split(name, severity)
         images = data.EvaluationImages(split, driver.images.shape[1])
         with full_precision():
-            verdicts += [is_correct(driver.predict(images[rows]), split.labels[rows]) for rows in driver.batches()]
+            for rows in driver.batches():
+                verdicts.append(is_correct(driver.predict(driver.own_pixels(rows, images)), split.labels[rows]))
     return np.concatenate(verdicts).reshape(len(SEVERITIES), -1)
 
 

@@ -47,7 +47,7 @@ _BLACK_BOX = (
 
 def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
     """Probes the model on the first batch."""
-    pixels = driver.pixels(np.arange(driver.batch_size) % len(driver.labels))
+    pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
     logits, warnings = driver.predict(pixels), []
     if isinstance(model, nnx.Module):
         model = nnx.clone(model)

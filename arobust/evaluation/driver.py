@@ -1,7 +1,7 @@
 """The host's half of the driver: it keeps the slots full of the trials that are still open.
 
 It steps from the host, not inside a compiled loop, where XLA on CPU takes many times longer over the
-convolutions of a user's own model.
+convolutions of a user's own model. Every host keeps the same books, and reads the images for its own slots.
 """
 
 import functools
@@ -63,7 +63,7 @@ class Driver:
     def __init__(
         self, classifier: Partial, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
     ) -> None:
-        self.classifier = jax.device_put(classifier, devices.replicated(mesh))
+        self.classifier = devices.put(classifier, devices.replicated(mesh))
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
         self.predictions = 0
@@ -76,12 +76,20 @@ class Driver:
     def pixels(self, examples: np.ndarray) -> np.ndarray:
         return np.asarray(self.images[examples], np.float32)
 
+    def own_pixels(self, examples: np.ndarray, images: Any = None) -> np.ndarray:
+        """A batch, from our images or others, in which the rows that other hosts classify are left black."""
+        images = self.images if images is None else images
+        own = devices.is_own(np.arange(len(examples)), self.batch_size, self.mesh)
+        pixels = np.zeros((len(examples), *images.shape[1:]), np.float32)
+        pixels[own] = images[examples[own]]
+        return pixels
+
     def predict(self, pixels: np.ndarray, classifier: Partial | None = None) -> np.ndarray:
         """The logits of at most one batch, from our classifier or another."""
         padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
         self.predictions += self.batch_size
-        model = self.classifier if classifier is None else jax.device_put(classifier, devices.replicated(self.mesh))
-        return np.array(self._programs.predict(model, self._split(padded)))[: len(pixels)]
+        model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
+        return devices.fetch(self._programs.predict(model, self._split(padded)))[: len(pixels)]
 
     def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
         """Runs the stage's open trials into the ledger. It keeps yielding how much of those in the slots is done."""
@@ -89,7 +97,7 @@ class Driver:
         # A raw key, since a sharded array of typed keys cannot be donated.
         name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
         key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
-        attack, key = jax.device_put((stage.attack, key), devices.replicated(self.mesh))
+        attack, key = devices.put((stage.attack, key), devices.replicated(self.mesh))
         size = self._count_slots(stage, int((targets != SKIP).sum()))
         orders = self._no_orders(size)
         slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
@@ -110,7 +118,7 @@ class Driver:
                 slots = self._programs.advance(self.classifier, attack, slots)
             ledger.passes += rounds * size * np.array([len(attack.queries), sum(attack.queries)])
             age += rounds
-            still_open = np.array(slots.status.open)
+            still_open = devices.fetch(slots.status.open)
             if (busy & ~still_open).any():
                 _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
                 # Once an example has fallen, its other trials are moot.
@@ -136,19 +144,17 @@ class Driver:
         orders = device.Orders(*(field.copy() for field in orders))
         variants, examples = np.array(trials).T
         orders.load[:], orders.load[free] = False, True
-        orders.image[free], orders.label[free] = self.pixels(examples), self.labels[examples]
-        orders.target[free], orders.example[free], orders.variant[free] = (
-            targets[variants, examples],
-            examples,
-            variants,
-        )
+        own = devices.is_own(free, len(orders.load), self.mesh)
+        orders.image[free[own]] = self.pixels(examples[own])
+        orders.label[free], orders.target[free] = self.labels[examples], targets[variants, examples]
+        orders.example[free], orders.variant[free] = examples, variants
         return orders
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jax.device_put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
+        return devices.put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
 
     def _split(self, batch: Any) -> Any:
-        return jax.device_put(batch, devices.batched(self.mesh))
+        return devices.put(batch, devices.batched(self.mesh))
 
 
 def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
@@ -160,9 +166,9 @@ def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
 
 
 def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:
-    status = device.Status(*map(np.array, slots.status))
-    found = np.array(slots.adversarial) if status.broken[closed].any() else None
+    status = devices.fetch(slots.status)
+    broken = closed[status.broken[closed]]
+    found = dict(zip(broken, devices.fetch(slots.adversarial, broken), strict=True)) if len(broken) else {}
     for slot in closed:
         outcome = device.Status(*(field[slot] for field in status))
-        image = found[slot] if found is not None and outcome.broken else None
-        ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, image)
+        ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, found.get(slot))

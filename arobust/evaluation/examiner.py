@@ -1,5 +1,6 @@
 """One model on one set of images: the checks, the clean pass, and then any number of columns."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -9,7 +10,7 @@ from flax import nnx
 from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
-from arobust import devices, modules
+from arobust import devices, hosts, modules, stopping
 from arobust.attacks import inputs
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
@@ -38,13 +39,16 @@ class Examiner:
         seed: int,
         mesh: Mesh | None = None,
         show_progress: bool = True,
+        saves_on_stop: bool = False,
     ) -> None:
+        """With `saves_on_stop`, SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved."""
         if batch_size is not None and batch_size < 1:
             raise UserError(f"batch_size must be at least 1, or None to let arobust choose. It is {batch_size}.")
         # What has a NumPy dtype is indexed as it is, so a memory map or a decoder is read batch by batch.
         images = images if isinstance(getattr(images, "dtype", None), np.dtype) else np.asarray(images)
         images, labels = jax.device_get(images), np.asarray(labels)
         inputs.check_layout(images, labels)
+        self._show_progress, self._saves_on_stop = show_progress, saves_on_stop
         mesh = mesh or devices.data_mesh()
         batch_size = choose_batch_size(batch_size, images.shape, mesh)
         model = modules.in_float32(model) if isinstance(model, nnx.Module) else model
@@ -63,18 +67,19 @@ class Examiner:
             )
             self.clean, self.warnings = self._judge_clean()
             self.warnings += diagnostics.of_model(model, self.driver)
-        self._show_progress, self._saved_at = show_progress, time.monotonic()
+        self._saved_at = time.monotonic()
 
     def attack(self, column: Column, storage: Storage | None = None, standing: np.ndarray | None = None) -> Ledger:
         """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
         ledger = Ledger(self.clean.correct if standing is None else standing, self.driver.images.shape[1:], storage)
-        for stage in column.stages if column.threat.eps > 0 else ():
-            if stage.name not in ledger.stages:
-                ledger.begin(stage.name, stage.plan(self.clean, ledger))
-            if ledger.open_trials(stage.name).any():
-                with full_precision():
+        with stopping.deferred() if self._saves_on_stop else contextlib.nullcontext(), full_precision():
+            for stage in column.stages if column.threat.eps > 0 else ():
+                if stage.name not in ledger.stages:
+                    ledger.begin(stage.name, stage.plan(self.clean, ledger))
+                if ledger.open_trials(stage.name).any():
                     self._run(column, stage, ledger)
-        ledger.save()
+            ledger.save()
+            self._stop_if_asked(ledger)
         return ledger
 
     def _run(self, column: Column, stage: Stage, ledger: Ledger) -> None:
@@ -94,13 +99,21 @@ class Examiner:
                 if now - self._saved_at >= SAVE_EVERY_SECONDS:
                     self._saved_at = now
                     ledger.save()
+                self._stop_if_asked(ledger)
             show(0)
+
+    def _stop_if_asked(self, ledger: Ledger | None = None) -> None:
+        if self._saves_on_stop and (signal := hosts.highest(stopping.received())):
+            if ledger is not None:
+                ledger.save()
+            raise stopping.Stopped(signal)
 
     def _judge_clean(self) -> tuple[Clean, list[str]]:
         parts, nonfinite = [], 0
         for examples in self.driver.batches():
-            pixels, labels = self.driver.pixels(examples), self.driver.labels[examples]
+            pixels, labels = self.driver.own_pixels(examples), self.driver.labels[examples]
             inputs.check_pixels(pixels)
+            self._stop_if_asked()
             logits = self.driver.predict(pixels)
             finite = np.isfinite(logits).all(-1, keepdims=True)
             nonfinite += int((~finite).sum())

@@ -4,13 +4,15 @@ A trial is a function of the seed, the stage, the variant and the example. So an
 this record, and runs again the trials that were open.
 """
 
+import copy
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust import files
+from arobust import files, hosts
 from arobust.evaluation.slots import Status
 from arobust.evaluation.store import ImageStore
 
@@ -28,26 +30,35 @@ class StageRecord(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """Where a column's ledger and adversarial images are kept."""
+    """Where a column's ledger and adversarial images are kept, by the leading host."""
 
     ledger: Path
     images: Path | None
     most_bytes: float
+    after_save: Callable[[], None] = lambda: None
+
+    def read(self) -> dict[str, Any]:
+        saved = files.read_arrays(self.ledger) if self.ledger.exists() else {}
+        return saved and saved | {"stages": saved["stages"].tolist()}
 
 
 class Ledger:
     def __init__(self, standing: np.ndarray, image_shape: tuple[int, ...], storage: Storage | None = None) -> None:
-        self._path = storage and storage.ledger
-        saved = files.read_arrays(self._path) if self._path and self._path.exists() else {}
+        # Copies, since what comes from another host is read-only.
+        saved = copy.deepcopy(hosts.from_leader(storage.read)) if storage else {}
+        self._storage = storage if hosts.is_leader() else None
         self.standing = saved.get("standing", standing.copy())
         self.faults = {name: saved.get(name, np.zeros_like(standing)) for name in FAULTS}
         self.passes = saved.get("passes", np.zeros(2, np.int64))  # forward, backward
         self.stages = {
-            str(name): StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields))
+            name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields))
             for name in saved.get("stages", ())
         }
-        path, most_bytes = (storage.images, storage.most_bytes) if storage else (None, math.inf)
-        self.store = ImageStore(image_shape, path, most_bytes, saved["stored"].tolist() if saved else ())
+        if self._storage:
+            stored = saved["stored"].tolist() if saved else ()
+            self.store = ImageStore(image_shape, self._storage.images, self._storage.most_bytes, stored)
+        else:
+            self.store = ImageStore(image_shape, most_bytes=0 if storage else math.inf)
 
     def begin(self, stage: str, targets: np.ndarray) -> None:
         unknown = np.full(targets.shape, np.nan, np.float32)
@@ -71,10 +82,12 @@ class Ledger:
     def save(self) -> None:
         """The images first, so that a saved ledger never lists one that is missing."""
         self.store.commit()
-        if self._path:
+        if self._storage:
             arrays = {
                 f"{name}.{field}": value for name, r in self.stages.items() for field, value in r._asdict().items()
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_arrays(self._path, arrays | self.faults | {"standing": self.standing, "passes": self.passes})
+            arrays |= self.faults | {"standing": self.standing, "passes": self.passes}
+            self._storage.ledger.parent.mkdir(parents=True, exist_ok=True)
+            files.write_arrays(self._storage.ledger, arrays)
+            self._storage.after_save()

@@ -65,6 +65,14 @@ class ImageStore:
         self._file.seek(self._start)
         return np.frombuffer(self._file.read(), "<f4").reshape(-1, *self._shape)
 
+    def sorted_copy(self, path: Path) -> "ImageStore":
+        """By example, so that the file does not depend on the order in which they fell."""
+        copy = ImageStore(self._shape, path)
+        for place in np.argsort(self.examples):
+            copy.add(self.examples[place], self[place])
+        copy.commit()
+        return copy
+
     def _write_header(self) -> int:
         # NumPy pads the header so that the first dimension can grow in place.
         self._file.seek(0)

@@ -12,17 +12,15 @@ from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
 from arobust.models.two_block import TwoBlock
-from arobust.training import checkpoints
 
 _CHUNK = 256
 
 
-def analyze_run(run: RunDirectory, settings: Settings, model: nnx.Module) -> dict[str, Any]:
-    """Of the run's newest weights, which `model` holds."""
+def analyze_run(run: RunDirectory, settings: Settings, model: nnx.Module, step: int) -> dict[str, Any]:
+    """Of the weights of that step, which `model` holds."""
     fingerprint = modules.fingerprint(model)
     analysis = files.read_json(run.analysis) if run.analysis.exists() else {}
     if analysis.get("weights_sha256") != fingerprint:
-        step = checkpoints.saved_steps(run.checkpoints)[-1]
         analysis = {"weights_sha256": fingerprint, "step": step, **sparsity.describe(model)}
     if isinstance(getattr(model, "network", None), TwoBlock):
         analysis["theorem1"] = _apply_theorem(settings, model)

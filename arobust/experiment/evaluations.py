@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust import data, devices, files, modules
+from arobust import data, devices, files, hosts, modules
 from arobust.data import corruptions
 from arobust.errors import UserError
 from arobust.evaluation import corruptions as scoring
@@ -26,7 +26,6 @@ from arobust.evaluation.store import ImageStore
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import EvalSettings, Settings
 from arobust.progress import progress_bar
-from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +48,9 @@ class EvaluationFolder:
     def ledger(self, column: str) -> Path:
         return self.progress / f"{column}.npz"
 
+    def unsorted_images(self, column: str) -> Path:
+        return self.progress / f"{column}.npy"
+
     def images(self, column: str) -> Path:
         return self.path / "adversarial" / f"{column}.npy"
 
@@ -56,9 +58,9 @@ class EvaluationFolder:
         return self.path / "adversarial" / f"{column}_examples.npy"
 
 
-def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.Split) -> dict[str, Any]:
-    """The results of `settings.eval` on the run's newest weights, which `model` holds."""
-    facts, options = run.facts(), settings.eval
+def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> dict[str, Any]:
+    """The results of `settings.eval` on the weights of that step, which `model` holds. All hosts take part."""
+    facts, options = hosts.from_leader(run.facts), settings.eval
     check_classes(test, facts["class_names"])
     corrupted, test = find_corruptions(settings, test), test.first(options.examples or 0)
     identity = {
@@ -77,49 +79,65 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, test: data.S
     def examiner() -> Examiner:
         return examine(model, test, settings)
 
-    if folder.results.exists():
-        logger.info("This evaluation is already finished: %s", folder.path)
-    else:
-        if folder.progress.exists():
-            logger.info("Resuming the evaluation in %s", folder.path)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        files.write_json(folder.settings, identity)
+    def store(results: dict[str, Any]) -> dict[str, Any]:
+        hosts.from_leader(lambda: files.write_json(folder.results, results))
+        return hosts.from_leader(lambda: files.read_json(folder.results))
+
+    results = hosts.from_leader(lambda: _open(folder, identity))
+    if results is None:
         context = {
             "evaluation": folder.path.name,
             "model": settings.model.name,
             "dataset": settings.data.name,
             "method": settings.train.method,
-            "step": checkpoints.saved_steps(run.checkpoints)[-1],
+            "step": step,
             "data_notes": list(dict.fromkeys([*facts["data_notes"], *test.notes])),
         }
-        found = _attack(examiner(), options, folder)
-        files.write_json(folder.results, context | identity | found | environment(examiner().driver.mesh))
-    results = files.read_json(folder.results)
+        found = _attack(examiner(), options, folder, run)
+        results = store(context | identity | found | environment(examiner().driver.mesh))
     if options.curves and "curves" not in results:
-        files.write_json(folder.results, results | {"curves": _trace_curves(examiner(), options, folder)})
-        results = files.read_json(folder.results)
+        results = store(results | {"curves": _trace_curves(examiner(), options, folder, run)})
     if corrupted and results.get("corruptions", {}).get("source") != corrupted.source:
         scores = _score_corruptions(examiner(), corrupted, folder, settings.data.name)
-        files.write_json(folder.results, results | {"corruptions": scores})
-        results = files.read_json(folder.results)
-    if options.curves or not any(folder.progress.glob("curve_*")):
-        shutil.rmtree(folder.progress, ignore_errors=True)
-    _copy_to_top(run, options, results)
+        results = store(results | {"corruptions": scores})
+    if hosts.is_leader():
+        if options.curves or not any(folder.progress.glob("curve_*")):
+            shutil.rmtree(folder.progress, ignore_errors=True)
+        _copy_to_top(run, options, results)
     return results
 
 
-def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder) -> dict[str, Any]:
+def _open(folder: EvaluationFolder, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """Its results, if it is finished."""
+    if folder.results.exists():
+        logger.info("This evaluation is already finished: %s", folder.path.name)
+        return files.read_json(folder.results)
+    if folder.settings.exists():
+        files.read_json(folder.settings)  # whose format version is also that of the progress
+        logger.info("Resuming the evaluation %s", folder.path.name)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    files.write_json(folder.settings, identity)
+    return None
+
+
+def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory) -> dict[str, Any]:
     def storage(column: str, columns: int) -> Storage:
-        return Storage(folder.ledger(column), folder.images(column), 1e6 * options.store_megabytes / columns)
+        most_bytes = 1e6 * options.store_megabytes / columns
+        return Storage(folder.ledger(column), folder.unsorted_images(column), most_bytes, run.publish_progress)
 
     found = run_suite(examiner, suites.find(options.suite), threat_models(options.radii), storage)
-    files.write_arrays(folder.verdicts, {"label": examiner.clean.labels, **found.correct})
-    stored = {}
-    for column, store in found.adversarial.stores.items():
-        store.commit()
-        np.save(folder.examples(column), np.array(store.examples, np.int64))
-        stored[column] = {"images": len(store.examples), "sha256": files.sha256(folder.images(column))}
-    files.write_arrays(folder.samples, _samples(examiner, found.adversarial.stores))
+    stores, stored = found.adversarial.stores, {}
+    samples: dict[str, np.ndarray] = {}
+    for column, store in stores.items():
+        first = hosts.from_leader(functools.partial(_first_images, store, min(_SAMPLES, examiner.driver.batch_size)))
+        samples |= {f"{column}.{name}": value for name, value in _describe_samples(examiner, first).items()}
+    if hosts.is_leader():
+        files.write_arrays(folder.verdicts, {"label": examiner.clean.labels, **found.correct})
+        files.write_arrays(folder.samples, samples)
+        for column, store in stores.items():
+            examples = store.sorted_copy(folder.images(column)).examples
+            np.save(folder.examples(column), np.array(examples, np.int64))
+            stored[column] = {"images": len(examples), "sha256": files.sha256(folder.images(column))}
     return {
         "accuracy": found.accuracy,
         "intervals": found.intervals,
@@ -130,19 +148,20 @@ def _attack(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder)
     }
 
 
-def _samples(examiner: Examiner, stores: dict[str, ImageStore]) -> dict[str, np.ndarray]:
-    """Each column's first adversarial images with their originals, so that a report needs no data set."""
-    samples: dict[str, np.ndarray] = {}
-    for column, store in stores.items():
-        places = np.argsort(store.examples)[: min(_SAMPLES, examiner.driver.batch_size)]
-        if len(places):
-            examples, images = np.array(store.examples)[places], np.stack([store[place] for place in places])
-            with full_precision():
-                answers = examiner.driver.predict(images).argmax(-1)
-            fields = {"example": examples, "original": examiner.driver.pixels(examples)}
-            fields |= {"adversarial": images, "answer": answers}
-            samples |= {f"{column}.{name}": value for name, value in fields.items()}
-    return samples
+def _first_images(store: ImageStore, count: int) -> dict[str, np.ndarray]:
+    places = np.argsort(store.examples)[:count]
+    if not len(places):
+        return {}
+    return {"example": np.array(store.examples)[places], "adversarial": np.stack([store[place] for place in places])}
+
+
+def _describe_samples(examiner: Examiner, first: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Adds the originals and the model's answers, so that a report needs no data set."""
+    if not first:
+        return {}
+    with full_precision():
+        answers = examiner.driver.predict(first["adversarial"]).argmax(-1)
+    return first | {"original": examiner.driver.pixels(first["example"]), "answer": answers}
 
 
 def find_corruptions(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
@@ -164,23 +183,26 @@ def _score_corruptions(
 ) -> dict[str, Any]:
     """The verdicts are saved after each corruption, and a stopped evaluation goes on from there."""
     path, levels = folder.corruptions(corrupted.source), len(corruptions.SEVERITIES)
-    correct = files.read_arrays(path) if path.exists() else {}
+    correct = hosts.from_leader(lambda: files.read_arrays(path) if path.exists() else {})
     total, done = levels * len(corruptions.NAMES), levels * len(correct)
     with progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar:
         for name in corruptions.NAMES[len(correct) :]:
             correct[name] = scoring.judge(examiner.driver, corrupted, name)
-            files.write_arrays(path, correct)
+            hosts.from_leader(lambda: files.write_arrays(path, correct))
             bar.update(levels)
     about = {"source": corrupted.source, "edition": corrupted.edition}
     return about | scoring.scores(correct, on_imagenet=dataset == "imagenet")
 
 
-def _trace_curves(examiner: Examiner, options: EvalSettings, folder: EvaluationFolder) -> dict[str, Any]:
-    curves = {
-        threat.name: accuracy_curve(examiner, threat, lambda column: Storage(folder.ledger(column), None, 0))
-        for threat in threat_models(options.radii)
-    }
-    files.write_arrays(folder.curves, {norm: curve.correct for norm, curve in curves.items()})
+def _trace_curves(
+    examiner: Examiner, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory
+) -> dict[str, Any]:
+    def storage(column: str) -> Storage:
+        return Storage(folder.ledger(column), None, 0, run.publish_progress)
+
+    curves = {threat.name: accuracy_curve(examiner, threat, storage) for threat in threat_models(options.radii)}
+    if hosts.is_leader():
+        files.write_arrays(folder.curves, {norm: curve.correct for norm, curve in curves.items()})
     method = {"suite": "fast", "suite_revision": fast.REVISION}
     return {
         norm: {"eps": curve.eps, "accuracy": curve.correct.mean(1).tolist(), **method} for norm, curve in curves.items()
@@ -209,6 +231,7 @@ def examine(model: Any, split: data.Split, settings: Settings, *, show_progress:
         seed=settings.seed,
         mesh=devices.mesh_for(settings.data.image_size),
         show_progress=show_progress,
+        saves_on_stop=True,
     )
 
 

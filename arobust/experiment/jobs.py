@@ -1,6 +1,7 @@
 """The jobs behind the commands: train, evaluate, analyse, or all three, in a run directory."""
 
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -11,15 +12,15 @@ from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from arobust import data, devices, modules
+from arobust import data, devices, hosts, modules
 from arobust.evaluation import suites
 from arobust.evaluation.api import run_suite, threat_models
 from arobust.experiment import analyses, evaluations, networks, recipes, validation, weights
 from arobust.experiment.parsing import from_flat, to_flat
-from arobust.experiment.rundir import RunDirectory
+from arobust.experiment.rundir import RunDirectory, override
 from arobust.experiment.settings import Settings
 from arobust.report.pages import write_run_page
-from arobust.training import checkpoints, loop
+from arobust.training import checkpoint_files, loop
 from arobust.training.settings import Plan
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def train(
     """Trains, or resumes, the run in `workdir`, and returns its network in evaluation mode.
 
     `model` is a network of one's own, from NHWC pixels in [0, 1] to logits. It is trained in place of the one that
-    `config.model.name` names, and is changed in place.
+    `config.model.name` names, and is changed in place. After `jax.distributed.initialize`, call it on every host.
     """
     job = _prepare(recipes.to_settings(config), workdir, model)
     with job.run.locked():
@@ -52,31 +53,47 @@ def train(
 
 def train_and_evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     job = _prepare(recipes.to_settings(config), workdir, None)
-    evaluations.find_corruptions(job.settings, job.test)  # so that missing files are found out before training
+    # So that missing files are found out before training.
+    hosts.on_each(lambda: evaluations.find_corruptions(job.settings, job.test))
     with job.run.locked():
         _fit(job)
-        return _evaluate_and_report(job.run, job.settings, job.model, job.test)
+        return _evaluate_and_report(job, _plan(job).total_steps)
 
 
 def evaluate_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    run = RunDirectory(workdir)
-    settings = run.settings_with(overrides, allowed=("eval.", "data.dir"))
-    model, test = networks.load_model(workdir), _load_split(settings, "test")
+    run = hosts.on_each(lambda: RunDirectory(workdir))
+    stored = from_flat(json.loads(hosts.from_leader(lambda: json.dumps(to_flat(run.settings())))))
+    classes = len(hosts.from_leader(run.facts)["class_names"])
+
+    def prepare() -> _Job:
+        settings = override(stored, overrides, allowed=("eval.", "data.dir"))
+        return _Job(run, settings, networks.build(settings, classes), None, _load_split(settings, "test"))
+
+    job = hosts.on_each(prepare)
+    _check_hosts_agree(job)
+    step = _restore(job)
     with run.locked():
-        return _evaluate_and_report(run, settings, model, test)
+        return _evaluate_and_report(job, step)
 
 
 def analyze_saved(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     run = RunDirectory(workdir)
     settings = run.settings_with(overrides, allowed=("data.dir", "eval.eps.linf", "eval.examples"))
-    model = networks.load_model(workdir)
+    model, step = networks.restore(run)
     with run.locked():
-        analysis = analyses.analyze_run(run, settings, model)
+        analysis = analyses.analyze_run(run, settings, model, step)
         write_run_page(run.path)
     return analysis
 
 
 def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> _Job:
+    job = hosts.on_each(lambda: _prepare_this_host(settings, workdir, model))
+    _check_hosts_agree(job)
+    networks.copy_leaders_weights(job.model)
+    return job
+
+
+def _prepare_this_host(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> _Job:
     """Checks all that can be checked, the quickest first. Nothing is written."""
     if model is None:
         networks.check_name(settings.model.name)
@@ -88,7 +105,8 @@ def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Mod
         place = str(Path(settings.data.dir).expanduser().absolute())
         settings = dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
     run = RunDirectory(workdir)
-    run.check_belongs(settings)
+    if hosts.is_leader():
+        run.check_belongs(settings)
 
     test = _load_split(settings, "test")
     train = None  # evaluating existing weights needs no training images
@@ -97,9 +115,25 @@ def _prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Mod
         evaluations.check_classes(test, train.class_names)
     model = networks.build(settings, len(test.class_names)) if model is None else networks.tune(model, settings)
     networks.check_output(model, settings, len(test.class_names))
-    if settings.model.weights and not checkpoints.saved_steps(run.checkpoints):
+    if settings.model.weights and hosts.is_leader() and not checkpoint_files.saved_steps(run.checkpoints):
         weights.start_from(model, settings.model.weights, test.class_names, will_train=train is not None)
     return _Job(run, settings, model, train, test)
+
+
+def _check_hosts_agree(job: _Job) -> None:
+    if hosts.count() > 1:
+        own = ("data.dir", "data.workers", "eval.corruptions_dir")
+        keys = {key: value for key, value in to_flat(job.settings).items() if key not in own}
+        splits = {"the training data": job.train, "the test data": job.test}
+        hosts.check_same(keys | {name: split.fingerprint() for name, split in splits.items() if split})
+
+
+def _restore(job: _Job) -> int:
+    """Gives the job's network the run's newest weights, and returns their step."""
+    step = hosts.from_leader(lambda: networks.restore(job.run, job.model)[1])
+    networks.copy_leaders_weights(job.model)
+    job.model.eval()
+    return step
 
 
 def _load_split(settings: Settings, name: Any) -> data.Split:
@@ -130,15 +164,16 @@ def _fit(job: _Job) -> None:
         "parameters": modules.count_parameters(model),
         **evaluations.environment(_mesh(settings)),
     }
-    run.claim(settings, facts)
-    if plan.total_steps in checkpoints.saved_steps(run.checkpoints):
-        logger.info("Training in %s is already finished.", run.path)
-        networks.load_model(run.path, into=model)
+    hosts.from_leader(lambda: run.claim(settings, facts))
+    outputs = loop.Outputs(run.checkpoints, run.metrics, run.events, run.publish)
+    if hosts.from_leader(lambda: loop.is_finished(plan, outputs)):
+        logger.info("Training in %s is already finished.", run)
+        _restore(job)
         return
     logger.info(
         "Training %s (%s parameters) on %s, method %s, with %s, in %s",
         *(settings.model.name, f"{facts['parameters']:,}", settings.data.name, settings.train.method),
-        *(facts["devices"], run.path),
+        *(facts["devices"], run),
     )
 
     def batches(start_step: int) -> Any:
@@ -150,10 +185,11 @@ def _fit(job: _Job) -> None:
             batch_size=settings.train.batch_size,
             seed=settings.seed,
             start_step=start_step,
+            process_index=hosts.index(),
+            process_count=hosts.count(),
             workers=settings.data.workers,
         )
 
-    outputs = loop.Outputs(run.checkpoints, run.metrics, run.events)
     loop.fit(model, plan, _mesh(settings), batches, lambda snapshot: _monitor(job, snapshot), outputs)
     model.eval()
 
@@ -174,8 +210,14 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
     return values
 
 
-def _evaluate_and_report(run: RunDirectory, settings: Settings, model: nnx.Module, test: data.Split) -> dict[str, Any]:
-    results = evaluations.evaluate_run(run, settings, model, test)
-    analyses.analyze_run(run, run.settings_with({"data.dir": settings.data.dir}, allowed=("data.dir",)), model)
-    write_run_page(run.path)
+def _evaluate_and_report(job: _Job, step: int) -> dict[str, Any]:
+    run, settings, model, _, test = job
+    results = evaluations.evaluate_run(run, settings, model, step, test)
+
+    def report() -> None:
+        own = run.settings_with({"data.dir": settings.data.dir}, allowed=("data.dir",))
+        analyses.analyze_run(run, own, model, step)
+        write_run_page(run.path)
+
+    hosts.from_leader(report)
     return results

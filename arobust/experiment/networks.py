@@ -12,13 +12,13 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from arobust import modules
+from arobust import hosts, modules
 from arobust.attacks.inputs import count_classes
 from arobust.errors import UserError
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
 from arobust.models import layers, zoo
-from arobust.training import checkpoints
+from arobust.training import checkpoint_files
 
 logger = logging.getLogger(__name__)
 
@@ -96,23 +96,34 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
     `into` is a network of the same structure, which receives the weights. It is needed for a run whose network
     was passed to `train` as an object.
     """
-    run = RunDirectory(workdir)
-    settings, step = run.settings(), newest_step(run)
+    return restore(RunDirectory(workdir, weights_only=True), into)[0]
+
+
+def restore(run: RunDirectory, into: nnx.Module | None = None) -> tuple[nnx.Module, int]:
+    """The network with the run's newest sound weights, and their step."""
+    settings = run.settings()
     model = build(settings, len(run.facts()["class_names"])) if into is None else into
-    stored = checkpoints.read_weights(run.checkpoints, step)
-    modules.check_fit(modules.get_weights(model), stored, run.path)
+    stored, step = read_weights(run)
+    modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, jax.device_put(stored))
     model.eval()
-    return model
+    return model, step
 
 
-def newest_step(run: RunDirectory) -> int:
-    steps = checkpoints.saved_steps(run.checkpoints)
-    if not steps:
-        raise UserError(f"{run.path} has no checkpoint yet. Train it first, with the command that started it.")
-    if steps[-1] < (total := run.facts()["total_steps"]):
-        logger.warning("%s is unfinished: these are the weights of step %d of %d.", run.path, steps[-1], total)
-    return steps[-1]
+def read_weights(run: RunDirectory) -> tuple[checkpoint_files.Arrays, int]:
+    if not checkpoint_files.saved_steps(run.checkpoints):
+        raise UserError(f"{run} has no checkpoint yet. Train it first, with the command that started it.")
+    items = checkpoint_files.read_newest(run.checkpoints, ["weights"])
+    if items["step"] < (total := run.facts()["total_steps"]):
+        logger.warning("%s is unfinished: these are the weights of step %d of %d.", run, items["step"], total)
+    return items["weights"], items["step"]
+
+
+def copy_leaders_weights(model: nnx.Module) -> None:
+    """Only the leading host reads weights. And a user's network may be initialised differently on each."""
+    if hosts.count() > 1:
+        weights = hosts.from_leader(lambda: jax.device_get(modules.get_weights(model)))
+        modules.set_weights(model, jax.device_put(weights))
 
 
 def _import_factory(name: str) -> Callable[..., nnx.Module]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arobust import files
 from arobust.errors import UserError
-from arobust.experiment import paper
+from arobust.experiment import buckets, paper
 from arobust.experiment.rundir import RunDirectory, shaping_keys
 from arobust.report import comparison, formats, pages
 from arobust.report.comparison import Comparison, Run
@@ -31,6 +31,8 @@ def write_report(
     folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None
 ) -> tuple[Path, list[Comparison]]:
     """Compares the runs in or below `folders`. `output` is a folder, or the name of the page or of a table."""
+    for place in (*folders, output):
+        buckets.refuse_bucket(place, "Each folder of a report")
     roots = [Path(folder).expanduser() for folder in folders]
     paths = list(dict.fromkeys(path.resolve() for root in roots for path in _runs_in(root)))
     page = _choose_page(roots, output)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from arobust import files, process
-from arobust.errors import UserError
+from arobust import faults, files, stopping
 from arobust.experiment import recipes
 from arobust.experiment.parsing import from_flat, to_flat
 from arobust.experiment.rundir import RunDirectory
@@ -37,9 +37,14 @@ def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
         with subprocess.Popen(
             [sys.executable, "-P", "-c", _START, order], stdin=subprocess.PIPE, env=environment
         ) as child:
-            status = child.wait()
-        if status == process.INTERRUPTED:
-            raise KeyboardInterrupt
+            try:
+                status = child.wait()
+            except KeyboardInterrupt:
+                child.terminate()  # the signal may have come to this process alone
+                child.wait()
+                raise
+        if status - 128 in (signal.SIGINT, signal.SIGTERM):
+            raise stopping.Stopped(status - 128)
         if status < 0:
             return f"its process was killed by signal {-status}. Signal 9 often means that memory ran out."
         return None if status == 0 else reason.read_text() if reason.exists() else f"it exited with status {status}."
@@ -67,11 +72,11 @@ def work() -> int:
     try:
         results = jobs.train_and_evaluate(recipes.to_config(settings), run.path)
         files.write_json(run.sweeps, {"finished": _receipts(run) | {_digest(settings): results["evaluation"]}})
-    except KeyboardInterrupt:
-        return process.INTERRUPTED
+    except KeyboardInterrupt as stop:
+        return stopping.exit_status(stop)
     except Exception as error:
-        if not isinstance(error, UserError):
+        if (reason := faults.explain(error)) is None:
             traceback.print_exc()
-        Path(order["reason"]).write_text(str(error) if isinstance(error, UserError) else repr(error)[:300])
+        Path(order["reason"]).write_text(reason or repr(error)[:300])
         return 1
     return 0

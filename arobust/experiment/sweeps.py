@@ -16,7 +16,7 @@ import filelock
 from arobust import files
 from arobust.data import sources
 from arobust.errors import UserError
-from arobust.experiment import networks, reports, sweep_worker, validation
+from arobust.experiment import buckets, networks, reports, sweep_worker, validation
 from arobust.experiment.rundir import RunDirectory
 from arobust.experiment.settings import Settings
 
@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
 class Sweep:
     def __init__(self, workdir: str | os.PathLike[str], runs: dict[str, Settings], *, dry: bool) -> None:
         """A `dry` sweep only tells the status of its runs, and so needs no data."""
+        buckets.refuse_bucket(workdir, "A sweep's --workdir")
         self.path, self.runs = Path(workdir).expanduser(), runs
         self._claims = self.path / ".sweep"
         if self.path.is_file() or RunDirectory(self.path).config.exists():

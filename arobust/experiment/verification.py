@@ -25,9 +25,9 @@ def verify(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> lis
     settings = run.settings_with(overrides, allowed=("data.dir", "eval.batch_size"))
     folders = [EvaluationFolder(path.parent) for path in sorted(run.evaluations.glob("*/results.json"))]
     if not folders:
-        raise UserError(f"{run.path} has no finished evaluation to verify. Run `arobust eval` first.")
-    model, whole = networks.load_model(workdir), data.load_split(settings.data.name, settings.data.dir, "test")
-    weights, step = modules.fingerprint(model), networks.newest_step(run)
+        raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
+    model, step = networks.restore(run)
+    weights, whole = modules.fingerprint(model), data.load_split(settings.data.name, settings.data.dir, "test")
     lines, faults, checked = [], [], 0
     for folder in folders:
         results, name = files.read_json(folder.results), folder.path.name

@@ -12,10 +12,9 @@ from flax import nnx
 
 from arobust import modules
 from arobust.errors import UserError
-from arobust.experiment import networks, weight_files
+from arobust.experiment import buckets, networks, weight_files
 from arobust.experiment.rundir import RunDirectory
 from arobust.models import pytorch, zoo
-from arobust.training import checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -68,20 +67,21 @@ def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, wi
 
 
 def export(workdir: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
-    run = RunDirectory(workdir)
+    buckets.refuse_bucket(output, "--output")
+    run = RunDirectory(workdir, weights_only=True)
     settings, stored = run.settings(), _read_run(run)
     about = settings.model.name, settings.data.image_size, run.facts()["class_names"]
     weight_files.write(Path(output).expanduser(), stored.tensors, *about)
 
 
 def _read_run(run: RunDirectory) -> weight_files.Stored:
-    tensors = checkpoints.read_weights(run.checkpoints, networks.newest_step(run))
+    tensors, _ = networks.read_weights(run)
     return weight_files.Stored(tensors, is_ours=True, class_names=run.facts()["class_names"])
 
 
 def _read(model: nnx.Module, source: str | os.PathLike[str]) -> weight_files.Stored:
     """In our layouts, under the names that the source has."""
-    run = RunDirectory(source)
+    run = RunDirectory(source, weights_only=True)
     stored = _read_run(run) if run.description.is_file() else weight_files.read(source)
     if stored.is_ours:
         return stored

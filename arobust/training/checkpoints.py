@@ -1,99 +1,77 @@
-"""Checkpoints, through Orbax. Nothing else in the package touches its API.
+"""Saving and restoring the training state.
 
-A step's folder has three items. `weights` and `optimizer` are flat tables of named arrays, and `progress` is JSON.
 With weight averaging, `weights` is the average, and the weights that training moves are in `optimizer`, under "raw".
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
 
-from arobust import files, modules
-from arobust.errors import UserError
+from arobust import devices, hosts, modules
+from arobust.training import checkpoint_files
 from arobust.training.step import TrainState
 
 
-def saved_steps(directory: Path) -> list[int]:
-    """The finished checkpoints, oldest first. Orbax gives a folder its plain number only once it is whole."""
-    return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
-
-
 class Checkpoints:
-    """The trainer's handle. Saving goes on in the background until the next save, or `close`."""
+    """The trainer's handle. The leading host writes in the background, and then calls `after_save`."""
 
-    def __init__(self, directory: Path, keep: int) -> None:
-        self._directory = directory.resolve()
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(self._directory, options=options)
+    def __init__(self, directory: Path, keep: int, after_save: Callable[[], None]) -> None:
+        self._directory, self._keep, self._after_save = directory, keep, after_save
+        self._writer = ThreadPoolExecutor(1, "arobust-checkpoint")
+        self._writing: Future | None = None
+        self.latest_step: int | None = None
 
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
-
-    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(state.weights),
-            optimizer=ocp.args.StandardSave(_for_resuming(state)),
-            progress=ocp.args.JsonSave({"format_version": files.FORMAT_VERSION, **progress}),
-        )
-        if not self._manager.save(step, args=items, force=True):
-            raise RuntimeError(f"Orbax skipped the checkpoint of step {step}.")
-
-    def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """The saved state, on the devices of `like`, and the `progress` that was saved with it."""
-        folder = self._directory / str(step)
-        progress = _read_progress(folder)
-        weights, optimizer = _read_arrays(folder / "weights"), _read_arrays(folder / "optimizer")
-        modules.check_fit(like.weights | _for_resuming(like), weights | optimizer, folder)
+    def restore(self, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        """The newest sound state, on the devices of `like`, and its `progress`. Without any, `like` itself."""
+        items = hosts.from_leader(self._read_newest)
+        if items is None:
+            return like, {}
+        self.latest_step, weights, optimizer = items["step"], items["weights"], items["optimizer"]
+        modules.check_fit(like.weights | _for_resuming(like), weights | optimizer, self._directory / str(items["step"]))
         raw = {name: optimizer[f"raw.{name}"] for name in like.average} or weights
         state = TrainState(
-            step=np.int32(step),  # type: ignore[arg-type]
-            params={name: raw[name] for name in like.params},  # type: ignore[misc]
-            buffers={name: raw[name] for name in like.buffers},  # type: ignore[misc]
+            step=np.int32(items["step"]),  # type: ignore[arg-type]
+            params={name: raw[name] for name in like.params},
+            buffers={name: raw[name] for name in like.buffers},
             optimizer=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], like.optimizer),
-            average={name: weights[name] for name in like.average},  # type: ignore[misc]
+            average={name: weights[name] for name in like.average},
         )
-        return jax.device_put(state, like.step.sharding, may_alias=False), progress
+        return devices.put(state, like.step.sharding, may_alias=False), items["progress"]  # type: ignore[arg-type]
+
+    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
+        if hosts.is_leader():
+            self.check(wait=True)
+            # Copies, since the next step overwrites the state in place.
+            tables = jax.tree.map(np.array, {"weights": state.weights, "optimizer": _for_resuming(state)})
+            self._writing = self._writer.submit(self._write, step, tables, progress)
+        self.latest_step = step
+
+    def check(self, *, wait: bool = False) -> None:
+        """Raises what the last save has run into."""
+        if self._writing is not None and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
 
     def close(self) -> None:
-        self._manager.close()
+        self._writer.shutdown()
+        self.check()
 
+    def _read_newest(self) -> dict[str, Any] | None:
+        checkpoint_files.remove_unfinished(self._directory)
+        if not checkpoint_files.saved_steps(self._directory):
+            return None
+        items = checkpoint_files.read_newest(self._directory, ("weights", "optimizer"))
+        checkpoint_files.set_aside(self._directory, items["step"])
+        return items
 
-def read_weights(directory: Path, step: int) -> dict[str, np.ndarray]:
-    """One checkpoint's weights. Nothing is written, so it is safe beside a running trainer."""
-    folder = directory.resolve() / str(step)
-    _read_progress(folder)
-    return _read_arrays(folder / "weights")
-
-
-def _read_progress(folder: Path) -> dict[str, Any]:
-    with _explained(folder):
-        progress = ocp.JsonCheckpointHandler().restore(epath.Path(folder / "progress"))
-    files.check_version(progress.pop("format_version", None), folder)
-    return progress
-
-
-def _read_arrays(folder: Path) -> dict[str, np.ndarray]:
-    """As host arrays, so that the devices that saved them do not matter."""
-    with _explained(folder.parent), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
-        as_numpy = {name: ocp.RestoreArgs(np.ndarray) for name in reader.metadata(epath.Path(folder)).tree}
-        return reader.restore(epath.Path(folder), args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-
-
-@contextlib.contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
-        raise UserError(
-            f"The checkpoint {folder} cannot be read ({str(error).splitlines()[0][:150]}).\n"
-            "Restore it from a copy, or move it away to fall back to the one before."
-        ) from error
+    def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any]) -> None:
+        checkpoint_files.write(self._directory, step, tables, progress)
+        checkpoint_files.keep_newest(self._directory, self._keep)
+        self._after_save()
 
 
 def _for_resuming(state: TrainState) -> dict[str, jax.Array]:

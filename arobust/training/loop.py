@@ -14,17 +14,18 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from arobust import devices, modules
+from arobust import devices, hosts, modules, stopping
 from arobust.errors import UserError
 from arobust.progress import progress_bar
+from arobust.training import checkpoint_files
 from arobust.training.checkpoints import Checkpoints
-from arobust.training.metrics import MetricsLog
+from arobust.training.metrics import MetricsLog, last_logged_step
 from arobust.training.settings import Plan
 from arobust.training.step import TrainState, compile_step, initial_state
 
 logger = logging.getLogger(__name__)
 
-# Gives the endless stream of (uint8 images, labels) from a step on.
+# Gives this host's share of the endless stream of (uint8 images, labels), from a step on.
 Batches = Callable[[int], Generator[tuple[np.ndarray, np.ndarray], None, None]]
 Monitor = Callable[[nnx.Module], dict[str, float]]
 
@@ -33,6 +34,7 @@ class Outputs(NamedTuple):
     checkpoints: Path
     metrics: Path
     events: Path
+    after_save: Callable[[], None]
 
 
 @dataclasses.dataclass
@@ -52,23 +54,50 @@ class _Window:
         return means
 
 
+def is_finished(plan: Plan, outputs: Outputs) -> bool:
+    """Whether the last step's checkpoint is sound, and its record is in the log."""
+    if plan.total_steps not in checkpoint_files.saved_steps(outputs.checkpoints):
+        return False
+    try:
+        progress = checkpoint_files.read(outputs.checkpoints, plan.total_steps, ["weights"])["progress"]
+    except checkpoint_files.DamagedError:
+        return False
+    return "unlogged" not in progress or last_logged_step(outputs.metrics) == plan.total_steps
+
+
 def fit(model: nnx.Module, plan: Plan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs) -> None:
-    """Trains `model` in place to the plan's last step, from the newest checkpoint if there is one."""
-    state, window = initial_state(model, plan, mesh), _Window()
-    with closing(Checkpoints(outputs.checkpoints, plan.train.keep_checkpoints)) as checkpoints:
-        start = checkpoints.latest_step()
-        if start is not None:
-            state, progress = checkpoints.restore(start, state)
-            window = _Window(**progress["window"])
-            logger.info("Resuming from step %d of %d.", start, plan.total_steps)
-        start = start or 0
-        with closing(MetricsLog(outputs.metrics, outputs.events, start)) as log:
-            trainer = _Trainer(model, plan, monitor, checkpoints, log, window)
-            if start < plan.total_steps:
-                state = trainer.run(state, start, mesh, batches)
-            elif checkpoints.latest_step() is None:
-                trainer.save(state, start)
-    modules.set_weights(model, jax.device_put(jax.device_get(state.weights)))
+    """Trains `model` in place to the plan's last step, from the newest sound checkpoint if there is one."""
+    checkpoints = Checkpoints(outputs.checkpoints, plan.train.keep_checkpoints, outputs.after_save)
+    state, progress = checkpoints.restore(initial_state(model, plan, mesh))
+    start = checkpoints.latest_step or 0
+    if progress:
+        logger.info("Resuming from step %d of %d.", start, plan.total_steps)
+    # Before signals are put off: it can take minutes, and there is nothing to save yet.
+    train_step = _compile(model, plan, mesh, state, batches) if start < plan.total_steps else None
+    unlogged = progress.get("unlogged")
+    with (
+        stopping.deferred(),
+        closing(checkpoints),
+        closing(MetricsLog(outputs.metrics, outputs.events, start - (unlogged is not None))) as log,
+    ):
+        trainer = _Trainer(model, plan, monitor, checkpoints, log, _Window(**progress.get("window", {})))
+        if unlogged is not None:
+            trainer.record(state, start, unlogged)
+        if train_step is not None:
+            state = trainer.run(train_step, state, start, mesh, batches, outputs.events)
+        elif not progress:
+            trainer.save(state, start)
+    modules.set_weights(model, _on_this_host(state.weights))
+
+
+def _compile(model: nnx.Module, plan: Plan, mesh: Mesh, state: TrainState, batches: Batches) -> jax.stages.Compiled:
+    with closing(batches(0)) as stream:
+        example = devices.put_shares(next(stream), mesh)
+    return compile_step(model, plan, mesh).lower(state, *example).compile()
+
+
+def _on_this_host(weights: modules.Weights) -> modules.Weights:
+    return jax.device_put(jax.tree.map(np.array, weights))
 
 
 @dataclasses.dataclass
@@ -81,24 +110,22 @@ class _Trainer:
     window: _Window
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
-    def run(self, state: TrainState, start: int, mesh: Mesh, batches: Batches) -> TrainState:
-        plan, train_step, sharding = (
-            self.plan,
-            compile_step(self.model, self.plan, mesh),
-            devices.batched(mesh),
-        )
+    def run(
+        self, train_step: Callable, state: TrainState, start: int, mesh: Mesh, batches: Batches, traces: Path
+    ) -> TrainState:
+        plan = self.plan
         with (
             closing(batches(start)) as stream,
             progress_bar("train", plan.total_steps, "step", start) as bar,
             ExitStack() as profiling,
         ):
-            batch = jax.device_put(next(stream), sharding)
+            batch = devices.put_shares(next(stream), mesh)
             for step in range(start + 1, plan.total_steps + 1):
                 state, on_device = train_step(state, *batch)
-                batch = jax.device_put(next(stream), sharding)  # while the step runs
+                batch = devices.put_shares(next(stream), mesh)  # while the step runs
                 metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
-                if step == start + 1 and plan.train.profile_steps:  # now that compiling is over
-                    profiling.enter_context(jax.profiler.trace(self.log.events, create_perfetto_trace=True))
+                if step == start + 1 and plan.train.profile_steps and hosts.is_leader():  # the first is untypical
+                    profiling.enter_context(jax.profiler.trace(traces, create_perfetto_trace=True))
                 elif step == start + 1 + plan.train.profile_steps:
                     profiling.close()
                 self.after_step(state, step, metrics)
@@ -107,33 +134,47 @@ class _Trainer:
                 bar.update()
         return state
 
+    def is_due(self, step: int, every_epochs: int) -> bool:
+        return every_epochs > 0 and (
+            step % (every_epochs * self.plan.steps_per_epoch) == 0 or step == self.plan.total_steps
+        )
+
     def after_step(self, state: TrainState, step: int, metrics: dict[str, float]) -> None:
-        settings, epoch = self.plan.train, step / self.plan.steps_per_epoch
-
-        def due(every_epochs: int) -> bool:
-            return every_epochs > 0 and (epoch % every_epochs == 0 or step == self.plan.total_steps)
-
+        settings = self.plan.train
         for name in ("loss", "gradient_norm"):
             if not math.isfinite(metrics[name]):
                 raise self.diverged(step, f"the {name.replace('_', ' ')} is {metrics[name]}")
         self.window.add(metrics)
-        record = self.window.take_means() if step % settings.log_every_steps == 0 or due(1) else {}
-        if due(settings.monitor_every_epochs):
-            record |= self.monitor(modules.with_weights(self.model, state.weights))
-        if record:
-            self.log.write(step, epoch, record)
+        if step % settings.log_every_steps == 0 or self.is_due(step, 1):
+            self.record(state, step, self.window.take_means())
+        self.checkpoints.check()
+        signal = hosts.highest(stopping.received())
         overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
-        if overdue or due(settings.checkpoint_every_epochs):
+        if signal or overdue or self.is_due(step, settings.checkpoint_every_epochs):
             self.save(state, step)
+        if signal:
+            raise stopping.Stopped(signal)
 
-    def save(self, state: TrainState, step: int) -> None:
+    def record(self, state: TrainState, step: int, means: dict[str, float]) -> None:
+        measured = {}
+        if self.is_due(step, self.plan.train.monitor_every_epochs):
+            try:
+                measured = self.monitor(modules.with_weights(self.model, _on_this_host(state.weights)))
+            except (Exception, stopping.Stopped):
+                # A stop, or a want of memory. The resumed run measures again, and so logs the same record.
+                if self.checkpoints.latest_step != step:
+                    self.save(state, step, unlogged=means)
+                raise
+        self.log.write(step, step / self.plan.steps_per_epoch, means | measured)
+
+    def save(self, state: TrainState, step: int, **more: dict[str, float]) -> None:
         if not all(np.isfinite(value).all() for value in jax.device_get(state.weights).values()):
             raise self.diverged(step, "some weights are not finite")
-        self.checkpoints.save(step, state, {"window": dataclasses.asdict(self.window)})
+        self.checkpoints.save(step, state, {"window": dataclasses.asdict(self.window), **more})
         self.saved_at = time.monotonic()
 
     def diverged(self, step: int, symptom: str) -> UserError:
-        saved = self.checkpoints.latest_step()
+        saved = self.checkpoints.latest_step
         kept = "No checkpoint had been saved." if saved is None else f"The checkpoint of step {saved} is kept."
         return UserError(
             f"Training diverged to non-finite values at step {step}: {symptom}. {kept}\n"

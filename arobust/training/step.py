@@ -1,6 +1,5 @@
 """One training step, attack and update together, as one compiled program over all devices."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -40,7 +39,7 @@ def initial_state(model: nnx.Module, plan: Plan, mesh: Mesh) -> TrainState:
     params, buffers = _split(model)
     average = params | buffers if plan.train.average_decay else {}
     state = TrainState(jnp.int32(0), params, buffers, schedules.optimizer(plan).init(params), average)
-    return jax.device_put(jax.device_get(state), devices.replicated(mesh), may_alias=False)
+    return devices.put(jax.device_get(state), devices.replicated(mesh), may_alias=False)
 
 
 def step_keys(seed: int, step: jax.Array, batch_size: int) -> tuple[jax.Array, jax.Array]:
@@ -49,9 +48,7 @@ def step_keys(seed: int, step: jax.Array, batch_size: int) -> tuple[jax.Array, j
     return example_keys(attack_key, jnp.arange(batch_size)), model_key
 
 
-def compile_step(
-    model: nnx.Module, plan: Plan, mesh: Mesh
-) -> Callable[[TrainState, jax.Array, jax.Array], tuple[TrainState, Metrics]]:
+def compile_step(model: nnx.Module, plan: Plan, mesh: Mesh) -> jax.stages.Wrapped:
     """`step(state, uint8 images, labels)`. `model` gives the structure only: the weights are the state's."""
     optimizer, parts = schedules.optimizer(plan), plan.train.accumulation_steps
 

@@ -1,6 +1,5 @@
 """Evaluations in a run directory: what is stored, resuming, and `verify`."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from arobust import data, files
 from arobust.cli import main
 from arobust.evaluation import corruptions, examiner
 from arobust.evaluation.ledger import Ledger
-from tests.helpers import ROOT, tiny_config
+from tests.helpers import ROOT, results_and_folder, tiny_config, verdicts
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -31,11 +30,6 @@ def evaluated(trained, tmp_path_factory):
     workdir = shutil.copytree(trained, tmp_path_factory.mktemp("evaluated") / "run")
     assert main(["eval", f"--workdir={workdir}"]) == 0
     return workdir
-
-
-def results_and_folder(run):
-    results = json.loads((run / "results.json").read_text())
-    return results, run / "evaluations" / results["evaluation"]
 
 
 def test_a_fresh_process_verifies_the_stored_images(evaluated):
@@ -94,10 +88,9 @@ def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, 
     monkeypatch.setattr(Ledger, "record", die_now_and_then)
     assert [main(["eval", f"--workdir={run}"]) for _ in range(3)] == [130, 130, 0]
     assert recorded[89] == "screen" and "sweep" not in recorded[89:]
-    (_, folder), (_, expected) = results_and_folder(run), results_and_folder(evaluated)
-    np.testing.assert_equal(files.read_arrays(folder / "verdicts.npz"), files.read_arrays(expected / "verdicts.npz"))
+    np.testing.assert_equal(verdicts(run), verdicts(evaluated))
     assert main(["verify", f"--workdir={run}"]) == 0
-    assert not (folder / "progress").exists()
+    assert not (results_and_folder(run)[1] / "progress").exists()
 
 
 def test_no_more_images_are_stored_than_allowed(trained, tmp_path, capsys):

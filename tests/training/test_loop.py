@@ -6,15 +6,11 @@ from flax import nnx
 import arobust
 from arobust import files, modules
 from arobust.training import loop
-from arobust.training.checkpoints import _read_arrays, saved_steps
-from tests.helpers import TinyNet, tiny_config
+from arobust.training.checkpoint_files import saved_steps
+from tests.helpers import TinyNet, final_state, tiny_config
 
 EVERY_STEP = {"train__checkpoint_every_minutes": 1e-9}
 AUGMENTED = {"data__augmentation": "autoaugment_cifar10,pad_crop,flip"}
-
-
-def stored(workdir, item):
-    return _read_arrays(workdir / "checkpoints" / "6" / item)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +37,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, option
         log.write('{"step": 5, "lo')
     model = arobust.train(config, resumed)
 
-    for item in ("weights", "optimizer"):
-        np.testing.assert_equal(stored(resumed, item), stored(whole, item))
+    np.testing.assert_equal(final_state(resumed), final_state(whole))
     assert modules.fingerprint(model) == modules.fingerprint(arobust.load_model(whole))
     assert (resumed / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
 

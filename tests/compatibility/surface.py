@@ -1,0 +1,88 @@
+"""All that programs may rely on, a line for each fact. `python -m tests.compatibility.surface` adds the new ones."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+import tempfile
+from pathlib import Path
+
+from flax import nnx
+
+import arobust
+from arobust import cli, data, files, modules
+from arobust.evaluation import suites
+from arobust.experiment import paper, recipes
+from arobust.experiment.parsing import to_flat
+from arobust.experiment.settings import Settings
+from arobust.models import zoo
+from tests.helpers import results_and_folder, tiny_flags
+
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+
+
+def python_names():
+    for package in (arobust, arobust.attacks):
+        for name in package.__all__:
+            yield f"name {package.__name__}.{name}"
+            if inspect.isfunction(function := getattr(package, name)):
+                for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+                    where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
+                    yield f"argument {name}: {parameter.replace(annotation=parameter.empty)}, {where}"
+    attributes = [*(field.name for field in dataclasses.fields(arobust.Evaluation)), *dir(arobust.Evaluation)]
+    yield from (f"attribute Evaluation.{name}" for name in attributes if not name.startswith("_"))
+
+
+def commands_and_choices():
+    for command, (_, needed, optional) in cli._COMMANDS.items():
+        yield f"command {command or '(none)'} needs {', '.join(needed) or 'nothing'}"
+        yield from (f"command {command or '(none)'} takes {flag}" for flag in optional)
+    yield from (f"key {key} = {json.dumps(value)}" for key, value in to_flat(Settings()).items())
+    choices = {
+        "config": arobust.list_configs(),
+        "variation": recipes.VARIATIONS,
+        "dataset": data.DATASETS,
+        "augmentation": data.AUGMENTATIONS,
+        "suite": suites.SUITES,
+        "study": paper.STUDIES,
+    }
+    yield from (f"{kind} {name}" for kind, names in choices.items() for name in names)
+
+
+def networks():
+    """Stored weights fit a network by their paths and shapes."""
+    for name, entry in zoo.MODELS.items():
+        create = functools.partial(arobust.create_model, name, num_classes=10, image_size=entry.image_size)
+        shapes = sorted((path, value.shape) for path, value in modules.get_weights(nnx.eval_shape(create)).items())
+        yield f"model {name} has the weights {hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]}"
+
+
+def fields(value, path):
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from fields(inner, f"{path}.{name}")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from fields(value[-1], f"{path}[]")
+    elif ".corruptions.accuracy." not in path or path.endswith("fog"):
+        yield f"field {path}"
+
+
+def stored_fields(run):
+    flags = tiny_flags(train__monitor_every_epochs=2, eval__corruptions=True, train__monitor_examples=16)
+    assert cli.main([*flags, f"--workdir={run}"]) == 0
+    folder = results_and_folder(run)[1]
+    for path in (run / "results.json", run / "run.json", run / "analysis.json", folder / "settings.json"):
+        yield from fields(json.loads(path.read_text()), path.stem)
+    yield from fields(files.read_json_lines(run / "metrics.jsonl"), "metrics")
+    yield from fields(files.read_arrays(folder / "verdicts.npz"), "verdicts")
+
+
+def describe(scratch):
+    return {*python_names(), *commands_and_choices(), *networks(), *stored_fields(scratch)}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        lines = describe(Path(scratch)) | set(SNAPSHOT.read_text().splitlines())
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(lines)))
