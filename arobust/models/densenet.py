@@ -11,14 +11,16 @@ from arobust.models.layers import Chain, NormConv
 from arobust.models.layers.init import Scheme, he_in, pytorch_default, zero_bias
 
 
-class DenseLayer(nnx.Module):
+class DenseLayer(layers.HasShortcuts):
     def __init__(self, inputs: int, growth: int, *, new_first: bool, init: Scheme, rngs: nnx.Rngs) -> None:
         conv = partial(NormConv, init=init, rngs=rngs)
         self.branch = Chain([conv(inputs, 4 * growth, 1), conv(4 * growth, growth, 3)])
         self.new_first = new_first
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([self.branch(x), x] if self.new_first else [x, self.branch(x)], axis=-1)
+        x = jnp.concatenate([self.branch(x), x] if self.new_first else [x, self.branch(x)], axis=-1)
+        # Without it, each layer's code repeats that of all the later ones.
+        return layers.fence(x, self.branch[0].norm.scale[...]) if self.shortcuts else x
 
 
 class Transition(NormConv, layers.HasShortcuts):

@@ -78,3 +78,10 @@ def test_average_pools_are_xlas():
     np.testing.assert_allclose(layers.halve(x), nnx.avg_pool(x, (2, 2), (2, 2)), atol=1e-6)
     expected = nnx.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False)
     np.testing.assert_allclose(layers.local_average(x), expected, atol=1e-6)
+
+
+def test_batch_norms_gradients_in_training():
+    def normalise(x, scale, bias):
+        return modules.with_weights(layers.BatchNorm(5), {"scale": scale, "bias": bias})(x)
+
+    check_grads(jax.jit(normalise), (X, X[0, 0, 0], X[1, 0, 0]), order=1)

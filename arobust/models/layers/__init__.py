@@ -16,6 +16,7 @@ from arobust.models.layers.attention import (
 )
 from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
 from arobust.models.layers.containers import Chain, Stage, rematerialize_blocks
+from arobust.models.layers.cpu import fence
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.linear import Conv, Dense
 from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
@@ -43,6 +44,7 @@ __all__ = [
     "TransformerBlock",
     "add_to_patches",
     "attend",
+    "fence",
     "fused_attention",
     "gelu",
     "global_average",

@@ -1,4 +1,4 @@
-"""Convolutions rewritten around the slow paths of XLA on CPU. GPUs and TPUs never run this code.
+"""Convolutions rewritten around the slow paths of XLA on CPU. GPUs and TPUs never run them.
 
 | Slow path | Rewritten as |
 | --- | --- |
@@ -8,6 +8,7 @@
 | a few groups | one convolution for each |
 | the kernel gradient of many groups | a batched matrix product over patches |
 | depthwise | shifted multiply-adds |
+| a chain of concatenations | a `fence` after each |
 
 All of it computes in float32, since XLA has no fast bfloat16 form of these on CPU.
 """
@@ -123,6 +124,19 @@ def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array
         return functools.reduce(operator.add, map(operator.mul, views, kernel.reshape(len(views), -1)))
 
     return _unfused(multiply_add, _pad(x, geometry), kernel)
+
+
+@jax.custom_vjp
+def fence(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The identity, across which XLA on CPU fuses nothing, forwards or backwards. Any of the layer's weights will do."""
+    return lax.platform_dependent(x, weight, cpu=functools.partial(_unfused, _first), default=_first)
+
+
+fence.defvjp(lambda x, weight: (fence(x, weight), weight), lambda weight, dy: (fence(dy, weight), None))
+
+
+def _first(x: jax.Array, _: jax.Array) -> jax.Array:
+    return x
 
 
 def _unfused(function: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array) -> jax.Array:

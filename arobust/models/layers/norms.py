@@ -26,14 +26,14 @@ class BatchNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         values = x.astype(jnp.float32)
         if self.use_running_average:
-            mean, var = self.mean[...], self.var[...]
-        else:
-            mean, var = _moments(values.reshape(-1, x.shape[-1]), axis=0)
-            mean, var, count = mean[0], var[0], x.size // x.shape[-1]
-            for running, value in ((self.mean, mean), (self.var, var * count / max(count - 1, 1))):
-                running[...] = jax.lax.stop_gradient(self.momentum * running[...] + (1 - self.momentum) * value)
-        gain = self.scale[...] * jax.lax.rsqrt(var + self.eps)
-        return ((values - mean) * gain + self.bias[...]).astype(x.dtype)
+            gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.eps)
+            return ((values - self.mean[...]) * gain + self.bias[...]).astype(x.dtype)
+        rows = values.reshape(-1, x.shape[-1])
+        mean, var = _moments(jax.lax.stop_gradient(rows), axis=0)
+        for running, value in ((self.mean, mean[0]), (self.var, var[0] * len(rows) / max(len(rows) - 1, 1))):
+            running[...] = self.momentum * running[...] + (1 - self.momentum) * value
+        scaled = _scale_columns(rows, self.scale[...], mean, jax.lax.rsqrt(var + self.eps))
+        return (scaled + self.bias[...]).reshape(x.shape).astype(x.dtype)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         if use_running_average is not None:
@@ -77,6 +77,21 @@ def _standardize_jvp(eps: float, primals: tuple[jax.Array], tangents: tuple[jax.
     result = (rows - mean) * gain
     along = result * (change * result).mean(axis=1, keepdims=True)
     return result, gain * (change - change.mean(axis=1, keepdims=True) - along)
+
+
+@jax.custom_jvp
+def _scale_columns(rows: jax.Array, scale: jax.Array, mean: jax.Array, gain: jax.Array) -> jax.Array:
+    """`mean` and `gain` must be those of `rows`: the derivative accounts for them."""
+    return (rows - mean) * (gain * scale)
+
+
+@_scale_columns.defjvp
+def _scale_columns_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    # In this order the backward pass needs two sums over the batch and the devices, the gradients of scale and bias.
+    (rows, scale, mean, gain), change = primals, tangents[0] * (primals[1] * primals[3])
+    standard = (rows - mean) * gain
+    along = tangents[1] - (change * standard).mean(axis=0)
+    return _scale_columns(rows, scale, mean, gain), change - change.mean(axis=0) + standard * along
 
 
 def _moments(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
