@@ -5,9 +5,11 @@ kill at any point leaves a run that resumes.
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,7 +20,10 @@ from etils import epath
 from arobust import faults
 from arobust.errors import UserError
 
-_OWNER = ".owner"
+logger = logging.getLogger(__name__)
+
+_LEASE = ".lease"
+_RENEWAL_SECONDS = 20.0  # a lease that has missed three is free
 _SEAL = ("progress", "metadata")  # the file of a checkpoint that is sent last and deleted first
 
 
@@ -34,6 +39,7 @@ def refuse_bucket(place: str | os.PathLike[str] | None, what: str) -> None:
 class LocalCopy:
     def __init__(self, url: str) -> None:
         self._url, self._token = url, os.urandom(16).hex()
+        self._lease_in_use = threading.RLock()  # so that `send` never reads it while it is being replaced
         scratch = tempfile.mkdtemp(prefix="arobust-")
         self._clean_up = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         self.path = Path(scratch, PurePosixPath(url).name)
@@ -54,16 +60,50 @@ class LocalCopy:
                 _copy(root / file, self.path / file)
                 self._sent[file] = _stamp(self.path / file)
 
-    def take_over(self) -> None:
-        """The newest process wins, since one that was preempted could not release a lock."""
+    @contextlib.contextmanager
+    def leased(self) -> Iterator[None]:
+        """Keeps other writers out, by a file that changes for as long as this process lives."""
+        lease, done = epath.Path(self._url) / _LEASE, threading.Event()
+
+        def renew() -> None:
+            while not done.wait(_RENEWAL_SECONDS):
+                with self._lease_in_use, contextlib.suppress(Exception):  # a lasting fault is reported by `send`
+                    if self._holds_lease():
+                        lease.write_text(f"{self._token} {time.time()}")
+
         with self._explained("write to"):
-            (epath.Path(self._url) / _OWNER).write_text(self._token)
+            if held := self._read_lease():
+                logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self._url)
+                for _ in range(12):
+                    time.sleep(_RENEWAL_SECONDS / 4)
+                    if self._read_lease() != held:
+                        raise UserError(f"Another process is using {self._url}. Wait for it, or stop it.")
+            lease.write_text(self._token)
+        (renewing := threading.Thread(target=renew, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewing.join()
+            with contextlib.suppress(Exception):  # then it runs out
+                if self._holds_lease():
+                    lease.unlink()
+
+    def _read_lease(self) -> str:
+        try:
+            with self._lease_in_use:
+                return (epath.Path(self._url) / _LEASE).read_text()
+        except FileNotFoundError:
+            return ""
+
+    def _holds_lease(self) -> bool:
+        return self._read_lease().startswith(self._token)
 
     def send(self) -> None:
         root, stamps = epath.Path(self._url), self._stamps()
         try:
             with self._explained("write to"):
-                if (root / _OWNER).read_text() != self._token:
+                if not self._holds_lease():
                     raise UserError(f"Another process has taken over {self._url}, so this one stops.")
                 for file in sorted(stamps, key=_sending_order):
                     if self._sent.get(file) != stamps[file]:

@@ -7,7 +7,6 @@ import logging
 import shutil
 from collections.abc import Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,39 +22,13 @@ from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.examiner import Examiner, full_precision
 from arobust.evaluation.ledger import Storage
 from arobust.evaluation.store import ImageStore
-from arobust.experiment.rundir import RunDirectory
+from arobust.experiment.rundir import EvaluationFolder, RunDirectory
 from arobust.experiment.settings import EvalSettings, Settings
 from arobust.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 6  # of each column, for the report
-
-
-class EvaluationFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings = path / "settings.json"
-        self.verdicts = path / "verdicts.npz"
-        self.curves = path / "curves.npz"
-        self.samples = path / "samples.npz"
-        self.results = path / "results.json"
-        self.progress = path / "progress"
-
-    def corruptions(self, source: str) -> Path:
-        return self.path / f"corruptions_{source.split()[0]}.npz"
-
-    def ledger(self, column: str) -> Path:
-        return self.progress / f"{column}.npz"
-
-    def unsorted_images(self, column: str) -> Path:
-        return self.progress / f"{column}.npy"
-
-    def images(self, column: str) -> Path:
-        return self.path / "adversarial" / f"{column}.npy"
-
-    def examples(self, column: str) -> Path:
-        return self.path / "adversarial" / f"{column}_examples.npy"
 
 
 def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> dict[str, Any]:
@@ -212,8 +185,10 @@ def _trace_curves(
 def _copy_to_top(run: RunDirectory, options: EvalSettings, results: dict[str, Any]) -> None:
     """If these are the results of the run's own config, on its final weights."""
     own = run.settings().eval
-    if run.results.exists():
-        belongs = files.read_json(run.results)["evaluation"] == results["evaluation"]
+    top = files.read_json(run.results) if run.results.exists() else {}
+    # The final weights change only if their checkpoint was damaged, and was trained again on other hardware.
+    if top.get("weights_sha256") == results["weights_sha256"]:
+        belongs = top["evaluation"] == results["evaluation"]
     else:
         is_own = (options.suite, options.radii, options.examples) == (own.suite, own.radii, own.examples)
         belongs = is_own and results["step"] == run.facts()["total_steps"]

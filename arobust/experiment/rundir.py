@@ -47,6 +47,32 @@ def override(stored: Settings, overrides: Mapping[str, Any], allowed: tuple[str,
     return settings
 
 
+class EvaluationFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "settings.json"
+        self.verdicts = path / "verdicts.npz"
+        self.curves = path / "curves.npz"
+        self.samples = path / "samples.npz"
+        self.results = path / "results.json"
+        self.progress = path / "progress"
+
+    def corruptions(self, source: str) -> Path:
+        return self.path / f"corruptions_{source.split()[0]}.npz"
+
+    def ledger(self, column: str) -> Path:
+        return self.progress / f"{column}.npz"
+
+    def unsorted_images(self, column: str) -> Path:
+        return self.progress / f"{column}.npy"
+
+    def images(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}.npy"
+
+    def examples(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}_examples.npy"
+
+
 class RunDirectory:
     """Its paths are local, also for a run in a bucket. In a job of several hosts, only the leader's are used."""
 
@@ -119,18 +145,17 @@ class RunDirectory:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the directory, and keeps other writers out. The lock goes with the process, however it ends."""
-        lock = filelock.FileLock(self.path / ".lock")
-        hosts.from_leader(lambda: self._acquire(lock))
-        try:
-            yield
-        finally:
-            lock.release()
-            self.publish()
+        with contextlib.ExitStack() as held:
+            hosts.from_leader(lambda: self._acquire(held))
+            try:
+                yield
+            finally:
+                self.publish()
 
-    def _acquire(self, lock: filelock.BaseFileLock) -> None:
+    def _acquire(self, held: contextlib.ExitStack) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            held.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
         except filelock.Timeout:
             raise UserError(f"Another process is using {self}. Wait for it, or choose another --workdir.") from None
         except OSError as error:
@@ -138,7 +163,7 @@ class RunDirectory:
                 f"Cannot write to {self}: {error.strerror}.\nAllow writing, or copy the run to another --workdir."
             ) from error
         if self._copy:
-            self._copy.take_over()
+            held.enter_context(self._copy.leased())
 
     def claim(self, settings: Settings, facts: dict[str, Any]) -> None:
         """Records a new run, or confirms that this is the stored one."""

@@ -13,8 +13,7 @@ from arobust.evaluation import corruptions
 from arobust.evaluation.examiner import Examiner, full_precision
 from arobust.evaluation.slots import DECISIVE_MARGIN, is_correct
 from arobust.experiment import evaluations, networks
-from arobust.experiment.evaluations import EvaluationFolder
-from arobust.experiment.rundir import RunDirectory
+from arobust.experiment.rundir import EvaluationFolder, RunDirectory
 
 _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 

@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -55,6 +57,7 @@ def bucket(monkeypatch, tmp_path):
     bucket.history.clear()
     monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: bucket)
     monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(buckets, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     monkeypatch.chdir(tmp_path)
     return bucket
 
@@ -90,13 +93,24 @@ def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_p
     assert modules.fingerprint(arobust.load_model(URL)) == json.loads(finished.results.read_text())["weights_sha256"]
 
 
-def test_a_process_stops_once_another_has_taken_over_and_keeps_its_work(bucket):
+def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, monkeypatch):
+    def until_renewed(seconds):
+        before = len(bucket.history)
+        while len(bucket.history) < before + 2:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0.02)
+    monkeypatch.setattr(buckets.time, "sleep", until_renewed)
+    with RunDirectory(URL).locked(), pytest.raises(arobust.UserError, match="Another process is using gs://"):
+        RunDirectory(URL).locked().__enter__()
+    assert not bucket.store
+
+
+def test_a_process_that_slept_through_its_lease_stops_and_keeps_its_work(bucket):
     first, second = buckets.LocalCopy(URL), buckets.LocalCopy(URL)
-    first.take_over()
-    second.take_over()
     first.path.mkdir()
     (first.path / "results.json").write_text("mine")
-    with pytest.raises(arobust.UserError, match="taken over") as caught:
+    with first.leased(), second.leased(), pytest.raises(arobust.UserError, match="taken over") as caught:
         first.send()
     kept = Path(re.search(r"kept in (.*)\.$", str(caught.value))[1])
     assert not bucket.exists(f"{URL}/results.json")
