@@ -10,10 +10,13 @@ CORE_TESTS = tests/attacks tests/compatibility tests/faults tests/training tests
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: quickstart study test test-core test-slow lint install
+.PHONY: quickstart fast study test test-core test-slow lint install
 
 quickstart: install
 	$(VENV)/bin/python launch.py --config=configs/quickstart.py
+
+fast: install
+	$(VENV)/bin/python launch.py --config=configs/cifar10_fast.py
 
 study: install
 	$(VENV)/bin/python launch.py sweep --study=quickstart --config.eval.corruptions --workdir=runs/study

@@ -15,7 +15,6 @@ _CHILD = "import sys; from benchmarks.startup import get_ready; get_ready(*sys.a
 def get_ready(name: str, directory: str) -> None:
     """What `arobust train` does before its first step. It imports late, since that is part of the wait."""
     process.set_up()
-    import jax
     import numpy as np
 
     from arobust import devices

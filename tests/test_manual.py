@@ -47,6 +47,15 @@ def test_the_readmes_evaluation():
     assert sorted(names["result"].accuracy.values()) == [0, 0, 1, 1]  # it survives 8/255 in Linf, and not 0.5 in L2
 
 
+@pytest.mark.slow
+def test_the_manuals_own_model(one_device):
+    # With a quarter of the deviation, the linear model breaks at 0.0125.
+    names = {"network": lambda normalised: linear(normalised + 0.5), "images": GRAY, "labels": ZERO}
+    exec(blocks("docs/evaluation.md", "python")[0], names)
+    assert names["adversarial"].shape == GRAY.shape
+    assert 0.0125 <= np.abs(names["adversarial"] - GRAY).max() <= 8 / 255 + 1e-6
+
+
 def test_every_public_name_is_documented():
     manual = (ROOT / "docs/api.md").read_text()
     public = {*arobust.__all__, *(f"attacks.{name}" for name in arobust.attacks.__all__)} - {"attacks"}

@@ -48,13 +48,9 @@ class Sweep:
         run = RunDirectory(self.path / name)
         if name in self.refused:
             return "refused"
-        return (
-            "finished"
-            if sweep_worker.is_finished(run, self.runs[name])
-            else "started"
-            if run.config.exists()
-            else "new"
-        )
+        if sweep_worker.is_finished(run, self.runs[name]):
+            return "finished"
+        return "started" if run.config.exists() else "new"
 
     def run(self) -> Outcome:
         self._claims.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -121,13 +122,14 @@ def undisturbed(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_killed_sweep_and_two_at_once_end_as_an_undisturbed_one(undisturbed, tmp_path):
-    killed = start(tmp_path / "killed", THREE)
-    while not any(path.name.isdecimal() for path in tmp_path.glob("killed/*seed1/checkpoints/*")):
-        assert killed.poll() is None
-        time.sleep(0.02)
-    killed.kill()
-    finish(killed, -9)  # which waits for its run to die too, since that holds the same pipe
-    assert not list(tmp_path.glob("killed/*seed1/results.json"))
+    for seed, number, status in ((0, signal.SIGTERM, 143), (1, signal.SIGKILL, -9)):
+        killed = start(tmp_path / "killed", THREE)
+        while not any(path.name.isdecimal() for path in tmp_path.glob(f"killed/*seed{seed}/checkpoints/*")):
+            assert killed.poll() is None
+            time.sleep(0.02)
+        killed.send_signal(number)
+        finish(killed, status)  # which waits for its run to die too, since that holds the same pipe
+        assert not list(tmp_path.glob(f"killed/*seed{seed}/results.json"))
     assert "2 of 3 runs remain" in finish(start(tmp_path / "killed", THREE))
     assert outcome(tmp_path / "killed") == outcome(undisturbed)
 

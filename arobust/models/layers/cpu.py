@@ -128,7 +128,7 @@ def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array
 
 @jax.custom_vjp
 def fence(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """The identity, across which XLA on CPU fuses nothing, forwards or backwards. Any of the layer's weights will do."""
+    """The identity, across which XLA on CPU fuses nothing, forwards or backwards. Any weight will do."""
     return lax.platform_dependent(x, weight, cpu=functools.partial(_unfused, _first), default=_first)
 
 
