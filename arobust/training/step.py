@@ -17,6 +17,7 @@ from arobust.training.settings import Plan
 
 # How many pixels a CPU attacks at a time. Beyond it, activations outgrow the cache.
 CPU_PIECE_PIXELS = 32 * 32 * 32
+CPU_LEAST_PIECE_IMAGES = 4  # with fewer, the time goes on reading the weights
 
 Metrics = dict[str, jax.Array]
 
@@ -140,5 +141,5 @@ def count_pieces(shape: tuple[int, ...], mesh: Mesh) -> int:
     if not devices.is_cpu(mesh):
         return 1
     per_device = shape[0] // mesh.size
-    most = max(per_device * shape[1] * shape[2] // CPU_PIECE_PIXELS, 1)
+    most = max(per_device // max(CPU_PIECE_PIXELS // (shape[1] * shape[2]), CPU_LEAST_PIECE_IMAGES), 1)
     return max(pieces for pieces in range(1, most + 1) if per_device % pieces == 0)

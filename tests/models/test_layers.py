@@ -85,3 +85,18 @@ def test_batch_norms_gradients_in_training():
         return modules.with_weights(layers.BatchNorm(5), {"scale": scale, "bias": bias})(x)
 
     check_grads(jax.jit(normalise), (X, X[0, 0, 0], X[1, 0, 0]), order=1)
+
+
+def test_attentions_gradients_are_those_of_the_librarys():
+    queries, keys, values, mix = np.random.default_rng(0).standard_normal((4, 2, 3, 5, 4), np.float32)
+    bias = np.where(np.tri(5), X[:5, 0, 0], -np.inf)[None, None]
+
+    def librarys(*parts, bias):
+        return jax.nn.dot_product_attention(*(part.swapaxes(1, 2) for part in parts), bias).swapaxes(1, 2)
+
+    def everything(attend):
+        result, pull_back = jax.vjp(lambda *parts: attend(*parts[:3], bias=parts[3]), queries, keys, values, bias)
+        return result, *pull_back(mix)
+
+    for found, expected in zip(*jax.jit(lambda: (everything(layers.attend), everything(librarys)))(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

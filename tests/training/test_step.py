@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust import modules
+from arobust import devices, modules
 from arobust.training import schedules, step
 from arobust.training.settings import OptimizerSettings
 from tests.helpers import TinyNet, relative_error
@@ -30,6 +30,8 @@ def test_attacking_in_pieces_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
     monkeypatch.setattr(step, "CPU_PIECE_PIXELS", 2 * 8 * 8)
+    monkeypatch.setattr(step, "CPU_LEAST_PIECE_IMAGES", 1)
+    assert step.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
     in_pieces, _ = take_steps(model, plan, device_count=2)
     assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
 

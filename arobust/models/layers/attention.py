@@ -54,10 +54,27 @@ def attend(
         kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
         return jax.nn.dot_product_attention(*by_token, scale=scale, implementation=kernel).swapaxes(1, 2)
     logits = scale * jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(logits if bias is None else logits + bias).astype(values.dtype)
-    if dropout is not None:
-        weights = dropout(weights)
-    return jnp.einsum("bhqk,bhke->bhqe", weights, values, preferred_element_type=jnp.float32).astype(values.dtype)
+    logits = logits if bias is None else logits + bias
+    if dropout is not None and drops:
+        return _mix(dropout(jax.nn.softmax(logits)), values).astype(values.dtype)
+    return _mix_by_softmax(logits, values).astype(values.dtype)
+
+
+def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.einsum("bhqk,bhke->bhqe", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
+
+
+@jax.custom_jvp
+def _mix_by_softmax(logits: jax.Array, values: jax.Array) -> jax.Array:
+    return _mix(jax.nn.softmax(logits), values)
+
+
+@_mix_by_softmax.defjvp
+def _mix_by_softmax_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    # In this form the backward pass sums over the result and not over all pairs of tokens, as FlashAttention's does.
+    weights, values = jax.nn.softmax(primals[0]), primals[1]
+    mixed, change = _mix(weights, values), weights * tangents[0]
+    return mixed, _mix(change, values) - change.sum(axis=-1, keepdims=True) * mixed + _mix(weights, tangents[1])
 
 
 def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:

@@ -15,7 +15,7 @@ All of it computes in float32, since XLA has no fast bfloat16 form of these on C
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from arobust.models.layers import winograd
 from arobust.models.layers.geometry import Geometry, native
 
 _FEW_GROUPS = 4
+_WIDE = 64  # channels
 
 
 def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -50,11 +51,12 @@ def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
 def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
     """With stride s, each of the s * s interleaved grids of input pixels meets its own subset of the taps.
 
-    One convolution of stride 1 gives every grid's gradient as a block of channels. They are then woven together.
+    A convolution of stride 1 gives each grid's gradient. They are then woven together.
     """
     stride, groups = geometry.stride, geometry.groups
     gaps = (0, 0, geometry.dilation - 1)
     kernel = lax.pad(kernel, 0.0, [gaps, gaps, (0, 0, 0), (0, 0, 0)])
+    overlaps = min(kernel.shape[:2]) > stride > 1
     kernel_padding, dy_padding, cells = [], [], []
     for axis, (before, _) in enumerate(geometry.padding):
         lead = -before % stride
@@ -68,16 +70,25 @@ def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geo
     rows, columns, inputs = kernel.shape[0] // stride, kernel.shape[1] // stride, kernel.shape[2]
     kernel = kernel.reshape(rows, stride, columns, stride, inputs, groups, -1)[::-1, :, ::-1]
     kernel = kernel.transpose(0, 2, 6, 1, 3, 5, 4)  # (row, column, output, grid row, grid column, group, input)
-    plain = Geometry((dy_padding[0], dy_padding[1]), groups=groups)
 
-    def through(part: jax.Array) -> jax.Array:
+    def through(part: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
         # Without the barrier XLA folds the flip into the convolution, which is the slow form again.
-        return forward(dy, lax.optimization_barrier(part.reshape(*part.shape[:3], -1)), geometry=plain)
+        part = lax.optimization_barrier(part.reshape(*part.shape[:3], -1))
+        return forward(dy, part, geometry=Geometry((padding[0], padding[1]), groups=groups))
 
-    if groups == 1:
-        grids = through(kernel)
-    else:  # a group's channels must stay adjacent
-        grids = jnp.stack([through(kernel[:, :, :, i, j]) for i in range(stride) for j in range(stride)], axis=3)
+    def one_grid(*grid: int) -> jax.Array:
+        part, padding = kernel[:, :, :, grid[0], grid[1]], []
+        for axis, (before, after) in enumerate(kernel_padding):  # the taps that are only padding are left out
+            first, last = (int(grid[axis] >= stride - after), int(grid[axis] < before)) if overlaps else (0, 0)
+            part = lax.slice_in_dim(part, first, part.shape[axis] - last, axis=axis)
+            padding.append((dy_padding[axis][0] - first, dy_padding[axis][1] - last))
+        return through(part, padding)
+
+    # All grids as blocks of one convolution's channels, unless that would scatter a group or spend much on padding.
+    if groups == 1 and not (overlaps and inputs >= _WIDE):
+        grids = through(kernel, dy_padding)
+    else:
+        grids = jnp.stack([one_grid(i, j) for i in range(stride) for j in range(stride)], axis=3)
     grids = grids.reshape(len(x), *cells, stride, stride, -1).transpose(0, 1, 3, 2, 4, 5)
     return grids.reshape(len(x), cells[0] * stride, cells[1] * stride, -1)[:, : x.shape[1], : x.shape[2]]
 
