@@ -4,8 +4,8 @@ VENV ?= .venv
 EXTRAS ?= dev
 
 # Those that lean hardest on JAX, Flax and Orbax.
-CORE_TESTS = tests/attacks tests/compatibility tests/faults tests/training tests/evaluation/test_evaluate.py \
-	tests/models/test_convolution.py tests/models/test_layers.py
+CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py tests/faults \
+	tests/evaluation/test_evaluate.py tests/models/test_convolution.py tests/models/test_layers.py tests/training
 
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))

@@ -10,16 +10,17 @@ from tests.models.expected import gradient_tolerance
 twins = pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
 timm = pytest.importorskip("timm")
 
-QUICK = ("pvtv2_b1_cifar", "resnet18_cifar")
+# The others are slow. These three differ from one of those only in size.
+MARKS = {"pvtv2_b1_cifar": (), "resnet18_cifar": ()} | dict.fromkeys(
+    ("resnet101", "wide_resnet50", "vit_b16"), pytest.mark.exhaustive
+)
 
 
 def test_every_network_that_claims_a_twin_is_compared_with_it():
     assert set(twins.TWINS) == {name for name, entry in zoo.MODELS.items() if entry.twin_names}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in twins.TWINS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in twins.TWINS])
 def test_logits_and_input_gradients_are_the_twins(name, quick_compilation):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
