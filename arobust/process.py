@@ -1,6 +1,7 @@
-"""Settings for a process that is arobust's own. Calls from users' Python leave all of these alone."""
+"""The process's logging, memory and CPU. Settings change only in one that is arobust's own, not in users' Python."""
 
 import contextlib
+import ctypes
 import importlib.util
 import logging
 import os
@@ -51,6 +52,12 @@ def restart_with_huge_pages() -> None:
     is_ours = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("arobust", "launch.py")
     if is_ours and sys.gettrace() is None and ask_for_huge_pages():
         os.execv(sys.executable, [sys.executable, *sys.argv])
+
+
+def return_free_memory() -> None:
+    """glibc keeps what each thread has freed, and a checkpoint passes through many threads."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_accelerator() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from arobust import devices, hosts, modules
+from arobust import devices, hosts, modules, process
 from arobust.training import checkpoint_files
 from arobust.training.step import TrainState
 
@@ -71,6 +71,7 @@ class Checkpoints:
     def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any]) -> None:
         checkpoint_files.write(self._directory, step, tables, progress)
         checkpoint_files.keep_newest(self._directory, self._keep)
+        process.return_free_memory()
         self._after_save()
 
 
