@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -131,7 +132,9 @@ def test_a_read_only_workdir():
 class NeedsPetabytes(TinyNet):
     def __call__(self, images):
         logits = super().__call__(images)
-        return logits + jnp.sort(jnp.broadcast_to(logits[0, 0], (2**24, 2**24)))[0, 0]
+        # XLA cannot fuse away what a loop of unknown length carries.
+        huge = jnp.full((2**24, 2**24), logits[0, 0])
+        return logits + jax.lax.fori_loop(0, logits.argmax(), lambda i, array: array.at[i, i].add(1), huge)[0, 0]
 
 
 def test_running_out_of_device_memory(tmp_path, capsys):

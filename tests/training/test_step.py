@@ -17,12 +17,17 @@ def gradients(model, state):
     return jax.tree.map(np.subtract, modules.get_weights(model, nnx.Param), state.params)
 
 
-@pytest.mark.parametrize(("method", "norm"), [("vanilla", "linf"), ("pgd", "linf"), ("pgd", "l1"), ("trades", "l2")])
+@pytest.mark.parametrize(
+    ("method", "norm"), [("vanilla", "linf"), ("pgd", "linf"), ("pgd", "l1"), ("trades", "linf"), ("trades", "l2")]
+)
 def test_one_device_and_four_agree(method, norm):
     model, plan = TinyNet(), make_plan(method, norm=norm, eps=0.05 if norm == "linf" else 0.5)
     (one, [one_metrics]), (four, [four_metrics]) = (take_steps(model, plan, device_count=n) for n in (1, 4))
     assert four_metrics["loss"] == pytest.approx(one_metrics["loss"], rel=1e-5)
-    assert relative_error(gradients(model, four), gradients(model, one)) < 1e-5
+    # TRADES in L2 first steps along a difference of nearly equal probabilities, scaled to unit length. On a single
+    # device, changing the last bit of the head's weights moves its gradients by 7e-5.
+    tolerance = 5e-4 if (method, norm) == ("trades", "l2") else 1e-5
+    assert relative_error(gradients(model, four), gradients(model, one)) < tolerance
     assert relative_error(four.buffers, one.buffers) < 1e-5
 
 
