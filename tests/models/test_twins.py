@@ -10,7 +10,7 @@ from tests.models.expected import gradient_tolerance
 twins = pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
 timm = pytest.importorskip("timm")
 
-# The others are slow. These three differ from one of those only in size.
+# Any other twin is slow. The exhaustive ones are larger sizes of networks that CI compares.
 MARKS = {"pvtv2_b1_cifar": (), "resnet18_cifar": ()} | dict.fromkeys(
     ("resnet101", "wide_resnet50", "vit_b16"), pytest.mark.exhaustive
 )
