@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 
 # Those that lean hardest on JAX, Flax and Orbax.
-CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py tests/faults \
+CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py tests/runtime \
 	tests/evaluation/test_evaluate.py tests/models/test_convolution.py tests/models/test_layers.py tests/training
 
 comma := ,

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arobust import attacks
+    from arobust.commands.jobs import train
+    from arobust.config.config_files import get_config, list_configs
+    from arobust.config.recipes import recipe
     from arobust.errors import UserError
     from arobust.evaluation.api import evaluate
     from arobust.evaluation.results import Evaluation
-    from arobust.experiment.configs import get_config, list_configs
-    from arobust.experiment.jobs import train
-    from arobust.experiment.networks import load_model
-    from arobust.experiment.recipes import recipe
-    from arobust.experiment.weights import load_weights
     from arobust.models.zoo import create_model, list_models
+    from arobust.weights.loading import load_weights
+    from arobust.weights.networks import load_model
 
 __all__ = [
     "Evaluation",
@@ -36,13 +36,13 @@ _HOMES = {
     "UserError": "errors",
     "create_model": "models.zoo",
     "evaluate": "evaluation.api",
-    "get_config": "experiment.configs",
-    "list_configs": "experiment.configs",
+    "get_config": "config.config_files",
+    "list_configs": "config.config_files",
     "list_models": "models.zoo",
-    "load_model": "experiment.networks",
-    "load_weights": "experiment.weights",
-    "recipe": "experiment.recipes",
-    "train": "experiment.jobs",
+    "load_model": "weights.networks",
+    "load_weights": "weights.loading",
+    "recipe": "config.recipes",
+    "train": "commands.jobs",
 }
 
 

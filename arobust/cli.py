@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from arobust import faults, process, stopping
 from arobust.errors import UserError, unknown
+from arobust.runtime import failures, stopping, tuning
 
 Overrides = dict[str, str]
 
@@ -49,14 +49,14 @@ _HOST_FLAGS = ("coordinator_address", "num_processes", "process_id", "cluster")
 
 
 def _run(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import jobs
+    from arobust.commands import jobs
 
     config, workdir = _config_and_workdir(arguments, overrides)
     _show(jobs.train_and_evaluate(config, workdir), workdir)
 
 
 def _train(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import jobs
+    from arobust.commands import jobs
 
     config, workdir = _config_and_workdir(arguments, overrides)
     jobs.train(config, workdir)
@@ -65,25 +65,25 @@ def _train(arguments: argparse.Namespace, overrides: Overrides) -> None:
 
 
 def _eval(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import jobs
+    from arobust.commands import jobs
 
     _show(jobs.evaluate_saved(arguments.workdir, overrides), arguments.workdir)
 
 
 def _analyze(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import jobs
-    from arobust.report.terminal import print_analysis
+    from arobust.commands import jobs
+    from arobust.report.render.terminal import print_analysis
 
     print_analysis(jobs.analyze_saved(arguments.workdir, overrides))
     print("Layer by layer:", _within(arguments.workdir, "analysis.json"), "and report.html beside it")
 
 
 def _sweep(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import sweep_plan, sweeps
+    from arobust.commands.sweep import runner, selection
 
     flags = {name: getattr(arguments, name) for name in ("study", "methods", "seeds")}
-    runs = sweep_plan.plan(patterns=arguments.configs, overrides=overrides, **flags)
-    sweep = sweeps.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs, dry=arguments.dry_run)
+    runs = selection.plan(patterns=arguments.configs, overrides=overrides, **flags)
+    sweep = runner.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs, dry=arguments.dry_run)
     if arguments.dry_run:
         print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
         return
@@ -108,8 +108,8 @@ def _report(arguments: argparse.Namespace, overrides: Overrides) -> None:
 
 
 def _compare(folders: Sequence[str | Path], output: str | Path | None) -> None:
-    from arobust.experiment.reports import write_report
-    from arobust.report.terminal import print_comparison
+    from arobust.commands.report import write_report
+    from arobust.report.render.terminal import print_comparison
 
     page, comparisons = write_report(folders, output)
     for comparison in comparisons:
@@ -118,20 +118,20 @@ def _compare(folders: Sequence[str | Path], output: str | Path | None) -> None:
 
 
 def _verify(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment.verification import verify
+    from arobust.commands.verify import verify
 
     print("\n".join(verify(arguments.workdir, overrides)))
 
 
 def _export(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import weights
+    from arobust.weights import loading
 
-    weights.export(arguments.workdir, arguments.output)
+    loading.export(arguments.workdir, arguments.output)
     print(f"Weights: {arguments.output}")
 
 
 def _list(arguments: argparse.Namespace, overrides: Overrides) -> None:
-    from arobust.experiment import listing
+    from arobust.commands import listing
 
     listing.show(arguments.subjects)
 
@@ -151,15 +151,15 @@ _COMMANDS = {
 
 
 def _config_and_workdir(arguments: argparse.Namespace, overrides: Overrides) -> tuple[Any, str]:
-    from arobust.experiment import configs, recipes
+    from arobust.config import config_files, recipes
 
-    config = recipes.to_config(recipes.to_settings(configs.get_config(arguments.config), overrides))
-    name = "-".join(configs.name_parts(arguments.config)) + (f"-seed{config.seed}" if config.seed else "")
+    config = recipes.to_config(recipes.to_settings(config_files.get_config(arguments.config), overrides))
+    name = "-".join(config_files.name_parts(arguments.config)) + (f"-seed{config.seed}" if config.seed else "")
     return config, arguments.workdir or _within("runs", name)
 
 
 def _show(results: dict[str, Any], workdir: str) -> None:
-    from arobust.report.terminal import print_results
+    from arobust.report.render.terminal import print_results
 
     if _is_leader():
         print_results(results)
@@ -172,14 +172,14 @@ def _within(folder: str, *names: str) -> str:
 
 
 def _is_leader() -> bool:
-    from arobust import hosts
+    from arobust.runtime import hosts
 
     return hosts.is_leader()
 
 
 @contextlib.contextmanager
 def _with_other_hosts(arguments: argparse.Namespace) -> Iterator[None]:
-    from arobust import hosts
+    from arobust.runtime import hosts
 
     hosts.join(
         cluster=arguments.cluster,
@@ -252,7 +252,7 @@ def _report_failure(error: BaseException) -> int | None:
     if isinstance(error, KeyboardInterrupt):
         print(f"\n{stopping.MESSAGE}", file=sys.stderr)
         return stopping.exit_status(error)
-    if (message := faults.explain(error)) is None:
+    if (message := failures.explain(error)) is None:
         return None
     print(f"Error: {message}", file=sys.stderr)
     return 2
@@ -261,8 +261,8 @@ def _report_failure(error: BaseException) -> int | None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     if argv is None:
-        process.restart_with_huge_pages()
-    process.set_up()
+        tuning.restart_with_huge_pages()
+    tuning.set_up()
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except (Exception, KeyboardInterrupt) as error:

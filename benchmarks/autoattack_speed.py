@@ -14,7 +14,7 @@ import torch
 
 from arobust.attacks.threats import threat_model
 from arobust.evaluation import suites
-from arobust.evaluation.examiner import Examiner
+from arobust.evaluation.evaluator import Evaluator
 from benchmarks import robust_models, timing
 from benchmarks.autoattack_strength import first_images, parser_with_folders
 
@@ -22,10 +22,10 @@ ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
 
 
 def ours(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:
-    examiner = Examiner(model, images, labels, batch_size=None, seed=0, show_progress=False)
-    [column] = suites.find("autoattack").columns(threat_model(norm, eps), examiner.classes)
+    evaluator = Evaluator(model, images, labels, batch_size=None, seed=0, show_progress=False)
+    [column] = suites.find("autoattack").columns(threat_model(norm, eps), evaluator.classes)
     chosen = column._replace(stages=tuple(stage for stage in column.stages if stage.name in attacks))
-    return int(examiner.attack(chosen).standing.sum())
+    return int(evaluator.attack(chosen).standing.sum())
 
 
 def theirs(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:

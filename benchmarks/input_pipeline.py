@@ -7,8 +7,10 @@ import time
 import jax
 
 import arobust
-from arobust import data, devices
-from arobust.experiment import jobs, recipes
+from arobust import data
+from arobust.commands import jobs
+from arobust.config import recipes
+from arobust.runtime import devices
 from arobust.training import step
 from benchmarks import timing
 

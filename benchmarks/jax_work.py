@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arobust import devices, modules
 from arobust.attacks.base import Trial, example_keys, query
-from arobust.attacks.projected import Pgd
+from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
+from arobust.runtime import devices, modules
 from arobust.training import objectives, step
 from arobust.training.settings import AttackSettings, OptimizerSettings, Plan, TrainSettings
 

@@ -7,21 +7,22 @@ import sys
 import tempfile
 import time
 
-from arobust import process
+from arobust.runtime import tuning
 
 _CHILD = "import sys; from benchmarks.startup import get_ready; get_ready(*sys.argv[1:])"
 
 
 def get_ready(name: str, directory: str) -> None:
     """What `arobust train` does before its first step. It imports late, since that is part of the wait."""
-    process.set_up()
+    tuning.set_up()
     import numpy as np
 
-    from arobust import devices
-    from arobust.experiment import configs, jobs, recipes
+    from arobust.commands import jobs
+    from arobust.config import config_files, recipes
+    from arobust.runtime import devices
     from arobust.training import step
 
-    settings = recipes.to_settings(configs.get_config(name), {"data.dir": directory})
+    settings = recipes.to_settings(config_files.get_config(name), {"data.dir": directory})
     with tempfile.TemporaryDirectory() as workdir:
         job = jobs._prepare(settings, workdir, None)
     plan, mesh, size = jobs._plan(job), devices.data_mesh(), settings.data.image_size
@@ -31,13 +32,13 @@ def get_ready(name: str, directory: str) -> None:
 
 
 def main() -> None:
-    from arobust.experiment import paper
+    from arobust.config import paper
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="", help="where the data set is, as for data.dir")
     parser.add_argument("--configs", nargs="+", default=[f"cifar10_{name}" for name in paper.ARCHITECTURES])
     flags = parser.parse_args()
-    process.ask_for_huge_pages()
+    tuning.ask_for_huge_pages()
     print("| Config | Cold, s | Warm, s |\n| --- | --: | --: |")
     for name in flags.configs:
         with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:

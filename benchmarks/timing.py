@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from arobust import devices, process
+from arobust.runtime import devices, tuning
 
 T = TypeVar("T")
 
@@ -37,8 +37,8 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     """With the CPU and its memory set up as the commands set them up."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would leave PyTorch no GPU memory
-    process.split_cpu()
-    process.ask_for_huge_pages()
+    tuning.split_cpu()
+    tuning.ask_for_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import arobust
-from arobust.experiment import paper
+from arobust.config import paper
 from arobust.models import zoo
 from benchmarks import jax_work, timing
 

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 
 import arobust
-from arobust import files
-from arobust.experiment import recipes
+from arobust.config import recipes
 from arobust.models import layers
-from arobust.training import checkpoint_files
+from arobust.runs import checkpoint_files
+from arobust.runtime import files
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}

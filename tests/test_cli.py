@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from arobust import process
 from arobust.cli import main
+from arobust.runtime import tuning
 from tests.helpers import ROOT, snapshot, tiny_flags
 
 TINY = tiny_flags()
@@ -154,7 +154,7 @@ def test_list(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(process.usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(tuning.usable_cores() < 2, reason="needs two cores")
 @pytest.mark.parametrize(
     ("batch_size", "chosen", "expected"), [(16, {}, 2), (15, {}, 1), (16, {"JAX_NUM_CPU_DEVICES": "1"}, 1)]
 )

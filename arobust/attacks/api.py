@@ -9,10 +9,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from arobust.attacks import inputs
 from arobust.attacks.base import Trial, example_keys, run_steps
-from arobust.attacks.projected import Pgd
+from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import threat_model
 from arobust.errors import UserError
-from arobust.modules import Classifier, as_classifier
+from arobust.runtime.modules import Classifier, as_classifier
 
 _run_steps = jax.jit(run_steps)
 

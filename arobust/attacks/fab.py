@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.search import least_float
 from arobust.attacks.threats import L1, L2, Image, ThreatModel
+from arobust.attacks.thresholds import least_float
 
 OVERSHOOT = 1.05
 MOST_BIAS = 0.1  # towards the step that starts from the image itself

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.search import kth_largest, least_float
+from arobust.attacks.thresholds import kth_largest, least_float
 from arobust.errors import UserError, unknown
 
 Image = Float[Array, "height width channels"]

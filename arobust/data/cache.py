@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from arobust import files
+from arobust.runtime import files
 
 # Smaller sources are scanned in about a second.
 MIN_SOURCE_BYTES = 256 * 2**20

@@ -12,7 +12,7 @@ from arobust.data.augmentation import steps_for
 from arobust.data.geometry import central_square
 from arobust.data.split import Split
 from arobust.errors import UserError
-from arobust.process import usable_cores
+from arobust.runtime.tuning import usable_cores
 
 Batch = tuple[np.ndarray, np.ndarray]
 

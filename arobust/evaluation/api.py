@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from arobust import modules
 from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics, suites
-from arobust.evaluation.examiner import Examiner
-from arobust.evaluation.ledger import Ledger, Storage
-from arobust.evaluation.protocol import Column
+from arobust.evaluation.engine.ledger import Ledger, Storage
+from arobust.evaluation.engine.stages import Column
+from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import AdversarialImages, Evaluation
+from arobust.runtime import modules
 
 
 def evaluate(
@@ -39,8 +39,8 @@ def evaluate(
     {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
     """
     protocol, threats = suites.find(suite), threat_models(eps)
-    examiner = Examiner(model, images, labels, batch_size=batch_size, seed=seed)
-    return run_suite(examiner, protocol, threats)
+    evaluator = Evaluator(model, images, labels, batch_size=batch_size, seed=seed)
+    return run_suite(evaluator, protocol, threats)
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
@@ -50,22 +50,24 @@ def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
 
 
 def run_suite(
-    examiner: Examiner,
+    evaluator: Evaluator,
     suite: suites.Suite,
     threats: list[ThreatModel],
     storage: Callable[[str, int], Storage | None] = lambda column, columns: None,
 ) -> Evaluation:
     """`storage` says where to keep a column, given its name and how many there are."""
-    columns: list[Column] = [column for threat in threats for column in suite.columns(threat, examiner.classes)]
+    columns: list[Column] = [column for threat in threats for column in suite.columns(threat, evaluator.classes)]
     ledgers: dict[str, Ledger] = {}
-    warnings, passes = list(examiner.warnings), np.array([examiner.driver.predictions, 0])
+    warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
     for column in columns:
-        ledger = ledgers[column.name] = examiner.attack(column, storage(column.name, len(columns)))
+        ledger = ledgers[column.name] = evaluator.attack(column, storage(column.name, len(columns)))
         warnings += diagnostics.of_column(column, ledger)
         passes += ledger.passes
     return Evaluation(
-        correct={"clean": examiner.clean.correct, **{name: ledger.standing for name, ledger in ledgers.items()}},
-        adversarial=AdversarialImages(examiner.driver.images, {name: ledger.store for name, ledger in ledgers.items()}),
+        correct={"clean": evaluator.clean.correct, **{name: ledger.standing for name, ledger in ledgers.items()}},
+        adversarial=AdversarialImages(
+            evaluator.driver.images, {name: ledger.store for name, ledger in ledgers.items()}
+        ),
         warnings=warnings,
         forward_passes=int(passes[0]),
         backward_passes=int(passes[1]),

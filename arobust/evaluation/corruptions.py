@@ -7,9 +7,9 @@ import numpy as np
 
 from arobust import data
 from arobust.data.corruptions import NAMES, SEVERITIES, Corrupted
-from arobust.evaluation.driver import Driver
-from arobust.evaluation.examiner import full_precision
-from arobust.evaluation.slots import is_correct
+from arobust.evaluation.engine.driver import Driver
+from arobust.evaluation.engine.slots import is_correct
+from arobust.evaluation.evaluator import full_precision
 
 # AlexNet's errors on ImageNet-C, in the order of NAMES. They have no meaning for other classes.
 ALEXNET_ERRORS = (

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from arobust.attacks.threats import Linf, ThreatModel
-from arobust.evaluation import fast
-from arobust.evaluation.examiner import Examiner
-from arobust.evaluation.ledger import Storage
+from arobust.evaluation.engine.ledger import Storage
+from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.suites import fast
 
 MULTIPLES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0)  # of the evaluation's radius
 
@@ -19,7 +19,7 @@ class Curve(NamedTuple):
 
 
 def accuracy_curve(
-    examiner: Examiner, threat: ThreatModel, storage: Callable[[str], Storage | None] = lambda name: None
+    evaluator: Evaluator, threat: ThreatModel, storage: Callable[[str], Storage | None] = lambda name: None
 ) -> Curve:
     """By the `fast` suite, from the largest radius down.
 
@@ -28,11 +28,11 @@ def accuracy_curve(
     """
     radii = sorted({multiple * threat.eps for multiple in MULTIPLES})
     radii = [eps for eps in radii if eps < 1 or not isinstance(threat, Linf)]
-    correct = np.tile(examiner.clean.correct, (len(radii), 1))
-    survivors = np.zeros_like(examiner.clean.correct)
+    correct = np.tile(evaluator.clean.correct, (len(radii), 1))
+    survivors = np.zeros_like(evaluator.clean.correct)
     for index in range(len(radii) - 1, 0, -1):
-        [column] = fast.columns(type(threat)(radii[index]), examiner.classes)
+        [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = column._replace(name=f"curve_{threat.name}_{index}")
-        survivors |= examiner.attack(column, storage(column.name), examiner.clean.correct & ~survivors).standing
+        survivors |= evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors).standing
         correct[index] = survivors
     return Curve(radii, correct)

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from arobust import modules
-from arobust.evaluation import fast
-from arobust.evaluation.driver import Driver
-from arobust.evaluation.ledger import Ledger
-from arobust.evaluation.protocol import Column
+from arobust.evaluation.engine.driver import Driver
+from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.stages import Column
+from arobust.evaluation.suites import fast
+from arobust.runtime import modules
 
 _FAULTS = {
     "zero_gradient": (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from arobust.evaluation.store import ImageStore
+from arobust.evaluation.engine.image_store import ImageStore
 
 
 class AdversarialImages(Mapping[str, np.ndarray]):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust import files
 from arobust.report import published, statistics
-from arobust.report.tables import METHODS
+from arobust.report.captions import METHODS
+from arobust.runtime import files
 
 
 class Standing(NamedTuple):

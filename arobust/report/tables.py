@@ -1,63 +1,201 @@
-"""The words and figures of one run's results, for any medium."""
+"""A comparison's tables as plain text in cells, before any format's markup."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
-ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast"}
-METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla"}
-KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
-MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
+import numpy as np
+
+from arobust.report import published, statistics
+from arobust.report.captions import KINDS, METHODS, NORMS, describe_column, format_radius
+from arobust.report.comparison import Comparison, Row
+
+_EPOCHS_SHOWN = 10
 
 
-class Row(NamedTuple):
-    column: str
+class Cell(NamedTuple):
+    """`detail` and `paper` are set smaller, below or after the text."""
+
+    text: str
+    detail: str = ""
+    paper: str = ""
+
+
+class Table(NamedTuple):
+    """The first `text_columns` are aligned left, and the rest right."""
+
     title: str
-    radius: str
-    accuracy: float
-    low: float
-    high: float
+    headers: list[Cell]
+    rows: list[list[Cell]]
+    notes: list[str]
+    text_columns: int = 1
 
 
-def format_radius(norm: str, eps: float) -> str:
-    """In 255ths only where that is exact, so that 8/255 and 0.031 never look alike."""
-    levels = round(eps * 255, 1)
-    in_levels = norm == "linf" and abs(eps * 255 - levels) < 1e-9 and eps != round(eps, 4)
-    return f"{levels:g}/255" if in_levels else f"{eps:.10g}"
+def title(comparison: Comparison) -> str:
+    results = comparison.protocol
+    radii = ", ".join(f"{NORMS[norm]} {format_radius(norm, eps)}" for norm, eps in results["eps"].items())
+    attacks = f"the {results['suite']} suite at {radii}" if radii else "no attack"
+    return f"{results['dataset']}, {results['examples']:,} test images: {attacks}"
 
 
-def describe_column(column: str, radii: Mapping[str, float]) -> tuple[str, str]:
-    """Its title, and its radius if it has one."""
-    attack, _, norm = column.rpartition("_")
-    if norm not in NORMS:
-        return column.replace("_", " ").capitalize(), ""
-    return f"{ATTACKS.get(attack, attack)}, {NORMS[norm]}", format_radius(norm, radii[norm])
+def finding(comparison: Comparison) -> str:
+    """The answer in a sentence."""
+    best, *others = comparison.rows
+    score = f"{_percent(best.worst_case)}%"
+    tied = [row.label for row, p in zip(others, comparison.p_values[0, 1:], strict=True) if p >= statistics.LEVEL]
+    if not others:
+        return f"{best.label} keeps {score} in the worst case."
+    if not tied:
+        caveat = ", though from one seed" if len(best.members) == 1 else ""
+        return f"{best.label} is the most robust: its worst case of {score} is significantly the best{caveat}."
+    rivals = " or ".join(tied) if len(tied) <= 3 else f"{len(tied)} other rows"
+    return f"{best.label} leads, at {score} in the worst case, but cannot be told apart from {rivals}."
 
 
-def rows(results: dict[str, Any]) -> list[Row]:
+def all_tables(comparison: Comparison) -> list[Table]:
+    found = [ranking(comparison), *corruptions(comparison), sparsity(comparison), by_epoch(comparison)]
+    return [table for table in found if table.rows]
+
+
+def ranking(comparison: Comparison) -> Table:
+    twins = [comparison.vanilla_twin(row) for row in comparison.rows]
+    vanilla = [row.run.standing.experiment.replace(f":{row.method}", ":vanilla") for row in comparison.rows]
+    papers = [published.figure(experiment, "clean") for experiment in vanilla]
+    shows_vanilla = any(twin and twin is not row for twin, row in zip(twins, comparison.rows, strict=True))
+    headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds"), Cell("Params", "millions")]
+    headers += [Cell("Vanilla", "clean")] * shows_vanilla
+    described = [describe_column(column, comparison.protocol["eps"]) for column in comparison.columns]
+    headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
+    lines = []
+    for index, (row, twin, paper) in enumerate(zip(comparison.rows, twins, papers, strict=True)):
+        ranks = dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))
+        seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
+        line = [
+            Cell("\N{EN DASH}".join(map(str, ranks))),
+            _name(row)._replace(detail=row.run.recipe["model.name"]),
+            Cell(METHODS.get(row.method, row.method), seeds),
+        ]
+        line += [Cell(f"{row.run.facts['parameters'] / 1e6:.2f}")]
+        line += [Cell(_percent(twin.correct["clean"].mean()) if twin else "", "", _paper(paper))] * shows_vanilla
+        lines.append(line + [_accuracy(row, column) for column in comparison.columns])
+    notes = [
+        "Accuracy in percent, with its 95% interval over test images. With several seeds: their mean ± standard "
+        "deviation. The worst case is the share of images that survive every attack.",
+        "A rank such as 1\N{EN DASH}3 is a tie: paired tests of the worst case, image by image, with Holm's correction "
+        "at 5%, leave those places open. With one seed they compare these weights, not the architectures.",
+    ]
+    if comparison.protocol["dataset"] == "imagenet":
+        notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
+    departures = _grouped(
+        comparison, lambda row: [f"departs from the paper, as {'; '.join(row.departures)}"] if row.departures else []
+    )
+    notes += [f"† {line}." for line in departures]
+    return Table("Robustness", headers, lines, notes, text_columns=3)
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    return _grouped(comparison, lambda row: row.warnings)
+
+
+def corruptions(comparison: Comparison) -> list[Table]:
+    """One table for each source, since regenerated images are not the official ones."""
+    tables = []
+    for source in comparison.corruption_sources:
+        scored = [(row, scores) for row in comparison.rows if (scores := row.corruptions(source))]
+        scored.sort(key=lambda pair: np.mean([each["mean_error"] for each in pair[1]]))
+        errors = {"mean_error": "Mean error", "normalized_mce": "mCE over AlexNet's"}
+        errors = {key: name for key, name in errors.items() if key in scored[0][1][0]}
+        headers = ["Run", "Clean", *(f"Severity {level}" for level in range(1, 6)), "Mean accuracy", *errors.values()]
+        lines = []
+        for row, scores in scored:
+            levels = np.mean([list(each["accuracy"].values()) for each in scores], axis=(0, 1))
+            line = [_name(row), *(Cell(_percent(share)) for share in (row.correct["clean"].mean(), *levels))]
+            line += [
+                Cell(_over_seeds([each["mean_accuracy"] for each in scores]), "", _paper(row.published("corruptions")))
+            ]
+            lines.append(line + [Cell(_over_seeds([each[key] for each in scores])) for key in errors])
+        note = f"In percent: plain means over the 15 corruptions, in their {scored[0][1][0]['edition']} px edition."
+        tables.append(Table(f"Common corruptions ({source})", list(map(Cell, headers)), lines, [note]))
+    return tables
+
+
+def sparsity(comparison: Comparison) -> Table:
+    rows = [row for row in comparison.rows if row.analyses]
+    kinds = [kind for kind in KINDS if any(row.sparsity("gini", kind) is not None for row in rows)]
+    headers = [Cell("Run"), Cell("Gini"), Cell("Hoyer"), Cell("Near zero"), *(Cell("Gini", KINDS[k]) for k in kinds)]
+    lines = []
+    for row in rows:
+        indices = [row.sparsity(name) for name in ("gini", "hoyer", "near_zero")]
+        indices += [row.sparsity("gini", kind) for kind in kinds]
+        line = [_name(row), *(Cell("" if value is None else f"{value:.3f}") for value in indices)]
+        lines.append([*line, Cell(f"{row.sparsity('l1_norm'):,.0f}"), Cell(f"{row.sparsity('spectral_norm'):.2f}")])
+    notes = [
+        "Higher is sparser. Indices are means over layers, by size. Normally distributed weights have Gini 0.414, "
+        "Hoyer 0.202 and 0.080 near zero, which is within a tenth of the layer's root mean square.",
+        *correlations(comparison),
+    ]
+    return Table("Weight sparsity", [*headers, Cell("L1 norm", "sum"), Cell("Spectral norm", "largest")], lines, notes)
+
+
+def correlations(comparison: Comparison) -> list[str]:
     return [
-        Row(column, *describe_column(column, results["eps"]), accuracy, *results["intervals"][column])
-        for column, accuracy in results["accuracy"].items()
+        f"Spearman's correlation of Gini with the worst case, over {rows}: {rho.value:.2f} (95% interval "
+        f"{rho.low:.2f} to {rho.high:.2f}), {'significant' if rho.low * rho.high > 0 else 'not significant'}."
+        for rows, rho in comparison.correlations.items()
     ]
 
 
-def measures(name: str, of: dict[str, Any]) -> list[str]:
-    """`name`, and the MEASURES of a layer or of a kind of layers."""
-    indices = [f"{of[index]:.3f}" for index in ("gini", "hoyer", "near_zero")]
-    return [name, f"{of['weights']:,}", *indices, f"{of['l1_norm']:,.1f}", f"{of['spectral_norm']:.2f}"]
+def by_epoch(comparison: Comparison) -> Table:
+    logs = [
+        (row, row.monitored("train_robust_accuracy"), test)
+        for row in comparison.rows
+        if (test := row.monitored("test_robust_accuracy"))
+    ]
+    epochs = sorted({epoch for _, _, test in logs for epoch in test}, reverse=True)
+    epochs = sorted(epochs[:: max(-(-len(epochs) // _EPOCHS_SHOWN), 1)])
+    lines = []
+    for row, train, test in logs:
+        paper = {
+            e: "paper {:.2f} / {:.2f}".format(*pair)
+            for e, pair in published.by_epoch(row.run.standing.experiment).items()
+        }
+        texts = [f"{_percent(train[epoch])} / {_percent(test[epoch])}" if epoch in test else "" for epoch in epochs]
+        lines.append(
+            [_name(row), *(Cell(text, "", paper.get(epoch, "")) for text, epoch in zip(texts, epochs, strict=True))]
+        )
+    note = "Training / test accuracy in percent, under PGD-20 in each run's own training norm and radius."
+    return Table("Robust accuracy by epoch", [Cell("Run"), *(Cell(f"{epoch:g}") for epoch in epochs)], lines, [note])
 
 
-def describe_corruptions(scores: dict[str, Any]) -> str:
-    relative = f", mCE over AlexNet's {scores['normalized_mce']:.1%}" if "normalized_mce" in scores else ""
-    return (
-        f"Common corruptions ({scores['source']}, {scores['edition']} px edition): accuracy "
-        f"{scores['mean_accuracy']:.1%}, plain mean error {scores['mean_error']:.1%}{relative}."
-    )
+def _grouped(comparison: Comparison, remarks: Callable[[Row], list[str]]) -> list[str]:
+    """One line for each distinct remark, after the rows that it is about."""
+    labels = defaultdict(list)
+    for row in comparison.rows:
+        for remark in remarks(row):
+            labels[remark].append(row.label)
+    return [
+        f"{'Every row' if len(names) == len(comparison.rows) else ', '.join(names)}: {remark}"
+        for remark, names in labels.items()
+    ]
 
 
-def describe_theorem(found: dict[str, Any]) -> str:
-    return (
-        f"Theorem 1, at Linf radius {format_radius('linf', found['eps'])}: {found['certified_accuracy']:.1%} of "
-        f"{found['examples']:,} test images are certified. The complexity term is {found['complexity']:.3g}, "
-        "which compares models and guarantees nothing."
-    )
+def _name(row: Row) -> Cell:
+    return Cell(row.label + " †" * bool(row.departures))
+
+
+def _accuracy(row: Row, column: str) -> Cell:
+    _, low, high = statistics.accuracy(row.correct[column])
+    text = _over_seeds(row.correct[column].mean(axis=1))
+    return Cell(text, f"{_percent(low)}\N{EN DASH}{_percent(high)}", _paper(row.published(column)))
+
+
+def _over_seeds(shares: Any) -> str:
+    return _percent(np.mean(shares)) + (f" ± {_percent(np.std(shares, ddof=1))}" if len(shares) > 1 else "")
+
+
+def _percent(share: Any) -> str:
+    return f"{100 * share:.1f}"
+
+
+def _paper(figure: float | None) -> str:
+    return "" if figure is None else f"paper {figure:.2f}"

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from arobust import devices, hosts, modules, process
-from arobust.training import checkpoint_files
+from arobust.runs import checkpoint_files
+from arobust.runtime import devices, hosts, modules, tuning
 from arobust.training.step import TrainState
 
 
@@ -71,7 +71,7 @@ class Checkpoints:
     def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any]) -> None:
         checkpoint_files.write(self._directory, step, tables, progress)
         checkpoint_files.keep_newest(self._directory, self._keep)
-        process.return_free_memory()
+        tuning.return_free_memory()
         self._after_save()
 
 

@@ -14,12 +14,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from arobust import devices, hosts, modules, stopping
 from arobust.errors import UserError
-from arobust.progress import progress_bar
-from arobust.training import checkpoint_files
+from arobust.runs import checkpoint_files
+from arobust.runs.metrics import MetricsLog, last_logged_step
+from arobust.runtime import devices, hosts, modules, stopping
+from arobust.runtime.progress import progress_bar
 from arobust.training.checkpoints import Checkpoints
-from arobust.training.metrics import MetricsLog, last_logged_step
 from arobust.training.settings import Plan
 from arobust.training.step import TrainState, compile_step, initial_state
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from arobust import modules
 from arobust.attacks.base import Trial, run_steps
 from arobust.attacks.losses import kl_divergence
-from arobust.attacks.projected import Pgd, TradesPgd
+from arobust.attacks.projected_gradient import Pgd, TradesPgd
+from arobust.runtime import modules
 from arobust.training.settings import TrainSettings
 
 Batch = TypeVar("Batch")

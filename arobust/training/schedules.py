@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from arobust.attacks.projected import Pgd, TradesPgd
+from arobust.attacks.projected_gradient import Pgd, TradesPgd
 from arobust.attacks.threats import THREATS
 from arobust.training.settings import Plan
 

@@ -9,9 +9,9 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from arobust import devices, modules
 from arobust.attacks.base import example_keys
-from arobust.modules import Weights
+from arobust.runtime import devices, modules
+from arobust.runtime.modules import Weights
 from arobust.training import objectives, schedules
 from arobust.training.settings import Plan
 

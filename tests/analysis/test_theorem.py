@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust import data, modules
+from arobust import data
 from arobust.analysis import theorem
 from arobust.cli import main
+from arobust.runtime import modules
 
 
 def q_matrix(block):

@@ -12,8 +12,8 @@ from arobust.attacks.base import Feedback, Trial
 from arobust.attacks.fab import Fab, step_to_plane
 from arobust.attacks.square import square
 from arobust.attacks.threats import L1, THREATS, Linf
-from arobust.evaluation.examiner import Examiner
-from arobust.evaluation.protocol import Column, Stage, likeliest, untargeted
+from arobust.evaluation.engine.stages import Column, Stage, likeliest, untargeted
+from arobust.evaluation.evaluator import Evaluator
 from tests.helpers import ORDERS, assert_feasible, breaking_radii, random_linear
 
 
@@ -116,7 +116,7 @@ def test_each_attack_alone_breaks_a_linear_model_well_within_its_radius(name, bu
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, norm)
     threat = THREATS[norm](float(np.quantile(radii, 0.8)))
-    examiner = Examiner(model, images, labels, batch_size=None, seed=0)
-    standing = examiner.attack(Column(name, threat, (Stage(name, build(threat), plan),))).standing
+    evaluator = Evaluator(model, images, labels, batch_size=None, seed=0)
+    standing = evaluator.attack(Column(name, threat, (Stage(name, build(threat), plan),))).standing
     assert standing[radii > threat.eps].all()
     assert (radii < reach * threat.eps).sum() > 4 and not standing[radii < reach * threat.eps].any()

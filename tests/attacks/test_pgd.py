@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust import modules
+from arobust.runtime import modules
 from tests.helpers import GRAY, ZERO, TinyNet, assert_feasible, linear, random_linear
 
 KEY = jax.random.key(0)

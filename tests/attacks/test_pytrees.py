@@ -4,7 +4,7 @@ import jax
 
 from arobust.attacks.apgd import apgd
 from arobust.attacks.fab import Fab
-from arobust.attacks.projected import DenseL1Pgd, Pgd, TradesPgd
+from arobust.attacks.projected_gradient import DenseL1Pgd, Pgd, TradesPgd
 from arobust.attacks.square import square
 from arobust.attacks.threats import THREATS
 

@@ -4,8 +4,8 @@ import pytest
 from scipy import optimize
 
 from arobust import UserError
-from arobust.attacks.search import kth_largest
 from arobust.attacks.threats import L1, THREATS, Linf, threat_model
+from arobust.attacks.thresholds import kth_largest
 from tests.helpers import assert_feasible, distances
 
 

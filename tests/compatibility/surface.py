@@ -11,12 +11,13 @@ from pathlib import Path
 from flax import nnx
 
 import arobust
-from arobust import cli, data, files, modules
+from arobust import cli, data
+from arobust.config import paper, recipes
+from arobust.config.parsing import to_flat
+from arobust.config.schema import Settings
 from arobust.evaluation import suites
-from arobust.experiment import paper, recipes
-from arobust.experiment.parsing import to_flat
-from arobust.experiment.settings import Settings
 from arobust.models import zoo
+from arobust.runtime import files, modules
 from tests.helpers import results_and_folder, tiny_flags
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")

@@ -9,15 +9,15 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust import devices, modules
 from arobust.attacks.base import Attack
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.square import square
 from arobust.attacks.threats import Linf
 from arobust.evaluation import suites
 from arobust.evaluation.api import run_suite, threat_models
-from arobust.evaluation.examiner import Examiner
-from arobust.evaluation.protocol import Column, Stage
+from arobust.evaluation.engine.stages import Column, Stage
+from arobust.evaluation.evaluator import Evaluator
+from arobust.runtime import devices, modules
 from tests.helpers import GRAY, ZERO, TinyNet, assert_feasible, linear, random_linear
 
 RADII = {"linf": 0.004, "l2": 0.04, "l1": 0.15}
@@ -28,8 +28,8 @@ def evaluate(model, images=GRAY, labels=ZERO, *, eps=None, suite="pgd", **option
 
 
 def evaluate_on(device_count, model, images, labels, eps, suite="pgd", **options):
-    examiner = Examiner(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
-    return run_suite(examiner, suites.find(suite), threat_models(eps))
+    evaluator = Evaluator(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
+    return run_suite(evaluator, suites.find(suite), threat_models(eps))
 
 
 def test_verdicts_and_images_can_be_checked_from_outside():
@@ -193,6 +193,6 @@ def test_bad_input_is_refused_with_the_cause(arguments, message):
 
 
 def test_long_trials_run_in_even_waves(one_device):
-    examiner = Examiner(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
-    ledger = examiner.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
+    evaluator = Evaluator(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
+    ledger = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
     assert ledger.standing.all() and ledger.passes.tolist() == [10 * 1001, 0]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust import modules
 from arobust.models import zoo
 from arobust.models.layers import plain_form
+from arobust.runtime import modules
 from tests.helpers import relative_error
 from tests.models.expected import BASELINES, gradient_tolerance
 

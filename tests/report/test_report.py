@@ -14,10 +14,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 import arobust
-from arobust import files
 from arobust.cli import main
-from arobust.experiment import jobs, recipes
-from arobust.report import formats
+from arobust.commands import jobs
+from arobust.config import recipes
+from arobust.report.render import text_formats
+from arobust.runtime import files
 from tests.helpers import snapshot, tiny_config
 
 NAMES = ("<script>", "=1+1", "a_b&c", "$x^{2$ %|*[é]~#")
@@ -142,7 +143,9 @@ def test_names_stay_text_in_every_format(odd_names):
 
 
 def test_latex_escapes():
-    assert formats.latex_text("<a>\\b--c\n~") == r"\textless{}a\textgreater{}\textbackslash{}b-{}-c \textasciitilde{}"
+    assert (
+        text_formats.latex_text("<a>\\b--c\n~") == r"\textless{}a\textgreater{}\textbackslash{}b-{}-c \textasciitilde{}"
+    )
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

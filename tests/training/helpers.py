@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from arobust import devices
+from arobust.runtime import devices
 from arobust.training.settings import AttackSettings, OptimizerSettings, Plan, TrainSettings
 from arobust.training.step import compile_step, initial_state
 

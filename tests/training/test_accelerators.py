@@ -6,10 +6,11 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust import devices, modules
-from arobust.experiment import networks, recipes
+from arobust.config import recipes
 from arobust.models import layers
+from arobust.runtime import devices, modules
 from arobust.training.step import compile_step, initial_state
+from arobust.weights import networks
 from tests.helpers import relative_error, tiny_config
 from tests.training.helpers import IMAGES, LABELS, make_plan, take_steps
 

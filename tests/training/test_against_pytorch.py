@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust import modules
+from arobust.runtime import modules
 from arobust.training.settings import OptimizerSettings
 from arobust.training.step import step_keys
 from tests.helpers import relative_error

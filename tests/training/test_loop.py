@@ -4,9 +4,9 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust import files, modules
+from arobust.runs.checkpoint_files import saved_steps
+from arobust.runtime import files, modules
 from arobust.training import loop
-from arobust.training.checkpoint_files import saved_steps
 from tests.helpers import TinyNet, final_state, tiny_config
 
 EVERY_STEP = {"train__checkpoint_every_minutes": 1e-9}

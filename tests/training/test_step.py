@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust import devices, modules
+from arobust.runtime import devices, modules
 from arobust.training import schedules, step
 from arobust.training.settings import OptimizerSettings
 from tests.helpers import TinyNet, relative_error

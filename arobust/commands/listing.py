@@ -1,0 +1,41 @@
+"""The `list` command."""
+
+from flax import nnx
+
+from arobust.config import config_files, recipes
+from arobust.errors import unknown
+from arobust.models import zoo
+from arobust.runtime import modules
+
+
+def _show_configs() -> None:
+    print(f"{'Config':28}{'Data':12}Model")
+    for name in config_files.list_configs():
+        config = config_files.get_config(name)
+        print(f"{name:28}{config.data.name:12}{config.model.name}")
+    print(f"\nVariations follow a colon, as in cifar10_pvtv2:trades+nodecay: {', '.join(recipes.VARIATIONS)}\n")
+
+
+def _show_models() -> None:
+    print(f"{'Model':24}{'Family':14}{'Input':>7}{'Classes':>9}{'Parameters':>13}  PyTorch twin")
+    for name, entry in zoo.MODELS.items():
+        count, twin = count_parameters(name, entry.classes), "yes" if entry.twin_names else ""
+        print(f"{name:24}{entry.family:14}{entry.image_size:>4} px{entry.classes:>9}{count:>13,}  {twin}", flush=True)
+
+
+def count_parameters(name: str, num_classes: int) -> int:
+    """Without drawing the weights."""
+    size = zoo.find(name).image_size
+    return modules.count_parameters(
+        nnx.eval_shape(lambda: zoo.create_model(name, num_classes=num_classes, image_size=size))
+    )
+
+
+_SUBJECTS = {"configs": _show_configs, "models": _show_models}
+
+
+def show(subjects: list[str]) -> None:
+    for name in subjects or _SUBJECTS:
+        if name not in _SUBJECTS:
+            raise unknown("list", name, _SUBJECTS)
+        _SUBJECTS[name]()

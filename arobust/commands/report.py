@@ -1,0 +1,119 @@
+"""The `report` command: finding runs, and writing the files that compare them."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from arobust.config import paper
+from arobust.errors import UserError
+from arobust.report import comparison
+from arobust.report.comparison import Comparison, Run
+from arobust.report.render import pages, text_formats
+from arobust.runs import buckets
+from arobust.runs.directory import RunDirectory, shaping_keys
+from arobust.runtime import files
+
+logger = logging.getLogger(__name__)
+
+_DEEPEST = 3
+_OURS = b'<meta name="generator" content="arobust">'
+# After the page's stem.
+_FORMATS = {
+    ".md": text_formats.markdown,
+    ".tex": text_formats.latex,
+    ".csv": text_formats.accuracies_csv,
+    "-tests.csv": text_formats.tests_csv,
+    "-measures.csv": text_formats.measures_csv,
+}
+
+
+def write_report(
+    folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None
+) -> tuple[Path, list[Comparison]]:
+    """Compares the runs in or below `folders`. `output` is a folder, or the name of the page or of a table."""
+    for place in (*folders, output):
+        buckets.refuse_bucket(place, "Each folder of a report")
+    roots = [Path(folder).expanduser() for folder in folders]
+    paths = list(dict.fromkeys(path.resolve() for root in roots for path in _runs_in(root)))
+    page = _choose_page(roots, output)
+    runs, left_out = [], []
+    for path, name in zip(paths, _distinct_names(paths), strict=True):
+        try:
+            runs.append(_load(path, name))
+        except UserError as error:
+            left_out.append(f"{name} is left out: {error}")
+    if not runs:
+        raise UserError(f"There is nothing to report. {left_out[0] if left_out else 'Give run directories.'}")
+    for line in left_out:
+        logger.warning("%s", line)
+    comparisons = comparison.compare(runs)
+    contents = {page: pages.comparison_page(comparisons, left_out)}
+    contents |= {_beside(page, ending): render(comparisons) for ending, render in _FORMATS.items()}
+    page.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in contents.items():
+        files.write_atomically(path, content)
+    return page, comparisons
+
+
+def check_output(page: Path) -> None:
+    """A report may replace an earlier one, and nothing else."""
+    if _is_run(page.parent) and page.name == "report.html":
+        raise UserError(f"{page} is that run's own report. Choose another --output.")
+    if page.parent.is_file():
+        raise UserError(f"{page.parent} is a file. Give --output a folder, or a name that ends in .html.")
+    taken = [path for path in (page, *(_beside(page, ending) for ending in _FORMATS)) if path.exists()]
+    if taken and not (page.is_file() and _OURS in page.read_bytes()):
+        raise UserError(f"{taken[0]} exists and is not part of an arobust report. Move it, or write elsewhere.")
+
+
+def _load(path: Path, name: str) -> Run:
+    settings = RunDirectory(path).settings()
+    run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.standing(settings))
+    if not run.evaluations():
+        raise UserError("it has no finished evaluation. Finish it, or run `arobust eval`.")
+    return run
+
+
+def _choose_page(roots: list[Path], output: str | os.PathLike[str] | None) -> Path:
+    default = roots[0] if len(roots) == 1 and not _is_run(roots[0]) else Path("report")
+    place = Path(output).expanduser() if output else default
+    page = place.with_suffix(".html") if place.suffix.lower() in (".html", *_FORMATS) else place / "report.html"
+    check_output(page)
+    return page
+
+
+def _beside(page: Path, ending: str) -> Path:
+    return page.with_name(page.stem + ending)
+
+
+def _is_run(folder: Path) -> bool:
+    run = RunDirectory(folder)
+    return run.config.is_file() and run.description.is_file()
+
+
+def _runs_in(root: Path) -> list[Path]:
+    def search(folder: Path, depth: int) -> Iterator[Path]:
+        if _is_run(folder):
+            yield folder
+        elif depth and folder.is_dir():
+            for inner in sorted(folder.iterdir()):
+                yield from () if inner.name.startswith(".") else search(inner, depth - 1)
+
+    # `report runs/*` also matches the files of an earlier report.
+    if not (found := list(search(root, _DEEPEST))) and not root.is_file():
+        problem = "holds no run" if root.exists() else "does not exist"
+        raise UserError(f"{root} {problem}. Give run directories, or folders that hold them.")
+    return found
+
+
+def _distinct_names(paths: list[Path]) -> list[str]:
+    """Folder names, with as many parents as it takes to tell them apart."""
+    depths = [1] * len(paths)
+    while True:
+        names = ["/".join(path.parts[-depth:]) for path, depth in zip(paths, depths, strict=True)]
+        uses = Counter(names)
+        if len(uses) == len(names):
+            return names
+        depths = [depth + (uses[name] > 1) for depth, name in zip(depths, names, strict=True)]

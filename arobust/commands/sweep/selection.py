@@ -1,0 +1,83 @@
+"""From a sweep's flags to its runs."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from arobust.config import config_files, paper, recipes
+from arobust.config.schema import Settings
+from arobust.errors import UserError, unknown
+from arobust.report.captions import METHODS
+
+
+def plan(
+    *, patterns: str | None, study: str | None, methods: str | None, seeds: str | None, overrides: Mapping[str, Any]
+) -> dict[str, Settings]:
+    """Each run's folder name and settings. All runs of one seed come before the next seed's."""
+    if bool(patterns) == bool(study):
+        raise UserError(
+            "`arobust sweep` needs either --configs=PATTERN,... or --study=NAME, such as --study=quickstart."
+        )
+    for flag, given, key in (("--methods", methods, "train.method"), ("--seeds", seeds, "seed")):
+        if given and key in overrides:
+            raise UserError(f"{flag} and --config.{key} disagree about {key}. Keep one of them.")
+    if study and study.lower() not in paper.STUDIES:
+        raise unknown("study", study, paper.STUDIES)
+    names, preset = paper.STUDIES[study.lower()] if study else (_expand(patterns or ""), {})
+    loaded = {name: config_files.get_config(name) for name in names}
+    runs: dict[str, Settings] = {}
+    for seed in _choices("seed", _seeds(seeds)):
+        for name, config in loaded.items():
+            for method in _choices("train.method", _items(methods)):
+                settings = recipes.to_settings(config, {**preset, **overrides, **seed, **method})
+                folder = _folder_name(name, settings)
+                if runs.setdefault(folder, settings) != settings:
+                    raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
+    return runs
+
+
+def _items(text: str | None) -> list[str]:
+    return [item.strip() for item in (text or "").split(",") if item.strip()]
+
+
+def _choices(key: str, values: list[Any]) -> list[dict[str, Any]]:
+    return [{key: value} for value in values] or [{}]
+
+
+def _seeds(text: str | None) -> list[int]:
+    seeds: list[int] = []
+    for item in _items(text):
+        bounds = re.fullmatch(r"(\d+)(?:-(\d+))?", item)
+        span = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else range(0)
+        if not 0 < len(span) <= 1000:
+            raise UserError(f"--seeds takes whole numbers or short ranges, as in 0,1 or 0-4. It has {item!r}.")
+        seeds += span
+    return seeds
+
+
+def _expand(patterns: str) -> tuple[str, ...]:
+    names = []
+    for pattern in _items(patterns):
+        stem, colon, variations = pattern.rpartition(":") if ":" in pattern else (pattern, "", "")
+        if not re.search(r"[*?\[]", stem) or Path(stem).is_file():
+            names.append(pattern)
+            continue
+        on_disk = sorted(glob.glob(str(Path(stem).expanduser())))  # noqa: PTH207 (Path's refuses absolute patterns)
+        matches = [path for path in on_disk if path.endswith(".py")]
+        matches = matches or fnmatch.filter(config_files.list_configs(), stem.removesuffix(".py"))
+        if not matches:
+            raise UserError(f"No config file and no shipped config matches {stem!r}. See `arobust list configs`.")
+        names += [match + colon + variations for match in matches]
+    if not names:
+        raise UserError("--configs names no config. Give names, files or patterns, as in --configs='cifar100_*'.")
+    return tuple(names)
+
+
+def _folder_name(name: str, settings: Settings) -> str:
+    """The same for the same run, however it was asked for, so that studies share their runs."""
+    stem, *variations = config_files.name_parts(name)
+    others = sorted(set(variations) - set(METHODS))
+    return "-".join([stem, settings.train.method, *others, f"seed{settings.seed}"])

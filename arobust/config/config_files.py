@@ -1,0 +1,97 @@
+"""Finding and running config files."""
+
+import inspect
+import re
+import runpy
+import traceback
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from arobust.config import recipes
+from arobust.errors import UserError, unknown
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the checkout's configs/ inside the package.
+_SHIPPED = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def list_configs() -> tuple[str, ...]:
+    """The names of the shipped configs."""
+    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.py")))
+
+
+def get_config(name: str) -> ConfigDict:
+    """The locked config of a shipped name or a file, with any variations after a colon.
+
+    >>> get_config("cifar10_pvtv2:trades+nodecay").train.method
+    'trades'
+    """
+    path, variations = _locate(str(name))
+    try:
+        function = runpy.run_path(str(path)).get("get_config")
+        if not callable(function):
+            raise UserError(f"{path} defines no get_config(). Start from a copy of configs/quickstart.py.")
+        # As in ml_collections, a function that takes an argument reads the text after the colon itself.
+        if inspect.signature(function).parameters:
+            config, variations = (
+                function(variations) if variations or _needs_argument(function) else function(),
+                "",
+            )
+        else:
+            config = function()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(_describe_failure(path, error)) from error
+    if not isinstance(config, ConfigDict | dict):
+        raise UserError(f"get_config() in {path} must return the config. It returned {config!r}.")
+    changes = _changes(variations)
+    if "data.augmentation" in changes and "random_resized_crop" not in recipes.to_settings(config).data.augmentation:
+        raise UserError(
+            "The variation 'autoaugment' is for the 224 px recipes. The CIFAR ones already use AutoAugment."
+        )
+    return recipes.to_config(recipes.to_settings(config, changes))
+
+
+def name_parts(name: str) -> list[str]:
+    """The config's stem and then its variations, fit for a folder's name."""
+    path, variations = _locate(name)
+    return [path.stem, *re.findall(r"[\w.=]+", variations)]
+
+
+def _locate(name: str) -> tuple[Path, str]:
+    stem, colon, variations = name.rpartition(":")
+    if not colon or Path(name).is_file():
+        stem, variations = name, ""
+    path = Path(stem).expanduser()
+    if path.is_file():
+        return path, variations
+    if stem.removesuffix(".py") in list_configs():
+        return _SHIPPED / f"{path.stem}.py", variations
+    if path.suffix == ".py" and path.stem in list_configs():
+        raise UserError(f"There is no config file {path}. For the shipped one, use --config={path.stem}.")
+    listing = f"There is no file {path} either. `arobust list configs` shows the shipped ones."
+    raise unknown("config", path.stem, list_configs(), listing=listing)
+
+
+def _needs_argument(function: Any) -> bool:
+    return next(iter(inspect.signature(function).parameters.values())).default is inspect.Parameter.empty
+
+
+def _changes(variations: str) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for name in re.findall(r"[^+,\s]+", variations):
+        if name not in recipes.VARIATIONS:
+            raise unknown("variation", name, recipes.VARIATIONS)
+        for key, value in recipes.VARIATIONS[name].items():
+            if changes.setdefault(key, value) != value:
+                raise UserError(f"The variations {variations!r} disagree about {key}. Keep one of them.")
+    return changes
+
+
+def _describe_failure(path: Path, error: Exception) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    place = f", line {lines[-1]}" if lines else ""
+    return f"The config {path} failed{place}: {type(error).__name__}: {error}"

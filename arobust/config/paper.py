@@ -1,0 +1,83 @@
+"""The paper's experiments: the runs behind each table, and how a given run differs from the nearest of them."""
+
+import functools
+from typing import Any, NamedTuple
+
+from arobust.config import config_files, recipes
+from arobust.config.schema import Settings
+from arobust.models import zoo
+from arobust.report.comparison import Standing
+from arobust.runs.directory import shaping_keys
+
+FAMILIES = {
+    "CNN": ("resnet", "preactresnet", "resnext", "wideresnet", "vgg", "densenet"),
+    "transformer": ("vit", "mixer", "poolformer", "swin"),
+    "hybrid": ("cpvt", "vitae", "cct", "mobilevit", "botnet", "ceit", "coatnet", "cvt", "levit", "pvtv2"),
+}
+ARCHITECTURES = tuple(name for family in FAMILIES.values() for name in family)
+_TEST_EXAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenette": 3_925, "imagenet": 50_000}
+
+
+class Study(NamedTuple):
+    experiments: tuple[str, ...]
+    overrides: dict[str, Any]
+
+
+def _study(dataset: str, architectures: tuple[str, ...], variations: str, **evaluation: Any) -> Study:
+    experiments = tuple(f"{dataset}_{name}:{each}" for name in architectures for each in variations.split())
+    return Study(experiments, {f"eval.{key}": value for key, value in evaluation.items()})
+
+
+STUDIES = {
+    "table1": _study("imagenette", ARCHITECTURES, "vanilla pgd"),
+    "table2": _study("imagenet", ("vit", "resnet"), "pgd"),
+    "table3": _study("cifar100", ("pvtv2", "coatnet", "vit", "resnet", "wideresnet", "cvt"), "pgd"),
+    "table4": _study("cifar10", ARCHITECTURES, "vanilla trades"),
+    "table5": _study("imagenette", ("pvtv2", "coatnet", "resnet", "wideresnet"), "vanilla+autoaugment pgd+autoaugment"),
+    "table6": _study("imagenette", ARCHITECTURES, "vanilla pgd", corruptions=True),
+    "table7": _study("cifar10", ("pvtv2", "coatnet"), "pgd pgd+nodecay"),
+    "table8": _study("cifar10", ("wideresnet", "botnet"), "pgd"),
+    "figure1": _study("cifar10", ARCHITECTURES, "pgd"),
+    "quickstart": _study("digits", ("cnn", "vit"), "vanilla pgd trades", suite="fast", examples=250, curves=True),
+}
+
+
+def family(settings: Settings) -> str:
+    entry = zoo.MODELS.get(settings.model.name)
+    if entry and entry.family == "cnn":
+        return "CNN"
+    return next((name for name, members in FAMILIES.items() if entry and entry.family in members), "other")
+
+
+def standing(settings: Settings) -> Standing:
+    ours, dataset = shaping_keys(settings), settings.data.name
+    candidates = {
+        experiment: theirs
+        for experiment, theirs in (_experiments(dataset) if dataset in _TEST_EXAMPLES else {}).items()
+        if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
+    }
+    if not candidates:
+        return Standing("", ("it has no counterpart there",))
+
+    def differences(experiment: str) -> tuple[str, ...]:
+        theirs = shaping_keys(candidates[experiment])
+        return tuple(
+            f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in ours if ours[key] != theirs[key]
+        )
+
+    nearest = min(candidates, key=lambda experiment: len(differences(experiment)))
+    return Standing(nearest, differences(nearest), candidates[nearest].eval.radii, _TEST_EXAMPLES[dataset])
+
+
+@functools.cache
+def _experiments(dataset: str) -> dict[str, Settings]:
+    names = [name for study in STUDIES.values() for name in study.experiments if name.startswith(f"{dataset}_")]
+    return {name: recipes.to_settings(config_files.get_config(name)) for name in dict.fromkeys(names)}
+
+
+def _show(value: Any) -> str:
+    if value is None or value in ("", ()):
+        return "unset"
+    if isinstance(value, tuple):
+        return ",".join(map(_show, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)

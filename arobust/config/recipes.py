@@ -1,0 +1,77 @@
+"""Each data set's recipe, and the named variations of it. Config files say only how they differ from these."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from arobust.config.parsing import flatten, from_flat
+from arobust.config.schema import Settings
+from arobust.errors import unknown
+from arobust.models.zoo import IMAGENET_STATISTICS
+
+_LARGE_IMAGES = {
+    "image_size": 224,
+    "test_crop_fraction": 0.875,
+    "augmentation": ("random_resized_crop", "flip", "color_jitter"),
+    "mean": IMAGENET_STATISTICS[0],
+    "std": IMAGENET_STATISTICS[1],
+}
+
+# Differences from the defaults in `settings`.
+RECIPES: dict[str, dict[str, Any]] = {
+    "cifar10": {},
+    "cifar100": {"data": {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}},
+    "imagenette": {
+        "data": _LARGE_IMAGES,
+        "attack": {"steps": 20, "relative_step_size": 1 / 15},
+        "eval": {"eps": {"l2": 8.0, "l1": 1600.0}},
+    },
+    # The paper gives only ImageNet's Linf radius. The attack's steps, the other radii and the augmentation are ours.
+    "imagenet": {
+        "data": _LARGE_IMAGES,
+        "attack": {"eps": 4 / 255, "steps": 3, "relative_step_size": 2 / 3},
+        "eval": {"eps": {"linf": 4 / 255, "l2": 4.0, "l1": 800.0}},
+    },
+    "digits": {
+        "data": {"image_size": 8, "augmentation": (), "mean": (0.3,) * 3, "std": (0.4,) * 3},
+        "train": {"epochs": 20, "batch_size": 64, "monitor_every_epochs": 4, "monitor_examples": 256}
+        | {"log_every_steps": 21, "checkpoint_every_epochs": 10},
+        "optimizer": {"learning_rate": 3e-3},
+        "attack": {"eps": 0.2, "steps": 5, "relative_step_size": 0.3, "warmup_epochs": 3.0},
+        "eval": {"suite": "pgd", "eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
+    },
+}
+
+VARIATIONS: dict[str, dict[str, Any]] = {
+    "pgd": {"train.method": "pgd"},
+    "trades": {"train.method": "trades"},
+    "vanilla": {"train.method": "vanilla"},
+    "nodecay": {"optimizer.weight_decay": 0.0},
+    "autoaugment": {
+        "data.augmentation": ("random_resized_crop", "flip", "autoaugment_imagenet", "color_jitter"),
+        "attack.warmup_epochs": 20.0,
+    },
+}
+
+
+def recipe(dataset: str) -> ConfigDict:
+    """The locked config that a data set's experiments start from. It lacks only `model.name`.
+
+    >>> recipe("cifar10").attack.steps
+    15
+    """
+    if dataset not in RECIPES:
+        raise unknown("recipe", dataset, RECIPES)
+    return to_config(from_flat({"data.name": dataset, **flatten(RECIPES[dataset])}))
+
+
+def to_config(settings: Settings) -> ConfigDict:
+    # Types are checked when a job starts, by the parser that also takes "8/255" and "linf,l2".
+    return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
+
+
+def to_settings(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Settings:
+    plain = config.to_dict() if isinstance(config, ConfigDict) else config
+    return from_flat(flatten(plain) | dict(overrides or {}))

@@ -1,0 +1,1 @@
+"""The machinery that runs attacks in batches, judges their images and records the outcome."""

@@ -1,0 +1,174 @@
+"""The host's half of the driver: it keeps the slots full of the trials that are still open.
+
+It steps from the host, not inside a compiled loop, where XLA on CPU takes many times longer over the
+convolutions of a user's own model. Every host keeps the same books, and reads the images for its own slots.
+"""
+
+import functools
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from arobust.evaluation.engine import slots as device
+from arobust.evaluation.engine.ledger import SKIP, Ledger
+from arobust.evaluation.engine.stages import Stage
+from arobust.runtime import devices
+
+LEAST_BATCH = 8  # even one example has several trials, and the probe for batch mates needs some
+_LONG_TRIAL = 1000  # rounds, which repay compiling for a batch size of their own
+
+
+class _Programs(NamedTuple):
+    predict: Callable
+    refill: Callable
+    advance: Callable
+
+
+@functools.cache
+def _programs(mesh: Mesh) -> _Programs:
+    jit = functools.partial(
+        jax.jit, out_shardings=devices.batched(mesh), compiler_options=devices.compiler_options(mesh)
+    )
+    return _Programs(
+        jit(lambda classifier, images: classifier(images).astype(jnp.float32)),
+        jit(device.refill, donate_argnames="slots"),
+        jit(device.advance, donate_argnames="slots"),
+    )
+
+
+def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) -> int:
+    """A multiple of the device count, and no more than the examples need."""
+    if wanted is None:
+        if devices.is_cpu(mesh):
+            # A larger batch is a little faster, but idles once few examples are left.
+            most = 64 if shape[0] >= 400 else 32
+            pixels = most * 32 * 32
+        else:
+            most, pixels = 256 * mesh.size, 1024 * 32 * 32 * mesh.size
+        wanted = int(np.clip(pixels // (shape[1] * shape[2]), LEAST_BATCH, most))
+    return -(-min(wanted, max(shape[0], LEAST_BATCH)) // mesh.size) * mesh.size
+
+
+class Driver:
+    """`images` is anything that gives float pixels for an array of indices."""
+
+    def __init__(
+        self, classifier: Partial, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
+    ) -> None:
+        self.classifier = devices.put(classifier, devices.replicated(mesh))
+        self.images, self.labels = images, labels
+        self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
+        self.predictions = 0
+        self._programs = _programs(mesh)
+
+    def batches(self) -> list[np.ndarray]:
+        examples = np.arange(len(self.labels))
+        return np.split(examples, examples[self.batch_size :: self.batch_size])
+
+    def pixels(self, examples: np.ndarray) -> np.ndarray:
+        return np.asarray(self.images[examples], np.float32)
+
+    def own_pixels(self, examples: np.ndarray, images: Any = None) -> np.ndarray:
+        """A batch, from our images or others, in which the rows that other hosts classify are left black."""
+        images = self.images if images is None else images
+        own = devices.is_own(np.arange(len(examples)), self.batch_size, self.mesh)
+        pixels = np.zeros((len(examples), *images.shape[1:]), np.float32)
+        pixels[own] = images[examples[own]]
+        return pixels
+
+    def predict(self, pixels: np.ndarray, classifier: Partial | None = None) -> np.ndarray:
+        """The logits of at most one batch, from our classifier or another."""
+        padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
+        self.predictions += self.batch_size
+        model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
+        return devices.fetch(self._programs.predict(model, self._split(padded)))[: len(pixels)]
+
+    def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
+        """Runs the stage's open trials into the ledger. It keeps yielding how much of those in the slots is done."""
+        queue, targets = _queue(ledger.open_trials(stage.name), ledger), ledger.stages[stage.name].targets
+        # A raw key, since a sharded array of typed keys cannot be donated.
+        name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
+        key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
+        attack, key = devices.put((stage.attack, key), devices.replicated(self.mesh))
+        size = self._count_slots(stage, int((targets != SKIP).sum()))
+        orders = self._no_orders(size)
+        slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
+        busy, age = np.zeros(size, bool), np.zeros(size)
+        # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
+        most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
+        least_refill = max(size // 16, 1)
+        while True:
+            free = np.flatnonzero(~busy)
+            if len(free) >= least_refill and (trials := list(itertools.islice(queue, len(free)))):
+                orders = self._load(orders._replace(keep=busy), free[: len(trials)], trials, targets)
+                slots = self._programs.refill(attack, key, slots, self._split(orders))
+                busy, age[orders.load] = busy | orders.load, 0
+            if not busy.any():
+                return
+            rounds = int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
+            for _ in range(rounds):
+                slots = self._programs.advance(self.classifier, attack, slots)
+            ledger.passes += rounds * size * np.array([len(attack.queries), sum(attack.queries)])
+            age += rounds
+            still_open = devices.fetch(slots.status.open)
+            if (busy & ~still_open).any():
+                _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
+                # Once an example has fallen, its other trials are moot.
+                busy = busy & still_open & ledger.standing[orders.example]
+            yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
+
+    def _count_slots(self, stage: Stage, trials: int) -> int:
+        """Long trials mostly run to their end, in waves. Even waves keep the last from being nearly all padding."""
+        if stage.attack.rounds < _LONG_TRIAL or not devices.is_cpu(self.mesh):
+            return self.batch_size
+        waves = math.ceil(trials / self.batch_size)
+        return math.ceil(trials / waves / self.mesh.size) * self.mesh.size
+
+    def _no_orders(self, size: int) -> device.Orders:
+        no, zero = np.zeros(size, bool), np.zeros(size, np.int32)
+        images = np.zeros((size, *self.images.shape[1:]), np.float32)
+        return device.Orders(no, no, images, zero, zero, zero, zero)
+
+    def _load(
+        self, orders: device.Orders, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
+    ) -> device.Orders:
+        # Copies, because a CPU device may still be reading the last orders in place.
+        orders = device.Orders(*(field.copy() for field in orders))
+        variants, examples = np.array(trials).T
+        orders.load[:], orders.load[free] = False, True
+        own = devices.is_own(free, len(orders.load), self.mesh)
+        orders.image[free[own]] = self.pixels(examples[own])
+        orders.label[free], orders.target[free] = self.labels[examples], targets[variants, examples]
+        orders.example[free], orders.variant[free] = examples, variants
+        return orders
+
+    def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return devices.put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
+
+    def _split(self, batch: Any) -> Any:
+        return devices.put(batch, devices.batched(self.mesh))
+
+
+def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
+    """Variant by variant, so that most examples fall before their later trials start."""
+    for variant, row in enumerate(waiting):
+        for example in np.flatnonzero(row):
+            if ledger.standing[example]:
+                yield variant, int(example)
+
+
+def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:
+    status = devices.fetch(slots.status)
+    broken = closed[status.broken[closed]]
+    found = dict(zip(broken, devices.fetch(slots.adversarial, broken), strict=True)) if len(broken) else {}
+    for slot in closed:
+        outcome = device.Status(*(field[slot] for field in status))
+        ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, found.get(slot))

@@ -1,1 +1,0 @@
-"""Where names become objects: recipes, configs and their validation, the run directory, and the jobs."""

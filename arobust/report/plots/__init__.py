@@ -1,0 +1,1 @@
+"""The figures of a report, as images to embed in a page."""

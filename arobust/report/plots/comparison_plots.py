@@ -1,0 +1,204 @@
+"""The figures of a comparison. They must stay legible from two rows to sixty."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from arobust.report import statistics, tables
+from arobust.report.captions import KINDS, METHODS, NORMS, format_radius
+from arobust.report.comparison import Comparison, Row
+from arobust.report.plots import run_plots
+from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded, shorten
+
+_WIDTH = 11
+_FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
+_MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X"}
+_LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
+
+
+@embedded
+def accuracy_by_norm(comparison: Comparison) -> Figure:
+    rows, radii = comparison.rows, comparison.protocol["eps"]
+    panels = {"Clean": ["clean"]}
+    for norm, eps in radii.items():
+        panels[f"{NORMS[norm]} at {format_radius(norm, eps)}"] = [
+            c for c in comparison.columns if c.endswith(f"_{norm}")
+        ]
+    panels["Worst case"] = ["worst_case"]
+    figure = Figure(figsize=(_WIDTH, 1.2 + 0.26 * len(rows)))
+    for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
+        for place, row in enumerate(rows):
+            value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
+            axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(row))
+        axes.set(title=title + " (weak attack)" * ("dense_pgd_l1" in columns), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(range(len(rows)), [shorten(row.label) for row in rows])
+        axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
+        axes.set_xlim(np.clip(axes.get_xlim(), 0, 1))
+        as_percent(axes, "x")
+    _point_legend(figure, rows)
+    return figure
+
+
+@embedded
+def significance(comparison: Comparison) -> Figure | None:
+    rows = comparison.rows
+    if len(rows) < 2:
+        return None
+    scores = np.array([row.worst_case for row in rows])
+    leads, differs = 100 * (scores[:, None] - scores), comparison.p_values < statistics.LEVEL
+    side = min(0.45 * len(rows), 9)
+    figure = Figure(figsize=(3 + 1.3 * side, 0.6 + 0.8 * side))
+    axes = figure.subplots()
+    colors = matplotlib.colors.ListedColormap(["#f6d9b8", "#f1f3f6", "#bcd3f0"])
+    outcomes = np.ma.masked_where(np.eye(len(rows), dtype=bool), np.sign(leads) * differs)
+    axes.pcolormesh(outcomes, cmap=colors, vmin=-1, vmax=1, edgecolors="white", linewidth=1)
+    for (i, j), lead in np.ndenumerate(leads) if len(rows) <= 20 else ():
+        text = "" if i == j else f"{lead:+.1f}"
+        axes.text(j + 0.5, i + 0.5, text, ha="center", va="center", size=8, color="#1d2430" if differs[i, j] else GRAY)
+    places = np.arange(len(rows)) + 0.5
+    axes.set_yticks(places, [f"{shorten(row.label)}  {n}" for n, row in enumerate(rows, start=1)])
+    axes.set_xticks(places, map(str, range(1, len(rows) + 1)))
+    _as_matrix(axes)
+    return figure
+
+
+@embedded
+def radius_curves(comparison: Comparison) -> Figure | None:
+    curves = [
+        [member.results["curves"] for member in row.members if member.results.get("curves")] for row in comparison.rows
+    ]
+    if not any(curves):
+        return None
+    rows = [row for row, found in zip(comparison.rows, curves, strict=True) if found]
+    figure, radii = _with_line_legend(comparison, rows), comparison.protocol["eps"]
+    for axes, (norm, eps) in zip(run_plots.radius_panels(figure, list(radii)), radii.items(), strict=True):
+        axes.axvline(eps, color=GRAY, linewidth=0.8)
+        for row, seeds in zip(rows, filter(None, curves), strict=True):
+            mean = np.mean([each[norm]["accuracy"] for each in seeds], axis=0)
+            axes.plot(seeds[0][norm]["eps"], mean, **_line(comparison, row))
+    return figure
+
+
+@embedded
+def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
+    rows = [row for row in comparison.rows if row.analyses]
+    if len(rows) < 2:
+        return None
+    figure = Figure(figsize=(_WIDTH, 3.8 if len(rows) < 12 else 6))
+    axes = figure.subplots()
+    for row in rows:
+        (value, low, high), gini = statistics.accuracy(row.correct["worst_case"]), row.sparsity("gini") or 0.0
+        axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
+        name = shorten(row.run.recipe["model.name"])
+        axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
+    axes.set_title("\n".join(tables.correlations(comparison)), size=9)
+    axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
+    as_percent(axes)
+    _point_legend(figure, rows)
+    return figure
+
+
+@embedded
+def weight_distributions(comparison: Comparison) -> Figure | None:
+    """The first seed's, on one scale of weights, as in the paper's Figure 1."""
+    rows = [row for row in comparison.rows if row.analyses]
+    if not rows:
+        return None
+    across = min(len(rows), 3 if len(rows) <= 9 else 4)
+    down, limit = -(-len(rows) // across), np.median([row.analyses[0]["histogram"]["limit"] for row in rows])
+    figure = Figure(figsize=(_WIDTH, 0.5 + 1.55 * down))
+    for place, row in enumerate(rows, start=1):
+        axes = figure.add_subplot(down, across, place, xlim=(-limit, limit), yticks=[])
+        run_plots.draw_histogram(axes, row.analyses[0]["histogram"])
+        axes.set_title(shorten(row.label), size=9)
+        axes.spines["left"].set_visible(False)
+    kinds = [kind for kind in KINDS if any(kind in row.analyses[0]["summary"] for row in rows)]
+    _legend(figure, {KINDS[kind]: {"color": run_plots.KIND_COLORS[kind]} for kind in kinds})
+    return figure
+
+
+@embedded
+def training_curves(comparison: Comparison) -> Figure | None:
+    rows = [row for row in comparison.rows if row.run.metrics]
+    if not rows:
+        return None
+    figure = _with_line_legend(comparison, rows)
+    titles = {
+        "loss": "Loss",
+        "train_robust_accuracy": "Robust accuracy, training",
+        "test_robust_accuracy": "Robust accuracy, test",
+    }
+    for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for row in rows:
+            points = row.monitored(name)
+            axes.plot(list(points), list(points.values()), marker="o" * (len(points) < 12), **_line(comparison, row))
+        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.locator_params("x", integer=True)
+        if name != "loss":
+            as_percent(axes)
+    return figure
+
+
+@embedded
+def corruptions(comparison: Comparison, source: str) -> Figure:
+    rows = [row for row in comparison.rows if row.corruptions(source)]
+    names = list(rows[0].corruptions(source)[0]["accuracy"])
+    shares = np.array(
+        [np.mean([list(each["accuracy"].values()) for each in row.corruptions(source)], (0, 2)) for row in rows]
+    )
+    figure = Figure(figsize=(_WIDTH, 0.6 + 0.28 * len(rows)))
+    axes = figure.subplots()
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1.15, edgecolors="white", linewidth=1)
+    for (i, j), share in np.ndenumerate(shares):
+        color = "white" if share > 0.65 else "#1d2430"
+        axes.text(j + 0.5, i + 0.5, f"{100 * share:.0f}", ha="center", va="center", size=8, color=color)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [shorten(row.label) for row in rows])
+    short = [name.replace("_transform", "").replace("_compression", "").replace("_", "\n") for name in names]
+    axes.set_xticks(np.arange(len(names)) + 0.5, short, size=8)
+    _as_matrix(axes)
+    return figure
+
+
+def _as_matrix(axes: Any) -> None:
+    axes.invert_yaxis()
+    axes.grid(False)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(labeltop=True, labelbottom=False)
+
+
+def _point(row: Row) -> dict[str, Any]:
+    color = _FAMILY_COLORS[row.run.family]
+    return {"color": color, "marker": _MARKERS.get(row.method, "s"), "markersize": 5.5, "linewidth": 1.2}
+
+
+def _point_legend(figure: Figure, rows: Sequence[Row]) -> None:
+    entries: dict[str, Any] = {row.run.family: {"color": _point(row)["color"], "linewidth": 5} for row in rows}
+    entries |= {METHODS.get(row.method, row.method): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
+    _legend(figure, entries)
+
+
+def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """A colour for each network and a dash for each method, unless that leaves two rows alike."""
+    rows = comparison.rows
+    keys = [each.run.recipe["model.name"] for each in rows]
+    if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
+        keys = [each.label for each in rows]
+    place = sorted(set(keys)).index(keys[rows.index(row)])
+    palette = (BLUE, ORANGE, GREEN, PURPLE) if len(set(keys)) <= 4 else matplotlib.colormaps["tab20"](range(20))
+    return {"color": palette[place % len(palette)], "linestyle": _LINES.get(row.method, "-."), "linewidth": 1.4}
+
+
+def _with_line_legend(comparison: Comparison, rows: Sequence[Row]) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 3.1 + 0.2 * -(-len(rows) // 3)))
+    _legend(figure, {row.label: _line(comparison, row) for row in rows}, columns=3)
+    return figure
+
+
+def _legend(figure: Figure, styles: dict[str, Any], columns: int = 8) -> None:
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    # A leading space, since matplotlib may hide a label that starts with an underscore.
+    figure.legend(handles, [f" {shorten(name, 44)}" for name in styles], loc="outside lower center", ncols=columns)

@@ -1,0 +1,79 @@
+"""The figures of one run."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import ndimage
+
+from arobust.report.captions import KINDS, NORMS
+from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
+
+KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
+
+
+@embedded
+def training_curves(records: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(9.5, 3))
+    loss, accuracy, rate = figure.subplots(1, 3, width_ratios=(3, 4, 3))
+    _draw(loss, records, "loss", color=BLUE)
+    _draw(rate, records, "learning_rate", color=BLUE)
+    _draw(accuracy, records, "accuracy", color=GRAY, label="training batches", linewidth=1)
+    for split, color in (("train", BLUE), ("test", ORANGE)):
+        for kind, line in (("clean", ":"), ("robust", "-")):
+            style = {"color": color, "linestyle": line, "marker": "o"}
+            _draw(accuracy, records, f"{split}_{kind}_accuracy", label=f"{split}, {kind}", **style)
+    accuracy.set_ylim(0, 1.02)
+    as_percent(accuracy)
+    accuracy.legend(fontsize=8)
+    for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
+        axes.set(title=title, xlabel="epoch")
+    return figure
+
+
+@embedded
+def radius_curves(curves: dict[str, Any]) -> Figure | None:
+    if not curves:
+        return None
+    figure = Figure(figsize=(3.2 * len(curves), 2.8))
+    for axes, curve in zip(radius_panels(figure, list(curves)), curves.values(), strict=True):
+        axes.plot(curve["eps"], curve["accuracy"], color=BLUE, marker="o", clip_on=False)
+    return figure
+
+
+@embedded
+def weight_distribution(histogram: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(6, 2.6))
+    draw_histogram(axes := figure.subplots(), histogram)
+    axes.set(xlabel="weight", ylabel="density")
+    axes.legend()
+    return figure
+
+
+def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
+    panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
+    for axes, norm in zip(panels, norms, strict=True):
+        axes.set(title=NORMS[norm], xlabel="radius", ylim=(0, 1.02), xmargin=0)
+        axes.locator_params("x", nbins=5)
+        as_percent(axes)
+    return panels
+
+
+def draw_histogram(axes: Axes, histogram: dict[str, Any]) -> None:
+    """Each kind of weight at unit area, so that a small kind is still seen."""
+    for kind, counts in histogram["counts"].items():
+        edges = np.linspace(-histogram["limit"], histogram["limit"], len(counts) + 1)
+        # A few hundred weights would show only the noise of counting them.
+        smooth = ndimage.gaussian_filter1d(np.array(counts, float), min(100 / max(sum(counts), 1) ** 0.5, 4))
+        density, color = smooth / max(sum(counts), 1) / (edges[1] - edges[0]), KIND_COLORS[kind]
+        axes.plot(centres := (edges[1:] + edges[:-1]) / 2, density, color=color, linewidth=1.1, label=KINDS[kind])
+        axes.fill_between(centres, density, color=color, alpha=0.12, linewidth=0)
+    axes.set_ylim(bottom=0)
+    axes.locator_params("x", nbins=5)
+
+
+def _draw(axes: Axes, records: list[dict[str, Any]], name: str, **style: Any) -> None:
+    points = [(record["epoch"], record[name]) for record in records if name in record]
+    if points:
+        axes.plot(*zip(*points, strict=True), **{"marker": "o" if len(points) == 1 else None, **style})

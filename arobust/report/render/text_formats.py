@@ -1,0 +1,131 @@
+"""Tables as Markdown, LaTeX and CSV. Whatever a run or class is called, its name stays text."""
+
+import csv
+import html
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from arobust.report import statistics, tables
+from arobust.report.comparison import Comparison
+from arobust.report.tables import Cell, Table
+
+_LATEX_ROWS = 20  # a float cannot break across pages
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
+    | {"±": r"$\pm$", "†": r"\dag{}", "\N{EN DASH}": "--"}
+)
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+    return re.sub(r"^(\d*)([-+=]|[.)](?= ))", r"\1\\\2", escaped)  # which would start a list
+
+
+def latex_text(text: str) -> str:
+    return re.sub(r"-(?=-)", "-\0", " ".join(text.split())).translate(_LATEX).replace("\0", "{}")
+
+
+def csv_value(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+
+def markdown(comparisons: Sequence[Comparison]) -> str:
+    def line(cells: list[Cell]) -> str:
+        parts = [(cell.text, "; ".join(filter(None, cell[1:]))) for cell in cells]
+        return "| " + " | ".join(markdown_text(f"{text} ({more})" if more else text) for text, more in parts) + " |"
+
+    blocks = ["# Robustness report"]
+    for comparison in comparisons:
+        blocks += [f"## {markdown_text(tables.title(comparison))}", markdown_text(tables.finding(comparison))]
+        blocks += [f"**Warning.** {markdown_text(warning)}" for warning in tables.warnings(comparison)]
+        for table in tables.all_tables(comparison):
+            rule = "|" + " --- |" * table.text_columns + " --: |" * (len(table.headers) - table.text_columns)
+            blocks += [f"### {table.title}", "\n".join([line(table.headers), rule, *map(line, table.rows)])]
+            blocks += map(markdown_text, table.notes)
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(comparisons: Sequence[Comparison]) -> str:
+    lines = [r"% To \input into a document with \usepackage{booktabs,graphicx}."]
+    for comparison in comparisons:
+        for index, table in enumerate(tables.all_tables(comparison)):
+            notes = table.notes + ([] if index else tables.warnings(comparison))
+            for start in range(0, len(table.rows), _LATEX_ROWS):
+                title = f"{table.title}{', continued' * (start > 0)}. {tables.title(comparison)}."
+                lines += _latex_table(table._replace(title=title, rows=table.rows[start:][:_LATEX_ROWS], notes=notes))
+    return "\n".join(lines) + "\n"
+
+
+def _latex_table(table: Table) -> Iterator[str]:
+    def row(cells: list[Cell]) -> Iterator[str]:
+        yield " & ".join(latex_text(cell.text) for cell in cells) + r" \\"
+        for small in ([cell.detail for cell in cells], [cell.paper for cell in cells]):
+            if any(small):
+                yield " & ".join(text and rf"{{\scriptsize {latex_text(text)}}}" for text in small) + r" \\"
+
+    alignment = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
+    yield from ("", r"\begin{table*}", r"\centering", rf"\caption{{{latex_text(table.title)}}}")
+    shrink_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    yield from (shrink_to_fit, rf"\begin{{tabular}}{{{alignment}}}")
+    yield from (r"\toprule", *row(table.headers), r"\midrule")
+    yield from itertools.chain.from_iterable(map(row, table.rows))
+    yield from (r"\bottomrule", r"\end{tabular}}", r"\par\smallskip\footnotesize\raggedright")
+    yield from (rf"{latex_text(note)}\par" for note in table.notes)
+    yield r"\end{table*}"
+
+
+def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
+    """A line for each figure, unrounded and with its own data set and radius."""
+    header = "table dataset examples suite run model family method seeds best_rank worst_rank column eps accuracy low"
+    lines: list[list[Any]] = [f"{header} high seed_deviation paper departures warnings".split()]
+    for number, comparison in enumerate(comparisons, start=1):
+        protocol = comparison.protocol
+        for index, row in enumerate(comparison.rows):
+            start = [number, protocol["dataset"], protocol["examples"], protocol["suite"], row.label]
+            start += [row.run.recipe["model.name"], row.run.family, row.method, len(row.members)]
+            start += statistics.possible_ranks(comparison.p_values, index)
+            for column, correct in row.correct.items():
+                eps, paper = protocol["eps"].get(column.rpartition("_")[2]), row.published(column)
+                figures = [
+                    *statistics.accuracy(correct),
+                    statistics.seed_deviation(correct),
+                    paper and round(paper / 100, 4),
+                ]
+                lines.append([*start, column, eps, *figures, "; ".join(row.departures), " ".join(row.warnings)])
+    return _csv(lines)
+
+
+def measures_csv(comparisons: Sequence[Comparison]) -> str:
+    """Corruptions and sparsity, for each run by itself."""
+    lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value"]]
+    for number, comparison in enumerate(comparisons, start=1):
+        for member in (member for row in comparison.rows for member in row.members):
+            start, scores = [number, member.run.name, member.results["seed"]], member.results.get("corruptions", {})
+            for name, levels in scores.get("accuracy", {}).items():
+                lines += [[*start, "accuracy", name, n, scores["source"], x] for n, x in enumerate(levels, start=1)]
+            for kind, summary in member.analysis().get("summary", {}).items():
+                lines += [[*start, measure, kind, None, None, value] for measure, value in summary.items()]
+    return _csv(lines)
+
+
+def tests_csv(comparisons: Sequence[Comparison]) -> str:
+    lines: list[list[Any]] = [["table", "first", "second", "worst_case_difference", "adjusted_p", "significant"]]
+    for number, comparison in enumerate(comparisons, start=1):
+        for (i, first), (j, second) in itertools.combinations(enumerate(comparison.rows), 2):
+            p = float(comparison.p_values[i, j])
+            lines.append(
+                [number, first.label, second.label, first.worst_case - second.worst_case, p, p < statistics.LEVEL]
+            )
+    return _csv(lines)
+
+
+def _csv(lines: list[list[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([csv_value(value) for value in line] for line in lines)
+    return text.getvalue()

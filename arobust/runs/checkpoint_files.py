@@ -1,0 +1,141 @@
+"""Checkpoints on disk, through Orbax. Nothing else in the package touches its API.
+
+A step's folder has three items. `weights` and `optimizer` are flat tables of named arrays, and `progress` is JSON.
+Every host holds all of the state, so one process reads and writes it, as host arrays that fit any devices.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from arobust.errors import UserError
+from arobust.runtime import failures, files, hosts
+
+logger = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class DamagedError(UserError):
+    pass
+
+
+def saved_steps(directory: Path) -> list[int]:
+    """The finished checkpoints, oldest first. Orbax gives a folder its plain number only once it is whole."""
+    return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
+
+
+def write(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[str, Any]) -> None:
+    checksums = {name: _checksum(table) for name, table in tables.items()}
+    items = {name: ocp.args.PyTreeSave(table) for name, table in tables.items()}
+    items["progress"] = ocp.args.JsonSave({"format_version": files.FORMAT_VERSION, "crc32": checksums, **progress})
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for name, item in items.items():
+        kind = ocp.PyTreeCheckpointHandler if name in tables else ocp.JsonCheckpointHandler
+        registry.add(name, type(item), kind(**_alone()))
+    composite = ocp.CompositeOptions(**_alone())
+    handler = ocp.CompositeCheckpointHandler(handler_registry=registry, composite_options=composite)
+    try:
+        with ocp.Checkpointer(handler, **_alone()) as checkpointer:
+            checkpointer.save(directory.resolve() / str(step), args=ocp.args.Composite(**items))
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        remove_unfinished(directory)
+        raise UserError(
+            f"The checkpoint of step {step} cannot be written to {directory}: {_cause(error)}.\n"
+            "The earlier ones are kept. Free some disk space or allow writing, and run the same command again."
+        ) from error
+
+
+def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
+    """Those tables, and `progress`. Nothing is written, so it is safe beside a running trainer."""
+    folder = epath.Path(directory.resolve() / str(step))
+    with _as_damage(folder):
+        progress = ocp.JsonCheckpointHandler(**_alone()).restore(folder / "progress")
+        version = progress.pop("format_version")
+    files.check_version(version, folder)
+    items = {"progress": progress}
+    with _as_damage(folder), contextlib.closing(ocp.PyTreeCheckpointHandler(**_alone())) as reader:
+        for name in tables:
+            as_numpy = {path: ocp.RestoreArgs(np.ndarray) for path in reader.metadata(folder / name).tree}
+            items[name] = reader.restore(folder / name, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+            if "crc32" in progress and _checksum(items[name]) != progress["crc32"][name]:
+                raise ValueError(f"its {name} do not match their checksum")
+    return items
+
+
+def read_newest(directory: Path, tables: Sequence[str]) -> dict[str, Any]:
+    """The newest checkpoint that is sound, with its `step`. There must be one, sound or not."""
+    *earlier, step = saved_steps(directory)
+    while True:
+        try:
+            return {"step": step, **read(directory, step, tables)}
+        except DamagedError as error:
+            if not earlier:
+                raise DamagedError(
+                    f"{error} No checkpoint before it is left.\n"
+                    "Restore one from a copy, or move them all away to train from the start."
+                ) from error
+            step = earlier.pop()
+            logger.warning("%s Falling back to step %d.", error, step)
+
+
+def set_aside(directory: Path, after_step: int) -> None:
+    """Moves the damaged checkpoints out of the way of the steps that will be saved again."""
+    for step in saved_steps(directory):
+        if step > after_step:
+            (shelf := directory / "damaged").mkdir(exist_ok=True)
+            copies = len(list(shelf.glob(f"{step}-*")))
+            logger.warning("It is kept as %s.", (directory / str(step)).rename(shelf / f"{step}-{copies + 1}"))
+
+
+def keep_newest(directory: Path, count: int) -> None:
+    for step in saved_steps(directory)[:-count]:
+        # Renamed first, so that a kill cannot leave half of it under its number.
+        (directory / str(step)).rename(directory / f"{step}{_UNFINISHED}")
+    remove_unfinished(directory)
+
+
+def remove_unfinished(directory: Path) -> None:
+    for path in directory.glob(f"*{_UNFINISHED}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _alone() -> dict[str, Any]:
+    """Keeps Orbax from waiting for the other hosts."""
+    here = hosts.index()
+    return {"multiprocessing_options": ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})}
+
+
+def _cause(error: Exception) -> str:
+    code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
+    return os.strerror(int(code[1])) if code else failures.first_line(error)
+
+
+def _checksum(table: Arrays) -> int:
+    """Orbax notices a missing or short file, but not a changed byte of an array."""
+    checksum = 0
+    for name in sorted(table):
+        checksum = zlib.crc32(table[name].tobytes(), checksum)
+    return checksum
+
+
+@contextlib.contextmanager
+def _as_damage(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+        raise DamagedError(f"The checkpoint {folder} is damaged ({failures.first_line(error)}).") from error

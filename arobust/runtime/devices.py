@@ -1,0 +1,93 @@
+"""The data mesh: weights are copied to every device, and batches are split among them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from arobust.errors import UserError
+from arobust.runtime import hosts, tuning
+
+_LEAST_SPLIT_SIZE = 16
+
+
+def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
+    # Not `jax.make_mesh`, whose explicit axes make ordinary indexing an error in users' models.
+    return Mesh(np.array(devices or jax.local_devices()), ("data",))
+
+
+def mesh_for(image_size: int, batch_size: int = 0) -> Mesh:
+    """The devices of all hosts, host by host.
+
+    But a CPU that we split unasked stays whole for an odd batch, and for images too small to gain.
+    """
+    by_host = [jax.local_devices()]
+    if hosts.count() > 1:
+        by_host = [[device for device in jax.devices() if device.process_index == i] for i in range(hosts.count())]
+    if len({len(own) for own in by_host}) > 1:
+        raise UserError(f"The hosts have {[len(own) for own in by_host]} devices. Give each of them as many.")
+    suits_split = image_size >= _LEAST_SPLIT_SIZE and batch_size % sum(map(len, by_host)) == 0
+    most = 1 if tuning.has_split_cpu() and not suits_split else None
+    return data_mesh([device for own in by_host for device in own[:most]])
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def batched(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def is_own(rows: np.ndarray, batch_size: int, mesh: Mesh) -> np.ndarray:
+    """Which of a batch's rows lie on this host's devices."""
+    return rows * hosts.count() // batch_size == hosts.index() if mesh.is_multi_process else np.ones(len(rows), bool)
+
+
+def put(tree: Any, sharding: NamedSharding, *, may_alias: bool | None = None) -> Any:
+    """Each host gives whole arrays, of which only the part for its own devices is read."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding, may_alias=may_alias)
+
+    def put_one(value: Any) -> jax.Array:
+        value = value if isinstance(value, jax.Array) else np.asarray(value)
+        return jax.make_array_from_callback(value.shape, sharding, lambda part: value[part].copy())
+
+    return jax.tree.map(put_one, tree)
+
+
+def put_shares(tree: Any, mesh: Mesh) -> Any:
+    """Each host gives its own rows of a batch."""
+    return jax.make_array_from_process_local_data(batched(mesh), tree)
+
+
+def fetch(tree: Any, rows: np.ndarray | None = None) -> Any:
+    """Copies of batched arrays, or of these ascending rows of them, on every host."""
+    arrays, structure = jax.tree.flatten(tree)
+    mesh, size = arrays[0].sharding.mesh, len(arrays[0])
+    if not mesh.is_multi_process:
+        return jax.tree.map(lambda array: np.array(array) if rows is None else np.asarray(array)[rows], tree)
+    rows = np.arange(size) if rows is None else rows
+    places = rows[is_own(rows, size, mesh)] % (size // hosts.count())
+
+    def own_rows(array: jax.Array) -> np.ndarray:
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start)
+        return np.concatenate([shard.data for shard in shards])[places]
+
+    by_host = hosts.gather([own_rows(array) for array in arrays])
+    return jax.tree.unflatten(structure, [np.concatenate(parts) for parts in zip(*by_host, strict=True)])
+
+
+def is_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def describe(mesh: Mesh) -> str:
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def compiler_options(mesh: Mesh) -> dict[str, int]:
+    # XLA uses only half of an AVX-512 register unless asked. Other processors ignore this.
+    return {"xla_cpu_prefer_vector_width": 512} if is_cpu(mesh) else {}

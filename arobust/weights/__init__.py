@@ -1,0 +1,1 @@
+"""Building a run's network, loading weights into it, and exporting them."""

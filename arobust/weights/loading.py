@@ -1,0 +1,126 @@
+"""Starting a network from existing weights, and exporting a run's."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from arobust.errors import UserError
+from arobust.models import pytorch, zoo
+from arobust.runs import buckets
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import modules
+from arobust.weights import networks, weight_files
+
+logger = logging.getLogger(__name__)
+
+_HEAD = "network.head."
+# Imagenette's classes, and their places among ImageNet's thousand.
+_IMAGENETTE = {
+    "n01440764": 0,
+    "n02102040": 217,
+    "n02979186": 482,
+    "n03000684": 491,
+    "n03028079": 497,
+    "n03394916": 566,
+    "n03417042": 569,
+    "n03425413": 571,
+    "n03445777": 574,
+    "n03888257": 701,
+}
+
+
+def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head: bool = False) -> nnx.Module:
+    """Puts weights into `model`, and returns it.
+
+    `source` is a run directory, a safetensors file, or a Hugging Face name such as "timm/resnet50.a1_in1k". A
+    PyTorch network's weights fit the zoo networks that have it as their twin. With `new_head`, the last layer
+    keeps the values that it has, for fine-tuning on other classes.
+    """
+    _assign(model, _read(model, source), source, new_head=new_head)
+    return model
+
+
+def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, will_train: bool) -> None:
+    """A config's `model.weights`. A head for other classes is replaced for training, and refused for evaluation."""
+    stored = _read(model, source)
+    head = _names(model, stored).get(f"{_HEAD}kernel")
+    classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
+    same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
+    if not same_classes and not will_train:
+        if classes != 1000 or list(class_names) != list(_IMAGENETTE):
+            raise UserError(
+                f"{source} was trained on {classes} classes that are not the data's {len(class_names)}: their "
+                "number or class names differ.\nEvaluate it on its own data set, or set train.epochs to fine-tune it."
+            )
+        logger.info("Keeping the 10 of ImageNet's 1,000 logits that are Imagenette's classes.")
+        for path, name in _names(model, stored).items():
+            if path.startswith(_HEAD):
+                stored.tensors[name] = stored.tensors[name][..., list(_IMAGENETTE.values())]
+    elif not same_classes:
+        logger.info("%s was trained on other classes, so the network gets a new head.", source)
+    _assign(model, stored, source, new_head=will_train and not same_classes)
+
+
+def export(workdir: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+    buckets.refuse_bucket(output, "--output")
+    run = RunDirectory(workdir, weights_only=True)
+    settings, stored = run.settings(), _read_run(run)
+    about = settings.model.name, settings.data.image_size, run.facts()["class_names"]
+    weight_files.write(Path(output).expanduser(), stored.tensors, *about)
+
+
+def _read_run(run: RunDirectory) -> weight_files.Stored:
+    tensors, _ = networks.read_weights(run)
+    return weight_files.Stored(tensors, is_ours=True, class_names=run.facts()["class_names"])
+
+
+def _read(model: nnx.Module, source: str | os.PathLike[str]) -> weight_files.Stored:
+    """In our layouts, under the names that the source has."""
+    run = RunDirectory(source, weights_only=True)
+    stored = _read_run(run) if run.description.is_file() else weight_files.read(source)
+    if stored.is_ours:
+        return stored
+    renames = _twin_names(model)
+    return stored._replace(tensors=pytorch.convert(stored.tensors, modules.get_weights(model.network), renames))  # type: ignore[attr-defined]
+
+
+def _twin_names(model: nnx.Module) -> pytorch.Renames:
+    renames = zoo.find(model.name).twin_names if isinstance(model, zoo.Normalized) else None
+    if renames is None:
+        raise UserError(
+            "These weights were not exported by arobust, and this network has no PyTorch twin to read them as.\n"
+            "`arobust list models` marks the networks that have one."
+        )
+    return renames
+
+
+def _names(model: nnx.Module, stored: weight_files.Stored) -> dict[str, str]:
+    """For each of our paths that the source should fill, its name there."""
+    paths = modules.get_weights(model)
+    if stored.is_ours:
+        return {path: path for path in paths}
+    renames, inner = _twin_names(model), (path.removeprefix("network.") for path in paths if "." in path)
+    return {f"network.{path}": pytorch.twin_name(path, renames) for path in inner}
+
+
+def _assign(model: nnx.Module, stored: weight_files.Stored, source: object, *, new_head: bool) -> None:
+    names, current, tensors = _names(model, stored), modules.get_weights(model), dict(stored.tensors)
+    if new_head:
+        for path in [path for path in names if path.startswith((_HEAD, "head."))]:
+            tensors.pop(names.pop(path), None)
+    modules.check_fit({name: current[path] for path, name in names.items()}, tensors, source)
+    values: dict[str, Any] = {path: tensors[name] for path, name in names.items()}
+    if stored.statistics:
+        values["mean"], values["std"] = stored.statistics
+        logger.info("Normalising as %s was trained: mean %s, deviation %s.", source, *stored.statistics)
+    arrays = {path: np.array(value, current[path].dtype, order="C") for path, value in values.items()}
+    for path, array in arrays.items():
+        if np.isnan(array).any():
+            raise UserError(f"{source} has NaNs in {names.get(path, path)}. Use weights from before they appeared.")
+    modules.set_weights(model, jax.device_put(arrays))

@@ -1,0 +1,111 @@
+import shutil
+from collections import Counter
+
+import pytest
+
+import arobust
+from arobust.config import recipes, validation
+from arobust.config.parsing import from_flat, to_flat
+from arobust.config.schema import Settings
+from arobust.models import zoo
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize("name", arobust.list_configs())
+def test_every_config_resolves_and_validates(name, caplog):
+    for variation in ("", "trades", "vanilla+nodecay", *(["autoaugment"] if name.startswith("imagenet") else [])):
+        settings = recipes.to_settings(arobust.get_config(f"{name}:{variation}"))
+        validation.check(settings)
+        validation.check_training(settings, device_count=8)
+    entry = zoo.find(settings.model.name)
+    if settings.data.name != "digits" and name != "cifar10_fast":
+        assert (f"{settings.data.name}_{entry.family}", entry.image_size) == (name, settings.data.image_size)
+    assert not caplog.records
+
+
+def test_there_is_a_config_for_each_row_of_the_papers_tables():
+    rows = Counter(name.split("_")[0] for name in arobust.list_configs() if name != "cifar10_fast")
+    assert rows == {"cifar10": 20, "imagenette": 20, "cifar100": 6, "imagenet": 2, "digits": 3, "quickstart": 1}
+    rates = Counter(
+        arobust.get_config(name).optimizer.learning_rate for name in arobust.list_configs() if "tte_" in name
+    )
+    assert rates == {1e-3: 6, 2.5e-4: 14}
+
+
+def test_the_224_px_recipes():
+    config = arobust.get_config("imagenette_pvtv2:autoaugment")
+    assert (config.attack.steps, config.attack.relative_step_size, config.attack.warmup_epochs) == (20, 1 / 15, 20)
+    assert "autoaugment_imagenet" in config.data.augmentation
+    assert config.eval.eps.to_dict() == {"linf": 8 / 255, "l2": 8, "l1": 1600}
+    assert arobust.get_config("imagenet_vit").attack.eps == 4 / 255
+    with pytest.raises(arobust.UserError, match="224 px"):
+        arobust.get_config("cifar10_vit:autoaugment")
+
+
+def test_the_flagship_is_the_papers_recipe():
+    config = arobust.get_config("cifar10_pvtv2")
+    assert (config.train.method, config.train.epochs, config.train.batch_size) == ("pgd", 100, 128)
+    assert (config.optimizer.learning_rate, config.optimizer.weight_decay) == (2.5e-4, 0.05)
+    assert (config.attack.eps, config.attack.steps, config.attack.relative_step_size) == (8 / 255, 15, 0.1)
+    assert config.eval.eps.to_dict() == {"linf": 8 / 255, "l2": 1.5, "l1": 40}
+    with pytest.raises(AttributeError):
+        config.attack.epz = 1
+
+
+def test_a_copy_works_anywhere_and_takes_variations(tmp_path):
+    copy = shutil.copy(ROOT / "configs" / "cifar10_pvtv2.py", tmp_path / "mine é.py")
+    config = arobust.get_config(f"{copy}:vanilla+nodecay")
+    assert (config.model.name, config.train.method, config.optimizer.weight_decay) == (
+        "pvtv2_b1_cifar",
+        "vanilla",
+        0,
+    )
+
+
+def test_a_config_may_read_its_own_argument(tmp_path):
+    (tmp_path / "c.py").write_text("def get_config(size='1'):\n    return {'train': {'epochs': int(size)}}\n")
+    assert [arobust.get_config(f"{tmp_path}/c.py{end}").train.epochs for end in ("", ":7")] == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "defines no get_config"),
+        ("def get_config():\n    pass", "must return"),
+        ("def get_config(:", "SyntaxError"),
+        ("import arobust\ndef get_config():\n    arobust.recipe('digits').attack.epz = 1", "line 3"),
+    ],
+)
+def test_a_broken_config_file_is_explained(tmp_path, source, message):
+    (tmp_path / "c.py").write_text(source)
+    with pytest.raises(arobust.UserError, match=message):
+        arobust.get_config(str(tmp_path / "c.py"))
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("attack.eps", "8/255", 8 / 255),
+        ("attack.eps", "0.5/255", 0.5 / 255),
+        ("attack.norm", "Linf", "linf"),
+        ("eval.eps.l1", "12", 12.0),
+        ("eval.norms", "linf,l2", ("linf", "l2")),
+        ("eval.norms", "('l1',)", ("l1",)),
+        ("eval.examples", "1e3", 1000),
+        ("eval.examples", "all", None),
+        ("data.augmentation", "", ()),
+        ("data.mean", "[0.5, 0.4, 0.3]", (0.5, 0.4, 0.3)),
+    ],
+)
+def test_values_are_read_as_people_type_them(key, text, value):
+    assert to_flat(from_flat({key: text}))[key] == value
+
+
+def test_steps_that_cannot_reach_the_radius_give_a_warning(caplog):
+    validation.check_training(from_flat({"attack.steps": 3}), device_count=1)
+    assert "30% of the radius" in caplog.text
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in to_flat(Settings()) if f"`{key}`" not in manual] == []

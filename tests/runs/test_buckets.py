@@ -1,0 +1,136 @@
+"""Runs at gs:// paths. The bucket is a file system in memory, behind the same epath and fsspec."""
+
+import json
+import re
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
+
+import arobust
+from arobust.cli import main
+from arobust.runs import buckets, checkpoint_files
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import modules
+from tests.helpers import final_state, tiny_flags
+
+URL = "gs://bucket/runs/one"
+FLAGS = [*tiny_flags(train__epochs=3, train__checkpoint_every_epochs=1, train__keep_checkpoints=1), f"--workdir={URL}"]
+
+
+class Bucket(MemoryFileSystem):
+    """`history` has its contents before each change."""
+
+    store: ClassVar = {}
+    pseudo_dirs: ClassVar = [""]
+    history: ClassVar = []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs:/"))
+
+    def _open(self, path, mode="rb", **options):
+        if "w" in mode:
+            self.history.append(dict(self.store))
+        return super()._open(path, mode, **options)
+
+    def rm_file(self, path):
+        self.history.append(dict(self.store))
+        super().rm_file(path)
+
+    def go_back_to(self, contents):
+        self.store.clear()
+        self.store.update(contents)
+
+
+@pytest.fixture(autouse=True)
+def bucket(monkeypatch, tmp_path):
+    bucket = Bucket()
+    bucket.store.clear()
+    bucket.history.clear()
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: bucket)
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(buckets, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
+    monkeypatch.chdir(tmp_path)
+    return bucket
+
+
+def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_path, capsys):
+    assert main(FLAGS) == 0
+    assert f"Report:  {URL}/report.html" in capsys.readouterr().out
+    assert json.loads(bucket.cat(f"{URL}/results.json"))["step"] == 9
+    assert [Path(name).name for name in bucket.ls(f"{URL}/checkpoints", detail=False)] == ["9"]
+    assert list(tmp_path.iterdir()) == []
+    assert main(["verify", f"--workdir={URL}"]) == 0
+    finished, history, newest = RunDirectory(URL), list(bucket.history), []
+
+    for contents in history:
+        bucket.go_back_to(contents)
+        run = RunDirectory(URL)
+        steps = checkpoint_files.saved_steps(run.checkpoints)
+        newest.append(max(steps, default=0))
+        for step in steps:
+            for name in ("weights", "optimizer"):
+                assert (run.checkpoints / str(step) / name / "manifest.ocdbt").exists()
+        assert not run.config.exists() or run.description.exists()
+        assert not steps or run.config.exists()
+        for results in run.path.glob("evaluations/*/results.json"):
+            assert len(list(results.parent.rglob("*"))) == len(list(finished.evaluations.glob("*/**/*")))
+    assert newest == sorted(newest) and set(newest) == {0, 3, 6, 9}
+
+    bucket.go_back_to(history[newest.index(6) - 3])  # with step 6 half sent
+    assert main(FLAGS) == 0
+    assert "Resuming from step 3" in capsys.readouterr().err
+    resumed = RunDirectory(URL)
+    np.testing.assert_equal(final_state(resumed.path), final_state(finished.path))
+    assert modules.fingerprint(arobust.load_model(URL)) == json.loads(finished.results.read_text())["weights_sha256"]
+
+
+def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, monkeypatch):
+    def until_renewed(seconds):
+        before = len(bucket.history)
+        while len(bucket.history) < before + 2:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0.02)
+    monkeypatch.setattr(buckets.time, "sleep", until_renewed)
+    with RunDirectory(URL).locked(), pytest.raises(arobust.UserError, match="Another process is using gs://"):
+        RunDirectory(URL).locked().__enter__()
+    assert not bucket.store
+
+
+def test_a_process_that_slept_through_its_lease_stops_and_keeps_its_work(bucket):
+    first, second = buckets.LocalCopy(URL), buckets.LocalCopy(URL)
+    first.path.mkdir()
+    (first.path / "results.json").write_text("mine")
+    with first.leased(), second.leased(), pytest.raises(arobust.UserError, match="taken over") as caught:
+        first.send()
+    kept = Path(re.search(r"kept in (.*)\.$", str(caught.value))[1])
+    assert not bucket.exists(f"{URL}/results.json")
+    del first, caught
+    assert (kept / "results.json").read_text() == "mine"
+    shutil.rmtree(kept.parent)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(ImportError(), "pip install gcsfs"), (OSError("Forbidden"), "Forbidden\nCheck the bucket")]
+)
+def test_a_bucket_out_of_reach_is_explained(monkeypatch, capsys, error, message):
+    def fail(name):
+        raise error
+
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", fail)
+    assert main(FLAGS) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["report", URL], ["sweep", "--study=quickstart", f"--workdir={URL}"]])
+def test_commands_that_need_local_paths_say_so(words, capsys):
+    assert main(words) == 2
+    assert "must be a local path" in capsys.readouterr().err
