@@ -82,7 +82,7 @@ def _sweep(arguments: argparse.Namespace, overrides: Overrides) -> None:
     from arobust.commands.sweep import runner, selection
 
     flags = {name: getattr(arguments, name) for name in ("study", "methods", "seeds")}
-    runs = selection.plan(patterns=arguments.configs, overrides=overrides, **flags)
+    runs = selection.select_runs(patterns=arguments.configs, overrides=overrides, **flags)
     sweep = runner.Sweep(arguments.workdir or Path("runs", arguments.study or "sweep"), runs, dry=arguments.dry_run)
     if arguments.dry_run:
         print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))

@@ -25,7 +25,7 @@ def ours(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: flo
     evaluator = Evaluator(model, images, labels, batch_size=None, seed=0, show_progress=False)
     [column] = suites.find("autoattack").columns(threat_model(norm, eps), evaluator.classes)
     chosen = column._replace(stages=tuple(stage for stage in column.stages if stage.name in attacks))
-    return int(evaluator.attack(chosen).standing.sum())
+    return int(evaluator.attack(chosen).unbroken.sum())
 
 
 def theirs(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:

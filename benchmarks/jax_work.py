@@ -13,7 +13,7 @@ from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.runtime import devices, modules
 from arobust.training import objectives, step
-from arobust.training.settings import AttackSettings, OptimizerSettings, Plan, TrainSettings
+from arobust.training.settings import AttackSettings, OptimizerSettings, TrainingPlan, TrainSettings
 
 EPS = 8 / 255
 Work = Callable[[], object]
@@ -68,7 +68,7 @@ def training_step(
     Warm-up adds one iteration with each training step, so the step counter chooses their number without compiling.
     """
     train = TrainSettings(method, batch_size=len(images))
-    plan = Plan(0, 1, train, OptimizerSettings(), AttackSettings(steps=most_steps, warmup_epochs=most_steps))
+    plan = TrainingPlan(0, 1, train, OptimizerSettings(), AttackSettings(steps=most_steps, warmup_epochs=most_steps))
     state = step.initial_state(model, plan, _mesh())
     batch = jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh()))
     start = time.perf_counter()

@@ -24,7 +24,7 @@ from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory, override
 from arobust.runtime import devices, hosts, modules
 from arobust.training import loop
-from arobust.training.settings import Plan
+from arobust.training.settings import TrainingPlan
 from arobust.weights import loading, networks
 
 logger = logging.getLogger(__name__)
@@ -151,10 +151,10 @@ def _mesh(settings: Settings) -> Mesh:
     return devices.mesh_for(settings.data.image_size, settings.train.batch_size // settings.train.accumulation_steps)
 
 
-def _plan(job: _Job) -> Plan:
+def _plan(job: _Job) -> TrainingPlan:
     settings = job.settings
     steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
-    return Plan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+    return TrainingPlan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
 
 
 def _fit(job: _Job) -> None:

@@ -70,7 +70,7 @@ def check_output(page: Path) -> None:
 
 def _load(path: Path, name: str) -> Run:
     settings = RunDirectory(path).settings()
-    run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.standing(settings))
+    run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.counterpart(settings))
     if not run.evaluations():
         raise UserError("it has no finished evaluation. Finish it, or run `arobust eval`.")
     return run

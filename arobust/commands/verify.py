@@ -28,25 +28,27 @@ def verify(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> lis
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     model, step = networks.restore(run)
     weights, whole = modules.fingerprint(model), data.load_split(settings.data.name, settings.data.dir, "test")
-    lines, faults, checked = [], [], 0
+    lines, problems, checked = [], [], 0
     for folder in folders:
         results, name = files.read_json(folder.results), folder.path.name
         test = whole.first(results["examples"])
         if results["weights_sha256"] != weights and results["step"] < step:
             lines.append(f"{name}: not checked, since it is of step {results['step']} and training went on.")
         elif results["weights_sha256"] != weights or results["data_sha256"] != test.fingerprint():
-            faults.append(f"{name}: the weights or the test images are not those that were evaluated")
+            problems.append(f"{name}: the weights or the test images are not those that were evaluated")
         else:
             with full_precision():
-                found = list(_faults(folder, results, run_evaluation.examine(model, test, settings)))
-            faults += [f"{name}: {fault}" for fault in found]
+                found = list(_problems(folder, results, run_evaluation.examine(model, test, settings)))
+            problems += [f"{name}: {problem}" for problem in found]
             lines += [] if found else [f"{name}: verified. {_coverage(results)}"]
             checked += 1
     if run.results.exists() and files.read_json(run.results) not in [files.read_json(f.results) for f in folders]:
-        faults.append("results.json is not that of any evaluation")
-    if faults or not checked:
+        problems.append("results.json is not that of any evaluation")
+    if problems or not checked:
         raise UserError(
-            "\n".join(["Verification failed. Restore the run's files, or evaluate it afresh.", *(faults or lines)[:6]])
+            "\n".join(
+                ["Verification failed. Restore the run's files, or evaluate it afresh.", *(problems or lines)[:6]]
+            )
         )
     return lines
 
@@ -59,7 +61,7 @@ def _coverage(results: dict[str, Any]) -> str:
     return f"{kept} of {broken} adversarial images are stored, within their radius and misclassified.{rest}"
 
 
-def _faults(folder: EvaluationFolder, results: dict[str, Any], evaluator: Evaluator) -> Iterator[str]:
+def _problems(folder: EvaluationFolder, results: dict[str, Any], evaluator: Evaluator) -> Iterator[str]:
     verdicts, driver = files.read_arrays(folder.verdicts), evaluator.driver
     labels = verdicts.pop("label")
     shares = {**verdicts, "worst_case": np.logical_and.reduce(list(verdicts.values()))}
@@ -88,13 +90,14 @@ def _faults(folder: EvaluationFolder, results: dict[str, Any], evaluator: Evalua
             continue
         norm = column.rpartition("_")[2]
         yield from (
-            f"{column}, {fault}" for fault in _image_faults(evaluator, images, examples, norm, results["eps"][norm])
+            f"{column}, {problem}"
+            for problem in _image_problems(evaluator, images, examples, norm, results["eps"][norm])
         )
         if files.sha256(folder.images(column)) != entry["sha256"]:
             yield f"the images of {column} have changed since they were stored"
 
 
-def _image_faults(
+def _image_problems(
     evaluator: Evaluator, images: np.ndarray, examples: np.ndarray, norm: str, eps: float
 ) -> Iterator[str]:
     """In float64 and NumPy, sharing nothing with the attacks' own geometry."""
@@ -112,7 +115,7 @@ def _image_faults(
             "is outside the radius": distances <= eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK,
             "is not misclassified": ~is_correct(logits, labels) | _is_tie(logits, labels),
         }
-        yield from (f"image {example} {fault}" for fault, holds in checks.items() for example in batch[~holds])
+        yield from (f"image {example} {problem}" for problem, holds in checks.items() for example in batch[~holds])
 
 
 def _is_tie(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from arobust.config import config_files, recipes
 from arobust.config.schema import Settings
 from arobust.models import zoo
-from arobust.report.comparison import Standing
+from arobust.report.comparison import Counterpart
 from arobust.runs.directory import shaping_keys
 
 FAMILIES = {
@@ -49,7 +49,7 @@ def family(settings: Settings) -> str:
     return next((name for name, members in FAMILIES.items() if entry and entry.family in members), "other")
 
 
-def standing(settings: Settings) -> Standing:
+def counterpart(settings: Settings) -> Counterpart:
     ours, dataset = shaping_keys(settings), settings.data.name
     candidates = {
         experiment: theirs
@@ -57,7 +57,7 @@ def standing(settings: Settings) -> Standing:
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
     if not candidates:
-        return Standing("", ("it has no counterpart there",))
+        return Counterpart("", ("it has no counterpart there",))
 
     def differences(experiment: str) -> tuple[str, ...]:
         theirs = shaping_keys(candidates[experiment])
@@ -66,7 +66,7 @@ def standing(settings: Settings) -> Standing:
         )
 
     nearest = min(candidates, key=lambda experiment: len(differences(experiment)))
-    return Standing(nearest, differences(nearest), candidates[nearest].eval.radii, _TEST_EXAMPLES[dataset])
+    return Counterpart(nearest, differences(nearest), candidates[nearest].eval.radii, _TEST_EXAMPLES[dataset])
 
 
 @functools.cache

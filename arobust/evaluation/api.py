@@ -64,7 +64,7 @@ def run_suite(
         warnings += diagnostics.of_column(column, ledger)
         passes += ledger.passes
     return Evaluation(
-        correct={"clean": evaluator.clean.correct, **{name: ledger.standing for name, ledger in ledgers.items()}},
+        correct={"clean": evaluator.clean.correct, **{name: ledger.unbroken for name, ledger in ledgers.items()}},
         adversarial=AdversarialImages(
             evaluator.driver.images, {name: ledger.store for name, ledger in ledgers.items()}
         ),

@@ -33,6 +33,6 @@ def accuracy_curve(
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = column._replace(name=f"curve_{threat.name}_{index}")
-        survivors |= evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors).standing
+        survivors |= evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors).unbroken
         correct[index] = survivors
     return Curve(radii, correct)

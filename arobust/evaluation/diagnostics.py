@@ -81,6 +81,6 @@ def of_column(column: Column, ledger: Ledger) -> list[str]:
     stages = [stage.name for stage in column.stages if not any(stage.attack.queries) and stage.name in ledger.stages]
     broken = sum(int(ledger.stages[name].broken.sum()) for name in stages)
     upsets = fast.count_upsets(ledger)
-    if broken > 0.002 * len(ledger.standing) or upsets:  # AutoAttack's threshold
+    if broken > 0.002 * len(ledger.unbroken) or upsets:  # AutoAttack's threshold
         warnings.append(_BLACK_BOX.format(column=column.name, count=max(broken, upsets)))
     return warnings

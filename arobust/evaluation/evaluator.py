@@ -69,13 +69,13 @@ class Evaluator:
             self.warnings += diagnostics.of_model(model, self.driver)
         self._saved_at = time.monotonic()
 
-    def attack(self, column: Column, storage: Storage | None = None, standing: np.ndarray | None = None) -> Ledger:
+    def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
         """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
-        ledger = Ledger(self.clean.correct if standing is None else standing, self.driver.images.shape[1:], storage)
+        ledger = Ledger(self.clean.correct if unbroken is None else unbroken, self.driver.images.shape[1:], storage)
         with stopping.deferred() if self._saves_on_stop else contextlib.nullcontext(), full_precision():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in ledger.stages:
-                    ledger.begin(stage.name, stage.plan(self.clean, ledger))
+                    ledger.begin(stage.name, stage.choose_targets(self.clean, ledger))
                 if ledger.open_trials(stage.name).any():
                     self._run(column, stage, ledger)
             ledger.save()
@@ -88,7 +88,7 @@ class Evaluator:
         with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=self._show_progress) as bar:
 
             def show(in_slots: float) -> None:
-                bar.set_postfix_str(f"accuracy so far {ledger.standing.mean():.1%}", refresh=False)
+                bar.set_postfix_str(f"accuracy so far {ledger.unbroken.mean():.1%}", refresh=False)
                 bar.update(total - int(ledger.open_trials(stage.name).sum() - in_slots) - bar.n)
 
             for in_slots in self.driver.run(stage, ledger):

@@ -10,7 +10,7 @@ KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
 
-class Row(NamedTuple):
+class AccuracyLine(NamedTuple):
     column: str
     title: str
     radius: str
@@ -34,9 +34,9 @@ def describe_column(column: str, radii: Mapping[str, float]) -> tuple[str, str]:
     return f"{ATTACKS.get(attack, attack)}, {NORMS[norm]}", format_radius(norm, radii[norm])
 
 
-def rows(results: dict[str, Any]) -> list[Row]:
+def accuracy_lines(results: dict[str, Any]) -> list[AccuracyLine]:
     return [
-        Row(column, *describe_column(column, results["eps"]), accuracy, *results["intervals"][column])
+        AccuracyLine(column, *describe_column(column, results["eps"]), accuracy, *results["intervals"][column])
         for column, accuracy in results["accuracy"].items()
     ]
 

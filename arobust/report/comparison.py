@@ -16,7 +16,7 @@ from arobust.report.captions import METHODS
 from arobust.runtime import files
 
 
-class Standing(NamedTuple):
+class Counterpart(NamedTuple):
     """How a run relates to the paper. `experiment` is the nearest of the paper's, or empty."""
 
     experiment: str
@@ -32,8 +32,8 @@ class Run:
     name: str
     path: Path
     family: str
-    recipe: dict[str, Any]
-    standing: Standing
+    training_keys: dict[str, Any]
+    counterpart: Counterpart
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Row:
 
     @property
     def method(self) -> str:
-        return self.run.recipe["train.method"] if self.run.recipe["train.epochs"] else "untrained here"
+        return self.run.training_keys["train.method"] if self.run.training_keys["train.epochs"] else "untrained here"
 
     @functools.cached_property
     def correct(self) -> dict[str, np.ndarray]:
@@ -118,24 +118,24 @@ class Row:
     @property
     def departures(self) -> list[str]:
         run, results = self.run, self.members[0].results
-        found = [*run.standing.departures, *(note.rstrip(".") for note in results["data_notes"])]
+        found = [*run.counterpart.departures, *(note.rstrip(".") for note in results["data_notes"])]
         if results["step"] < run.facts["total_steps"]:
             found.append(f"it was evaluated at step {results['step']:,} of {run.facts['total_steps']:,}")
-        if results["examples"] < run.standing.test_examples:
+        if results["examples"] < run.counterpart.test_examples:
             found.append(
-                f"it was evaluated on {results['examples']:,} of the {run.standing.test_examples:,} test images"
+                f"it was evaluated on {results['examples']:,} of the {run.counterpart.test_examples:,} test images"
             )
         return found
 
     def published(self, column: str) -> float | None:
         """The paper's figure in percent, if it has one for this attack at this radius."""
-        results, standing = self.members[0].results, self.run.standing
+        results, counterpart = self.members[0].results, self.run.counterpart
         norm = column.rpartition("_")[2]
-        if column == "worst_case" and (results["suite"], results["eps"]) != ("paper", standing.radii):
+        if column == "worst_case" and (results["suite"], results["eps"]) != ("paper", counterpart.radii):
             return None
-        if norm in results["eps"] and results["eps"][norm] != standing.radii.get(norm):
+        if norm in results["eps"] and results["eps"][norm] != counterpart.radii.get(norm):
             return None
-        return published.figure(standing.experiment, column)
+        return published.figure(counterpart.experiment, column)
 
 
 @dataclasses.dataclass
@@ -164,7 +164,7 @@ class Comparison:
     def vanilla_twin(self, row: Row) -> Row | None:
         def shared(row: Row) -> dict[str, Any]:
             adversarial = ("train.method", "train.trades_beta", "attack.")
-            return {key: value for key, value in row.run.recipe.items() if not key.startswith(adversarial)}
+            return {key: value for key, value in row.run.training_keys.items() if not key.startswith(adversarial)}
 
         return next((other for other in self.rows if other.method == "vanilla" and shared(other) == shared(row)), None)
 
@@ -191,10 +191,12 @@ def compare(runs: Sequence[Run]) -> list[Comparison]:
     tables: dict[str, dict[Any, Row]] = defaultdict(dict)
     repeats: Counter[Any] = Counter()
     for member in (member for run in runs for member in run.evaluations()):
-        results, recipe = member.results, member.run.recipe
+        results, training_keys = member.results, member.run.training_keys
         protocol = [results[key] for key in ("dataset", "data_sha256", "suite", "suite_revision", "eps")]
-        table = json.dumps([protocol, recipe["data.image_size"], recipe["data.test_crop_fraction"]], sort_keys=True)
-        training = json.dumps([recipe, results["step"], member.run.facts["train_data_sha256"]], sort_keys=True)
+        table = json.dumps(
+            [protocol, training_keys["data.image_size"], training_keys["data.test_crop_fraction"]], sort_keys=True
+        )
+        training = json.dumps([training_keys, results["step"], member.run.facts["train_data_sha256"]], sort_keys=True)
         # A second run with the same seed is no new sample, so it gets a row of its own.
         repeats[table, training, results["seed"]] += 1
         row = tables[table].setdefault((training, repeats[table, training, results["seed"]]), Row([]))

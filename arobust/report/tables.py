@@ -59,7 +59,7 @@ def all_tables(comparison: Comparison) -> list[Table]:
 
 def ranking(comparison: Comparison) -> Table:
     twins = [comparison.vanilla_twin(row) for row in comparison.rows]
-    vanilla = [row.run.standing.experiment.replace(f":{row.method}", ":vanilla") for row in comparison.rows]
+    vanilla = [row.run.counterpart.experiment.replace(f":{row.method}", ":vanilla") for row in comparison.rows]
     papers = [published.figure(experiment, "clean") for experiment in vanilla]
     shows_vanilla = any(twin and twin is not row for twin, row in zip(twins, comparison.rows, strict=True))
     headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds"), Cell("Params", "millions")]
@@ -72,7 +72,7 @@ def ranking(comparison: Comparison) -> Table:
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
         line = [
             Cell("\N{EN DASH}".join(map(str, ranks))),
-            _name(row)._replace(detail=row.run.recipe["model.name"]),
+            _name(row)._replace(detail=row.run.training_keys["model.name"]),
             Cell(METHODS.get(row.method, row.method), seeds),
         ]
         line += [Cell(f"{row.run.facts['parameters'] / 1e6:.2f}")]
@@ -157,7 +157,7 @@ def by_epoch(comparison: Comparison) -> Table:
     for row, train, test in logs:
         paper = {
             e: "paper {:.2f} / {:.2f}".format(*pair)
-            for e, pair in published.by_epoch(row.run.standing.experiment).items()
+            for e, pair in published.by_epoch(row.run.counterpart.experiment).items()
         }
         texts = [f"{_percent(train[epoch])} / {_percent(test[epoch])}" if epoch in test else "" for epoch in epochs]
         lines.append(

@@ -20,7 +20,7 @@ from arobust.runs.metrics import MetricsLog, last_logged_step
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
 from arobust.training.checkpoints import Checkpoints
-from arobust.training.settings import Plan
+from arobust.training.settings import TrainingPlan
 from arobust.training.step import TrainState, compile_step, initial_state
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _Window:
         return means
 
 
-def is_finished(plan: Plan, outputs: Outputs) -> bool:
+def is_finished(plan: TrainingPlan, outputs: Outputs) -> bool:
     """Whether the last step's checkpoint is sound, and its record is in the log."""
     if plan.total_steps not in checkpoint_files.saved_steps(outputs.checkpoints):
         return False
@@ -65,7 +65,9 @@ def is_finished(plan: Plan, outputs: Outputs) -> bool:
     return "unlogged" not in progress or last_logged_step(outputs.metrics) == plan.total_steps
 
 
-def fit(model: nnx.Module, plan: Plan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs) -> None:
+def fit(
+    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs
+) -> None:
     """Trains `model` in place to the plan's last step, from the newest sound checkpoint if there is one."""
     checkpoints = Checkpoints(outputs.checkpoints, plan.train.keep_checkpoints, outputs.after_save)
     state, progress = checkpoints.restore(initial_state(model, plan, mesh))
@@ -90,7 +92,9 @@ def fit(model: nnx.Module, plan: Plan, mesh: Mesh, batches: Batches, monitor: Mo
     modules.set_weights(model, _on_this_host(state.weights))
 
 
-def _compile(model: nnx.Module, plan: Plan, mesh: Mesh, state: TrainState, batches: Batches) -> jax.stages.Compiled:
+def _compile(
+    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, state: TrainState, batches: Batches
+) -> jax.stages.Compiled:
     with closing(batches(0)) as stream:
         example = devices.put_shares(next(stream), mesh)
     return compile_step(model, plan, mesh).lower(state, *example).compile()
@@ -103,7 +107,7 @@ def _on_this_host(weights: modules.Weights) -> modules.Weights:
 @dataclasses.dataclass
 class _Trainer:
     model: nnx.Module
-    plan: Plan
+    plan: TrainingPlan
     monitor: Monitor
     checkpoints: Checkpoints
     log: MetricsLog

@@ -8,10 +8,10 @@ import optax
 
 from arobust.attacks.projected_gradient import Pgd, TradesPgd
 from arobust.attacks.threats import THREATS
-from arobust.training.settings import Plan
+from arobust.training.settings import TrainingPlan
 
 
-def learning_rate(plan: Plan) -> optax.Schedule:
+def learning_rate(plan: TrainingPlan) -> optax.Schedule:
     """A linear rise whose last step is at the peak, then a cosine to the final rate."""
     peak = plan.optimizer.learning_rate
     warmup = max(round(plan.optimizer.warmup_fraction * plan.total_steps), 1)
@@ -24,7 +24,7 @@ def learning_rate(plan: Plan) -> optax.Schedule:
     )
 
 
-def optimizer(plan: Plan) -> optax.GradientTransformation:
+def optimizer(plan: TrainingPlan) -> optax.GradientTransformation:
     """Weight decay acts on every parameter, as in the paper's code. With SGD it is PyTorch's L2 penalty."""
     settings, rate = plan.optimizer, learning_rate(plan)
     if settings.name == "adamw":
@@ -52,7 +52,7 @@ def _hidden_matrices(params: dict[str, Any]) -> dict[str, Any]:
     return {name: axes(name, value) for name, value in params.items()}
 
 
-def update_average(plan: Plan, step: jax.Array, average: Any, weights: Any) -> Any:
+def update_average(plan: TrainingPlan, step: jax.Array, average: Any, weights: Any) -> Any:
     """An exponential moving average. Its decay starts low, so that the initial weights are soon forgotten."""
     decay = jnp.minimum(plan.train.average_decay, (1 + step) / (10 + step))
     return jax.tree.map(
@@ -62,7 +62,7 @@ def update_average(plan: Plan, step: jax.Array, average: Any, weights: Any) -> A
     )
 
 
-def attack_at(plan: Plan, step: jax.Array) -> Pgd:
+def attack_at(plan: TrainingPlan, step: jax.Array) -> Pgd:
     """The training attack at a traced step.
 
     During warm-up the radius and the number of steps rise together and the step size stays, so that the steps

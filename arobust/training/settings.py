@@ -43,7 +43,7 @@ class AttackSettings:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """All that decides a run's course, apart from the network and the data."""
 
     seed: int

@@ -13,7 +13,7 @@ from arobust.attacks.base import example_keys
 from arobust.runtime import devices, modules
 from arobust.runtime.modules import Weights
 from arobust.training import objectives, schedules
-from arobust.training.settings import Plan
+from arobust.training.settings import TrainingPlan
 
 # How many pixels a CPU attacks at a time. Beyond it, activations outgrow the cache.
 CPU_PIECE_PIXELS = 32 * 32 * 32
@@ -35,7 +35,7 @@ class TrainState(NamedTuple):
         return self.average or self.params | self.buffers
 
 
-def initial_state(model: nnx.Module, plan: Plan, mesh: Mesh) -> TrainState:
+def initial_state(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> TrainState:
     """It shares no memory with `model`, since the step overwrites its state."""
     params, buffers = _split(model)
     average = params | buffers if plan.train.average_decay else {}
@@ -49,7 +49,7 @@ def step_keys(seed: int, step: jax.Array, batch_size: int) -> tuple[jax.Array, j
     return example_keys(attack_key, jnp.arange(batch_size)), model_key
 
 
-def compile_step(model: nnx.Module, plan: Plan, mesh: Mesh) -> jax.stages.Wrapped:
+def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stages.Wrapped:
     """`step(state, uint8 images, labels)`. `model` gives the structure only: the weights are the state's."""
     optimizer, parts = schedules.optimizer(plan), plan.train.accumulation_steps
 
@@ -101,7 +101,7 @@ class _Batch(NamedTuple):
 
 
 def _gradients(
-    model: nnx.Module, plan: Plan, mesh: Mesh, state: TrainState, batch: _Batch, key: jax.Array
+    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, state: TrainState, batch: _Batch, key: jax.Array
 ) -> tuple[Weights, Weights, Metrics]:
     """The gradients on one batch, the updated buffers, and the metrics."""
 

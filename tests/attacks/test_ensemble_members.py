@@ -117,6 +117,6 @@ def test_each_attack_alone_breaks_a_linear_model_well_within_its_radius(name, bu
     radii = breaking_radii(model(images), weights, norm)
     threat = THREATS[norm](float(np.quantile(radii, 0.8)))
     evaluator = Evaluator(model, images, labels, batch_size=None, seed=0)
-    standing = evaluator.attack(Column(name, threat, (Stage(name, build(threat), plan),))).standing
-    assert standing[radii > threat.eps].all()
-    assert (radii < reach * threat.eps).sum() > 4 and not standing[radii < reach * threat.eps].any()
+    unbroken = evaluator.attack(Column(name, threat, (Stage(name, build(threat), plan),))).unbroken
+    assert unbroken[radii > threat.eps].all()
+    assert (radii < reach * threat.eps).sum() > 4 and not unbroken[radii < reach * threat.eps].any()

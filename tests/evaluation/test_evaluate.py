@@ -195,4 +195,4 @@ def test_bad_input_is_refused_with_the_cause(arguments, message):
 def test_long_trials_run_in_even_waves(one_device):
     evaluator = Evaluator(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
     ledger = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
-    assert ledger.standing.all() and ledger.passes.tolist() == [10 * 1001, 0]
+    assert ledger.unbroken.all() and ledger.passes.tolist() == [10 * 1001, 0]

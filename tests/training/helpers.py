@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from arobust.runtime import devices
-from arobust.training.settings import AttackSettings, OptimizerSettings, Plan, TrainSettings
+from arobust.training.settings import AttackSettings, OptimizerSettings, TrainingPlan, TrainSettings
 from arobust.training.step import compile_step, initial_state
 
 BATCH = 16
@@ -15,7 +15,7 @@ PLAIN_SGD = OptimizerSettings("sgd", learning_rate=1.0, warmup_fraction=0.0, wei
 
 def make_plan(method="pgd", optimizer=PLAIN_SGD, accumulation_steps=1, **attack):
     train = TrainSettings(method, epochs=2, batch_size=BATCH, accumulation_steps=accumulation_steps)
-    return Plan(
+    return TrainingPlan(
         3,
         2,
         train,

@@ -13,7 +13,7 @@ from arobust.errors import UserError, unknown
 from arobust.report.captions import METHODS
 
 
-def plan(
+def select_runs(
     *, patterns: str | None, study: str | None, methods: str | None, seeds: str | None, overrides: Mapping[str, Any]
 ) -> dict[str, Settings]:
     """Each run's folder name and settings. All runs of one seed come before the next seed's."""

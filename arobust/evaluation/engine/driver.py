@@ -122,7 +122,7 @@ class Driver:
             if (busy & ~still_open).any():
                 _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
                 # Once an example has fallen, its other trials are moot.
-                busy = busy & still_open & ledger.standing[orders.example]
+                busy = busy & still_open & ledger.unbroken[orders.example]
             yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
@@ -161,7 +161,7 @@ def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
     """Variant by variant, so that most examples fall before their later trials start."""
     for variant, row in enumerate(waiting):
         for example in np.flatnonzero(row):
-            if ledger.standing[example]:
+            if ledger.unbroken[example]:
                 yield variant, int(example)
 
 

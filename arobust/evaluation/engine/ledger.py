@@ -43,12 +43,12 @@ class Storage(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, standing: np.ndarray, image_shape: tuple[int, ...], storage: Storage | None = None) -> None:
+    def __init__(self, unbroken: np.ndarray, image_shape: tuple[int, ...], storage: Storage | None = None) -> None:
         # Copies, since what comes from another host is read-only.
         saved = copy.deepcopy(hosts.from_leader(storage.read)) if storage else {}
         self._storage = storage if hosts.is_leader() else None
-        self.standing = saved.get("standing", standing.copy())
-        self.faults = {name: saved.get(name, np.zeros_like(standing)) for name in FAULTS}
+        self.unbroken = saved.get("standing", unbroken.copy())
+        self.faults = {name: saved.get(name, np.zeros_like(unbroken)) for name in FAULTS}
         self.passes = saved.get("passes", np.zeros(2, np.int64))  # forward, backward
         self.stages = {
             name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields))
@@ -62,12 +62,12 @@ class Ledger:
 
     def begin(self, stage: str, targets: np.ndarray) -> None:
         unknown = np.full(targets.shape, np.nan, np.float32)
-        targets = np.where(self.standing, targets, SKIP).astype(np.int32)
-        self.stages[stage] = StageRecord(targets, unknown, unknown.copy(), np.zeros_like(self.standing))
+        targets = np.where(self.unbroken, targets, SKIP).astype(np.int32)
+        self.stages[stage] = StageRecord(targets, unknown, unknown.copy(), np.zeros_like(self.unbroken))
 
     def open_trials(self, stage: str) -> np.ndarray:
         record = self.stages[stage]
-        return np.isnan(record.best_loss) & (record.targets != SKIP) & self.standing
+        return np.isnan(record.best_loss) & (record.targets != SKIP) & self.unbroken
 
     def record(self, stage: str, variant: int, example: int, outcome: Status, image: np.ndarray | None) -> None:
         record = self.stages[stage]
@@ -75,9 +75,9 @@ class Ledger:
         record.best_margin[variant, example] = outcome.best_margin
         for name, seen in self.faults.items():
             seen[example] |= getattr(outcome, name)
-        if image is not None and self.standing[example]:
+        if image is not None and self.unbroken[example]:
             self.store.add(example, image)
-            self.standing[example], record.broken[example] = False, True
+            self.unbroken[example], record.broken[example] = False, True
 
     def save(self) -> None:
         """The images first, so that a saved ledger never lists one that is missing."""
@@ -87,7 +87,7 @@ class Ledger:
                 f"{name}.{field}": value for name, r in self.stages.items() for field, value in r._asdict().items()
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
-            arrays |= self.faults | {"standing": self.standing, "passes": self.passes}
+            arrays |= self.faults | {"standing": self.unbroken, "passes": self.passes}
             self._storage.ledger.parent.mkdir(parents=True, exist_ok=True)
             files.write_arrays(self._storage.ledger, arrays)
             self._storage.after_save()

@@ -23,14 +23,14 @@ class Clean(NamedTuple):
 
 # Gives a table of trials: the target class of each (variant, example), or SKIP. The label as target means none.
 # The ledger holds the earlier stages.
-Plan = Callable[[Clean, Ledger], np.ndarray]
+TargetRule = Callable[[Clean, Ledger], np.ndarray]
 
 
-def untargeted(restarts: int = 1) -> Plan:
+def untargeted(restarts: int = 1) -> TargetRule:
     return lambda clean, ledger: np.tile(clean.labels, (restarts, 1))
 
 
-def likeliest(targets: int) -> Plan:
+def likeliest(targets: int) -> TargetRule:
     return lambda clean, ledger: clean.rivals[:targets]
 
 
@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 
     name: str
     attack: Attack
-    plan: Plan = untargeted()
+    choose_targets: TargetRule = untargeted()
 
 
 class Column(NamedTuple):

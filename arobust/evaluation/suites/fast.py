@@ -14,7 +14,7 @@ from arobust.attacks.apgd import apgd
 from arobust.attacks.square import square
 from arobust.attacks.threats import L1, ThreatModel
 from arobust.evaluation.engine.ledger import SKIP, Ledger
-from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Plan, Stage, likeliest, untargeted
+from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
 
 REVISION = 1
 
@@ -26,8 +26,8 @@ MOST_UPSETS = 0.1
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
-    def stage(name: str, steps: int, plan: Plan) -> Stage:
-        return Stage(name, apgd(threat, steps, relative=False), plan)
+    def stage(name: str, steps: int, choose_targets: TargetRule) -> Stage:
+        return Stage(name, apgd(threat, steps, relative=False), choose_targets)
 
     # L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
     sweep, screen, pursue, reach = (20, 10, 50, 0.5) if isinstance(threat, L1) else (10, 4, 20, 0.15)
@@ -52,13 +52,13 @@ def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
     return leads
 
 
-def _nearest_targets(count: int, *, reach: float, restarts: int = 1) -> Plan:
+def _nearest_targets(count: int, *, reach: float, restarts: int = 1) -> TargetRule:
     """The targets nearest to winning, if what they lack is at most `reach` times what the attacks have gained.
 
     The nearest of all is always pursued once, whatever it lacks.
     """
 
-    def plan(clean: Clean, ledger: Ledger) -> np.ndarray:
+    def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
         leads = _best_leads(clean, ledger)
         close = -leads <= reach * (leads - clean.leads)
         order = np.argsort(-leads, axis=0, kind="stable")
@@ -67,11 +67,11 @@ def _nearest_targets(count: int, *, reach: float, restarts: int = 1) -> Plan:
         targets = np.where(close, np.take_along_axis(clean.rivals, order, axis=0), SKIP)
         return np.tile(targets[:count], (restarts, 1))
 
-    return plan
+    return choose_targets
 
 
 def _probed(clean: Clean, ledger: Ledger) -> np.ndarray:
-    chosen = ledger.standing & (ledger.standing.cumsum() <= PROBED_EXAMPLES)
+    chosen = ledger.unbroken & (ledger.unbroken.cumsum() <= PROBED_EXAMPLES)
     return np.where(chosen, clean.labels, SKIP)[None]
 
 

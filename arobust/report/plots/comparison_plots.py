@@ -93,7 +93,7 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     for row in rows:
         (value, low, high), gini = statistics.accuracy(row.correct["worst_case"]), row.sparsity("gini") or 0.0
         axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
-        name = shorten(row.run.recipe["model.name"])
+        name = shorten(row.run.training_keys["model.name"])
         axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
     axes.set_title("\n".join(tables.correlations(comparison)), size=9)
     axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
@@ -184,7 +184,7 @@ def _point_legend(figure: Figure, rows: Sequence[Row]) -> None:
 def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
     """A colour for each network and a dash for each method, unless that leaves two rows alike."""
     rows = comparison.rows
-    keys = [each.run.recipe["model.name"] for each in rows]
+    keys = [each.run.training_keys["model.name"] for each in rows]
     if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
         keys = [each.label for each in rows]
     place = sorted(set(keys)).index(keys[rows.index(row)])

@@ -14,7 +14,7 @@ from arobust.report.comparison import Comparison
 def print_results(results: dict[str, Any]) -> None:
     rows = [
         (row.title, row.radius, f"{row.accuracy:.1%}", f"{100 * row.low:.1f} to {100 * row.high:.1f}")
-        for row in captions.rows(results)
+        for row in captions.accuracy_lines(results)
     ]
     title = "{model} ({method}) on {examples} test images of {dataset}".format(**results)
     notes = [captions.describe_corruptions(results["corruptions"])] if "corruptions" in results else []

@@ -88,7 +88,7 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
         protocol = comparison.protocol
         for index, row in enumerate(comparison.rows):
             start = [number, protocol["dataset"], protocol["examples"], protocol["suite"], row.label]
-            start += [row.run.recipe["model.name"], row.run.family, row.method, len(row.members)]
+            start += [row.run.training_keys["model.name"], row.run.family, row.method, len(row.members)]
             start += statistics.possible_ranks(comparison.p_values, index)
             for column, correct in row.correct.items():
                 eps, paper = protocol["eps"].get(column.rpartition("_")[2]), row.published(column)
