@@ -3,6 +3,7 @@
 Our times include compilation, and our model is written with plain JAX convolutions.
 """
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -22,9 +23,9 @@ ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
 
 
 def ours(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:
-    evaluator = Evaluator(model, images, labels, batch_size=None, seed=0, show_progress=False)
+    evaluator = Evaluator.start(model, images, labels, batch_size=None, seed=0, show_progress=False)
     [column] = suites.find("autoattack").columns(threat_model(norm, eps), evaluator.classes)
-    chosen = column._replace(stages=tuple(stage for stage in column.stages if stage.name in attacks))
+    chosen = dataclasses.replace(column, stages=tuple(stage for stage in column.stages if stage.name in attacks))
     return int(evaluator.attack(chosen).unbroken.sum())
 
 

@@ -18,7 +18,7 @@ from arobust.config import recipes, validation
 from arobust.config.parsing import from_flat, to_flat
 from arobust.config.schema import Settings
 from arobust.evaluation import run_evaluation, suites
-from arobust.evaluation.api import run_suite, threat_models
+from arobust.evaluation.api import run_columns, threat_models
 from arobust.report.render.pages import write_run_page
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory, override
@@ -206,7 +206,8 @@ def _monitor(job: _Job, model: Any) -> dict[str, float]:
         evaluator = run_evaluation.examine(
             model, whole.first(settings.train.monitor_examples), settings, show_progress=False
         )
-        found = run_suite(evaluator, suites.find("pgd"), threat_models({settings.attack.norm: settings.attack.eps}))
+        threats = threat_models({settings.attack.norm: settings.attack.eps})
+        found = run_columns(evaluator, suites.find("pgd").columns_for(threats, evaluator.classes))
         values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
         values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]
         for warning in found.warnings:

@@ -11,7 +11,7 @@ from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
 from arobust.errors import UserError
 from arobust.evaluation import corruptions, run_evaluation
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
-from arobust.evaluation.evaluator import Evaluator, full_precision
+from arobust.evaluation.evaluator import Evaluator
 from arobust.runs.directory import EvaluationFolder, RunDirectory
 from arobust.runtime import files, modules
 from arobust.weights import networks
@@ -37,8 +37,7 @@ def verify(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> lis
         elif results["weights_sha256"] != weights or results["data_sha256"] != test.fingerprint():
             problems.append(f"{name}: the weights or the test images are not those that were evaluated")
         else:
-            with full_precision():
-                found = list(_problems(folder, results, run_evaluation.examine(model, test, settings)))
+            found = list(_problems(folder, results, run_evaluation.examine(model, test, settings)))
             problems += [f"{name}: {problem}" for problem in found]
             lines += [] if found else [f"{name}: verified. {_coverage(results)}"]
             checked += 1

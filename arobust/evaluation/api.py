@@ -1,6 +1,6 @@
 """`evaluate`: from a model and labelled images to verdicts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics, suites
 from arobust.evaluation.engine.ledger import Ledger, Storage
-from arobust.evaluation.engine.stages import Column
+from arobust.evaluation.engine.stages import Column, refuse_repeats
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import AdversarialImages, Evaluation
 from arobust.runtime import modules
@@ -39,8 +39,8 @@ def evaluate(
     {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
     """
     protocol, threats = suites.find(suite), threat_models(eps)
-    evaluator = Evaluator(model, images, labels, batch_size=batch_size, seed=seed)
-    return run_suite(evaluator, protocol, threats)
+    evaluator = Evaluator.start(model, images, labels, batch_size=batch_size, seed=seed)
+    return run_columns(evaluator, protocol.columns_for(threats, evaluator.classes))
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
@@ -49,18 +49,15 @@ def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
     return [threat_model(norm, radius, called=f"eps[{norm!r}]") for norm, radius in eps.items()]
 
 
-def run_suite(
-    evaluator: Evaluator,
-    suite: suites.Suite,
-    threats: list[ThreatModel],
-    storage: Callable[[str, int], Storage | None] = lambda column, columns: None,
+def run_columns(
+    evaluator: Evaluator, columns: Sequence[Column], storage: Callable[[Column], Storage | None] = lambda column: None
 ) -> Evaluation:
-    """`storage` says where to keep a column, given its name and how many there are."""
-    columns: list[Column] = [column for threat in threats for column in suite.columns(threat, evaluator.classes)]
+    """Runs each column, and gathers the verdicts and warnings. `storage` says where a column saves its progress."""
+    refuse_repeats([column.name for column in columns], "columns")
     ledgers: dict[str, Ledger] = {}
     warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
     for column in columns:
-        ledger = ledgers[column.name] = evaluator.attack(column, storage(column.name, len(columns)))
+        ledger = ledgers[column.name] = evaluator.attack(column, storage(column))
         warnings += diagnostics.of_column(column, ledger)
         passes += ledger.passes
     return Evaluation(

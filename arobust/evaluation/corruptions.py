@@ -9,7 +9,6 @@ from arobust import data
 from arobust.data.corruptions import NAMES, SEVERITIES, Corrupted
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.slots import is_correct
-from arobust.evaluation.evaluator import full_precision
 
 # AlexNet's errors on ImageNet-C, in the order of NAMES. They have no meaning for other classes.
 ALEXNET_ERRORS = (
@@ -24,9 +23,8 @@ def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
     for severity in SEVERITIES:
         split = corrupted.split(name, severity)
         images = data.EvaluationImages(split, driver.images.shape[1])
-        with full_precision():
-            for rows in driver.batches():
-                verdicts.append(is_correct(driver.predict(driver.own_pixels(rows, images)), split.labels[rows]))
+        for rows in driver.batches():
+            verdicts.append(is_correct(driver.predict(driver.own_pixels(rows, images)), split.labels[rows]))
     return np.concatenate(verdicts).reshape(len(SEVERITIES), -1)
 
 

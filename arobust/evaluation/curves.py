@@ -1,5 +1,6 @@
 """Accuracy against radius."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ MULTIPLES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0)  # of the evaluation's radius
 class Curve(NamedTuple):
     eps: list[float]
     correct: np.ndarray  # (radius, example)
+    warnings: tuple[str, ...] = ()
 
 
 def accuracy_curve(
@@ -32,7 +34,7 @@ def accuracy_curve(
     survivors = np.zeros_like(evaluator.clean.correct)
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
-        column = column._replace(name=f"curve_{threat.name}_{index}")
+        column = dataclasses.replace(column, attack=f"curve_{fast.REVISION}_{index}")
         survivors |= evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors).unbroken
         correct[index] = survivors
     return Curve(radii, correct)

@@ -1,8 +1,9 @@
 """One model on one set of images: the checks, the clean pass, and then any number of columns."""
 
 import contextlib
+import dataclasses
 import time
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,14 +24,21 @@ from arobust.runtime.progress import progress_bar
 SAVE_EVERY_SECONDS = 30.0
 
 
-def full_precision() -> Any:
-    """GPUs and TPUs multiply at less than float32 precision unless told otherwise."""
-    return jax.default_matmul_precision("highest")
-
-
+@dataclasses.dataclass
 class Evaluator:
-    def __init__(
-        self,
+    """A model and a set of images that have passed their checks. Make one with `Evaluator.start`."""
+
+    driver: Driver
+    classes: int
+    clean: Clean
+    warnings: list[str]
+    show_progress: bool
+    saves_on_stop: bool
+    _saved_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    @classmethod
+    def start(
+        cls,
         model: modules.Classifier,
         images: Any,
         labels: Any,
@@ -40,52 +48,53 @@ class Evaluator:
         mesh: Mesh | None = None,
         show_progress: bool = True,
         saves_on_stop: bool = False,
-    ) -> None:
-        """With `saves_on_stop`, SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved."""
+    ) -> Self:
+        """Checks the inputs and classifies the clean images. Every host must call it.
+
+        With `saves_on_stop`, SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
+        """
         if batch_size is not None and batch_size < 1:
             raise UserError(f"batch_size must be at least 1, or None to let arobust choose. It is {batch_size}.")
         # What has a NumPy dtype is indexed as it is, so a memory map or a decoder is read batch by batch.
         images = images if isinstance(getattr(images, "dtype", None), np.dtype) else np.asarray(images)
         images, labels = jax.device_get(images), np.asarray(labels)
         inputs.check_layout(images, labels)
-        self._show_progress, self._saves_on_stop = show_progress, saves_on_stop
         mesh = mesh or devices.data_mesh()
         batch_size = choose_batch_size(batch_size, images.shape, mesh)
         model = modules.in_float32(model) if isinstance(model, nnx.Module) else model
         classifier = modules.as_classifier(model)
-        with full_precision():
-            try:
-                self.classes = inputs.count_classes(classifier, (batch_size, *images.shape[1:]))
-            except TraceContextError as error:
-                raise UserError(
-                    "The function calls an NNX module in training mode, whose dropout or batch norm would make the "
-                    "model randomised and its figures not valid.\nCall the module's eval() first, or pass it directly."
-                ) from error
-            inputs.check_labels(labels, self.classes)
-            self.driver = Driver(
-                classifier, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh
-            )
-            self.clean, self.warnings = self._judge_clean()
-            self.warnings += diagnostics.of_model(model, self.driver)
-        self._saved_at = time.monotonic()
+        try:
+            classes = inputs.count_classes(classifier, (batch_size, *images.shape[1:]))
+        except TraceContextError as error:
+            raise UserError(
+                "The function calls an NNX module in training mode, whose dropout or batch norm would make the "
+                "model randomised and its figures not valid.\nCall the module's eval() first, or pass it directly."
+            ) from error
+        inputs.check_labels(labels, classes)
+        on_devices = devices.put(classifier, devices.replicated(mesh))
+        driver = Driver(on_devices, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh)
+        clean, warnings = _judge_clean(driver, classes, saves_on_stop)
+        warnings += diagnostics.of_model(model, driver)
+        return cls(driver, classes, clean, warnings, show_progress, saves_on_stop)
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
         """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
         ledger = Ledger(self.clean.correct if unbroken is None else unbroken, self.driver.images.shape[1:], storage)
-        with stopping.deferred() if self._saves_on_stop else contextlib.nullcontext(), full_precision():
+        with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in ledger.stages:
                     ledger.begin(stage.name, stage.choose_targets(self.clean, ledger))
                 if ledger.open_trials(stage.name).any():
                     self._run(column, stage, ledger)
             ledger.save()
-            self._stop_if_asked(ledger)
+            if self.saves_on_stop:
+                _stop_if_asked(ledger)
         return ledger
 
     def _run(self, column: Column, stage: Stage, ledger: Ledger) -> None:
         total = int(ledger.open_trials(stage.name).sum())
         shown = time.monotonic()
-        with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=self._show_progress) as bar:
+        with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
                 bar.set_postfix_str(f"accuracy so far {ledger.unbroken.mean():.1%}", refresh=False)
@@ -99,27 +108,31 @@ class Evaluator:
                 if now - self._saved_at >= SAVE_EVERY_SECONDS:
                     self._saved_at = now
                     ledger.save()
-                self._stop_if_asked(ledger)
+                if self.saves_on_stop:
+                    _stop_if_asked(ledger)
             show(0)
 
-    def _stop_if_asked(self, ledger: Ledger | None = None) -> None:
-        if self._saves_on_stop and (signal := hosts.highest(stopping.received())):
-            if ledger is not None:
-                ledger.save()
-            raise stopping.Stopped(signal)
 
-    def _judge_clean(self) -> tuple[Clean, list[str]]:
-        parts, nonfinite = [], 0
-        for examples in self.driver.batches():
-            pixels, labels = self.driver.own_pixels(examples), self.driver.labels[examples]
-            inputs.check_pixels(pixels)
-            self._stop_if_asked()
-            logits = self.driver.predict(pixels)
-            finite = np.isfinite(logits).all(-1, keepdims=True)
-            nonfinite += int((~finite).sum())
-            usable, own = np.where(finite, logits, 0), np.arange(self.classes) == labels[:, None]
-            leads = np.where(own, -np.inf, usable - usable[own][:, None])
-            rivals = np.argsort(-leads, kind="stable")[:, : min(self.classes - 1, MOST_TARGETS)]
-            parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
-        clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-        return clean, diagnostics.describe_fault("clean", "nonfinite_logits", nonfinite)
+def _stop_if_asked(ledger: Ledger | None = None) -> None:
+    if signal := hosts.highest(stopping.received()):
+        if ledger is not None:
+            ledger.save()
+        raise stopping.Stopped(signal)
+
+
+def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, list[str]]:
+    parts, nonfinite = [], 0
+    for examples in driver.batches():
+        pixels, labels = driver.own_pixels(examples), driver.labels[examples]
+        inputs.check_pixels(pixels)
+        if obeys_signals:
+            _stop_if_asked()
+        logits = driver.predict(pixels)
+        finite = np.isfinite(logits).all(-1, keepdims=True)
+        nonfinite += int((~finite).sum())
+        usable, own = np.where(finite, logits, 0), np.arange(classes) == labels[:, None]
+        leads = np.where(own, -np.inf, usable - usable[own][:, None])
+        rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
+        parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
+    clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
+    return clean, diagnostics.describe_fault("clean", "nonfinite_logits", nonfinite)

@@ -18,11 +18,11 @@ from arobust.data import corruptions
 from arobust.errors import UserError
 from arobust.evaluation import corruptions as scoring
 from arobust.evaluation import suites
-from arobust.evaluation.api import run_suite, threat_models
+from arobust.evaluation.api import run_columns, threat_models
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.ledger import Storage
-from arobust.evaluation.evaluator import Evaluator, full_precision
+from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import fast
 from arobust.runs.directory import EvaluationFolder, RunDirectory
 from arobust.runtime import devices, files, hosts, modules
@@ -96,11 +96,15 @@ def _open(folder: EvaluationFolder, identity: dict[str, Any]) -> dict[str, Any] 
 
 
 def _attack(evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory) -> dict[str, Any]:
-    def storage(column: str, columns: int) -> Storage:
-        most_bytes = 1e6 * options.store_megabytes / columns
-        return Storage(folder.ledger(column), folder.unsorted_images(column), most_bytes, run.publish_progress)
+    columns = suites.find(options.suite).columns_for(threat_models(options.radii), evaluator.classes)
 
-    found = run_suite(evaluator, suites.find(options.suite), threat_models(options.radii), storage)
+    def storage(column: Any) -> Storage:
+        most_bytes = 1e6 * options.store_megabytes / len(columns)
+        return Storage(
+            folder.ledger(column.name), folder.unsorted_images(column.name), most_bytes, run.publish_progress
+        )
+
+    found = run_columns(evaluator, columns, storage)
     stores, stored = found.adversarial.stores, {}
     samples: dict[str, np.ndarray] = {}
     for column, store in stores.items():
@@ -134,8 +138,7 @@ def _describe_samples(evaluator: Evaluator, first: dict[str, np.ndarray]) -> dic
     """Adds the originals and the model's answers, so that a report needs no data set."""
     if not first:
         return {}
-    with full_precision():
-        answers = evaluator.driver.predict(first["adversarial"]).argmax(-1)
+    answers = evaluator.driver.predict(first["adversarial"]).argmax(-1)
     return first | {"original": evaluator.driver.pixels(first["example"]), "answer": answers}
 
 
@@ -200,7 +203,7 @@ def _copy_to_top(run: RunDirectory, options: EvalSettings, results: dict[str, An
 
 def examine(model: Any, split: data.Split, settings: Settings, *, show_progress: bool = True) -> Evaluator:
     images = data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)
-    return Evaluator(
+    return Evaluator.start(
         model,
         images,
         split.labels,

@@ -116,7 +116,7 @@ def test_each_attack_alone_breaks_a_linear_model_well_within_its_radius(name, bu
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, norm)
     threat = THREATS[norm](float(np.quantile(radii, 0.8)))
-    evaluator = Evaluator(model, images, labels, batch_size=None, seed=0)
+    evaluator = Evaluator.start(model, images, labels, batch_size=None, seed=0)
     unbroken = evaluator.attack(Column(name, threat, (Stage(name, build(threat), plan),))).unbroken
     assert unbroken[radii > threat.eps].all()
     assert (radii < reach * threat.eps).sum() > 4 and not unbroken[radii < reach * threat.eps].any()

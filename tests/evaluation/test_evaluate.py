@@ -14,7 +14,7 @@ from arobust.attacks.pytrees import pytree
 from arobust.attacks.square import square
 from arobust.attacks.threats import Linf
 from arobust.evaluation import suites
-from arobust.evaluation.api import run_suite, threat_models
+from arobust.evaluation.api import run_columns, threat_models
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.runtime import devices, modules
@@ -28,8 +28,8 @@ def evaluate(model, images=GRAY, labels=ZERO, *, eps=None, suite="pgd", **option
 
 
 def evaluate_on(device_count, model, images, labels, eps, suite="pgd", **options):
-    evaluator = Evaluator(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
-    return run_suite(evaluator, suites.find(suite), threat_models(eps))
+    evaluator = Evaluator.start(model, images, labels, mesh=devices.data_mesh(jax.devices()[:device_count]), **options)
+    return run_columns(evaluator, suites.find(suite).columns_for(threat_models(eps), evaluator.classes))
 
 
 def test_verdicts_and_images_can_be_checked_from_outside():
@@ -154,7 +154,7 @@ def test_only_a_feasible_point_breaks_an_example(monkeypatch, eps, offset, accur
         return [Column("cheat", threat, (Stage("cheat", Cheat(threat, 1, offset)),))]
 
     monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite(columns))
-    assert evaluate(linear, eps={"linf": eps}, suite="cheat").accuracy["cheat"] == accuracy
+    assert evaluate(linear, eps={"linf": eps}, suite="cheat").accuracy["cheat_linf"] == accuracy
 
 
 def with_pixel(value):
@@ -193,6 +193,6 @@ def test_bad_input_is_refused_with_the_cause(arguments, message):
 
 
 def test_long_trials_run_in_even_waves(one_device):
-    evaluator = Evaluator(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
+    evaluator = Evaluator.start(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
     ledger = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
     assert ledger.unbroken.all() and ledger.passes.tolist() == [10 * 1001, 0]

@@ -61,7 +61,7 @@ def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
 
 def test_five_classes_have_four_targets():
     model, images, labels, _ = random_linear(classes=5)
-    rivals = Evaluator(model, images, labels, batch_size=None, seed=0).clean.rivals
+    rivals = Evaluator.start(model, images, labels, batch_size=None, seed=0).clean.rivals
     np.testing.assert_array_equal(rivals.T, np.argsort(-model(images))[:, 1:])
 
 
@@ -121,6 +121,6 @@ def test_fast_distrusts_gradients_even_where_nothing_breaks():
 def test_the_curve_of_a_linear_model_is_its_closed_form():
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, "l2")
-    curve = accuracy_curve(Evaluator(model, images, labels, batch_size=None, seed=0), L2(0.04))
+    curve = accuracy_curve(Evaluator.start(model, images, labels, batch_size=None, seed=0), L2(0.04))
     assert curve.eps == pytest.approx([0, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08])
     np.testing.assert_array_equal(curve.correct, radii > np.array(curve.eps)[:, None])

@@ -34,9 +34,12 @@ class _Programs(NamedTuple):
 
 @functools.cache
 def _programs(mesh: Mesh) -> _Programs:
-    jit = functools.partial(
-        jax.jit, out_shardings=devices.batched(mesh), compiler_options=devices.compiler_options(mesh)
-    )
+    def jit(function: Callable, **options: Any) -> Callable:
+        # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
+        precise = jax.default_matmul_precision("highest")(function)
+        sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh)
+        return jax.jit(precise, out_shardings=sharding, compiler_options=compiler_options, **options)
+
     return _Programs(
         jit(lambda classifier, images: classifier(images).astype(jnp.float32)),
         jit(device.refill, donate_argnames="slots"),
@@ -63,7 +66,7 @@ class Driver:
     def __init__(
         self, classifier: Partial, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
     ) -> None:
-        self.classifier = devices.put(classifier, devices.replicated(mesh))
+        self.classifier = classifier
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
         self.predictions = 0

@@ -1,6 +1,6 @@
 """Named evaluation protocols. A suite's name fixes its algorithm, except that `fast` may grow stronger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from arobust.attacks.apgd import apgd
@@ -25,11 +25,15 @@ class Suite(NamedTuple):
     columns: Callable[[ThreatModel, int], list[Column]]
     revision: int = 1
 
+    def columns_for(self, threats: Sequence[ThreatModel], classes: int) -> list[Column]:
+        """Returns the columns of every threat model, in order."""
+        return [column for threat in threats for column in self.columns(threat, classes)]
+
 
 def _pgd(threat: ThreatModel, classes: int) -> list[Column]:
     # A sparse step must be longer, since the projection takes much of it back.
     step_size = (0.25 if isinstance(threat, L1) else PAPERS_STEP) * threat.eps
-    return [Column(f"pgd_{threat.name}", threat, (Stage("pgd", Pgd(threat, 20, step_size)),))]
+    return [Column("pgd", threat, (Stage("pgd", Pgd(threat, 20, step_size)),))]
 
 
 def _autoattack(threat: ThreatModel, classes: int) -> list[Column]:
@@ -41,13 +45,13 @@ def _autoattack(threat: ThreatModel, classes: int) -> list[Column]:
         Stage("square", square(threat, 5000)),
     )
     few = f"the DLR loss needs 4 classes and the model has {classes}, so targeted APGD used the margin loss instead."
-    return [Column(f"autoattack_{threat.name}", threat, stages, (few,) if classes < 4 else ())]
+    return [Column("autoattack", threat, stages, (few,) if classes < 4 else ())]
 
 
 def _paper(threat: ThreatModel, classes: int) -> list[Column]:
     if isinstance(threat, L1):
         stage = Stage("pgd", DenseL1Pgd(threat, 20, PAPERS_STEP * threat.eps))
-        return [Column("dense_pgd_l1", threat, (stage,), (WEAK_L1,))]
+        return [Column("dense_pgd", threat, (stage,), (WEAK_L1,))]
     return _pgd(threat, classes) + (_autoattack(threat, classes) if isinstance(threat, Linf) else [])
 
 

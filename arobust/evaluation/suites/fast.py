@@ -40,7 +40,7 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
         Stage(PROBE, square(threat, PROBE_QUERIES), _probed),
         Stage("square", square(threat, 5000), _distrusted),
     )
-    return [Column(f"fast_{threat.name}", threat, stages)]
+    return [Column("fast", threat, stages)]
 
 
 def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
