@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arobust import attacks
-    from arobust.commands.jobs import train
+    from arobust.commands.train import train
     from arobust.config.config_files import get_config, list_configs
     from arobust.config.recipes import recipe
     from arobust.errors import UserError
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from arobust.models.zoo import create_model, list_models
     from arobust.weights.loading import load_weights
     from arobust.weights.networks import load_model
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Evaluation",
@@ -42,7 +44,7 @@ _HOMES = {
     "load_model": "weights.networks",
     "load_weights": "weights.loading",
     "recipe": "config.recipes",
-    "train": "commands.jobs",
+    "train": "commands.train",
 }
 
 

@@ -1,15 +1,30 @@
-"""The error that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """Something that the user can put right. The message names the cause and the next step."""
+    """A mistake that you can put right, such as a bad setting. The message names the cause and the next step.
+
+    >>> import arobust
+    >>> try:
+    ...     arobust.recipe("cifar1")
+    ... except arobust.UserError as error:
+    ...     print(str(error).splitlines()[0])
+    Unknown recipe 'cifar1'. Did you mean 'cifar10' or 'cifar100'?
+    """
+
+
+class DamagedError(UserError):
+    """A stored file is missing or cannot be read. Callers that can rebuild it, or do without it, catch this."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str], *, listing: str = "") -> UserError:
-    """The error for a name outside `choices`. `listing` says where to find them, if they are too many."""
+    """Returns the error for a `name` that is not among `choices`, with the closest ones as suggestions.
+
+    `listing` replaces the full list of choices, for when there are too many to show.
+    """
     choices = list(choices)
     close = difflib.get_close_matches(str(name), choices, n=3)
     guess = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

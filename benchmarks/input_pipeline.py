@@ -6,17 +6,16 @@ import time
 
 import jax
 
-import arobust
 from arobust import data
-from arobust.commands import jobs
-from arobust.config import recipes
+from arobust.commands import train
+from arobust.config import config_files, parsing
 from arobust.runtime import devices
 from arobust.training import step
 from benchmarks import timing
 
 
 def measure(name: str, directory: str, steps: int) -> dict[str, str]:
-    job = jobs._prepare(recipes.to_settings(arobust.get_config(name), {"data.dir": directory}), "unused", None)
+    job = train.prepare(parsing.override(config_files.load_settings(name), {"data.dir": directory}), "unused", None)
     options, size, mesh = job.settings.data, job.settings.train.batch_size, devices.data_mesh()
     assert job.train is not None
 
@@ -32,7 +31,7 @@ def measure(name: str, directory: str, steps: int) -> dict[str, str]:
         row = {"Config": f"`{name}`", "Images/s on one core": f"{count / (time.perf_counter() - start):,.0f}"}
     if not steps:
         return row
-    plan, waited, marks = jobs._plan(job), 0.0, []
+    plan, waited, marks = train.make_plan(job), 0.0, []
     train_step, state = step.compile_step(job.model, plan, mesh), step.initial_state(job.model, plan, mesh)
     with stream(options.workers) as batches:
         for index in range(steps + 1):

@@ -11,9 +11,10 @@ import numpy as np
 from arobust.attacks.base import Trial, example_keys, query
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
+from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
 from arobust.runtime import devices, modules
 from arobust.training import objectives, step
-from arobust.training.settings import AttackSettings, OptimizerSettings, TrainingPlan, TrainSettings
+from arobust.training.plan import TrainingPlan
 
 EPS = 8 / 255
 Work = Callable[[], object]

@@ -14,18 +14,18 @@ _CHILD = "import sys; from benchmarks.startup import get_ready; get_ready(*sys.a
 
 def get_ready(name: str, directory: str) -> None:
     """What `arobust train` does before its first step. It imports late, since that is part of the wait."""
-    tuning.set_up()
+    tuning.turn_on()
     import numpy as np
 
-    from arobust.commands import jobs
-    from arobust.config import config_files, recipes
+    from arobust.commands import train
+    from arobust.config import config_files, parsing
     from arobust.runtime import devices
     from arobust.training import step
 
-    settings = recipes.to_settings(config_files.get_config(name), {"data.dir": directory})
+    settings = parsing.override(config_files.load_settings(name), {"data.dir": directory})
     with tempfile.TemporaryDirectory() as workdir:
-        job = jobs._prepare(settings, workdir, None)
-    plan, mesh, size = jobs._plan(job), devices.data_mesh(), settings.data.image_size
+        job = train.prepare(settings, workdir, None)
+    plan, mesh, size = train.make_plan(job), devices.data_mesh(), settings.data.image_size
     batch = np.zeros((plan.train.batch_size, size, size, 3), np.uint8), np.zeros(plan.train.batch_size, np.int32)
     state = step.initial_state(job.model, plan, mesh)
     step.compile_step(job.model, plan, mesh).lower(state, *devices.put_shares(batch, mesh)).compile()

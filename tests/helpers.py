@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-import arobust
-from arobust.config import recipes
+from arobust.config import config_files, parsing
 from arobust.models import layers
 from arobust.runs import checkpoint_files
 from arobust.runtime import files
@@ -106,7 +105,7 @@ TINY_RUN = {
 def tiny_config(**changes):
     """Keys are spelt with double underscores for dots."""
     overrides = TINY_RUN | {key.replace("__", "."): value for key, value in changes.items()}
-    return recipes.to_config(recipes.to_settings(arobust.get_config("quickstart"), overrides))
+    return parsing.to_config(parsing.override(config_files.load_settings("quickstart"), overrides))
 
 
 def tiny_flags(**changes):

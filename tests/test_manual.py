@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import arobust
 from arobust import cli
 from arobust.cli import main
-from arobust.evaluation import suites
+from arobust.commands import train
 from tests.helpers import GRAY, ROOT, ZERO, linear, tiny_flags
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -58,7 +58,9 @@ def test_the_manuals_own_model(one_device):
 
 def test_every_public_name_is_documented():
     manual = (ROOT / "docs/api.md").read_text()
-    public = {*arobust.__all__, *(f"attacks.{name}" for name in arobust.attacks.__all__)} - {"attacks"}
+    public = {*arobust.__all__, *(f"attacks.{name}" for name in arobust.attacks.__all__)} - {"attacks"} | {
+        "__version__"
+    }
     assert set(re.findall(r"\| `arobust\.([\w.]+)", manual)) == public
 
 
@@ -68,12 +70,15 @@ def test_the_manuals_sweeps_resolve(tmp_path, monkeypatch, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 7 * 2 * 3 + 40
 
 
-def test_the_manuals_evaluation(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_manuals_evaluation(tmp_path, monkeypatch, one_device):
     monkeypatch.chdir(tmp_path)
     assert main(["train", *tiny_flags(train__epochs=0), "--workdir=runs/cifar10_pvtv2"]) == 0
-    monkeypatch.setitem(suites.SUITES, "fast", suites.SUITES["pgd"])  # which compiles sooner
     assert main(shlex.split(blocks("docs/evaluation.md", "sh")[0])[1:]) == 0
-    assert [path.name[:5] for path in tmp_path.glob("runs/*/evaluations/*")] == ["fast-"]
+    [path] = tmp_path.glob("runs/*/evaluations/*/results.json")
+    results = json.loads(path.read_text())
+    assert {column["attack"] for column in results["columns"].values()} == {"fast"}
+    assert results["accuracy"]["worst_case"] < results["accuracy"]["clean"]
 
 
 def test_the_manuals_config_is_the_flagships():
@@ -87,10 +92,10 @@ def test_every_command_in_the_manual_is_accepted(page, monkeypatch):
     """As far as its flags and its config: most would take hours."""
     started = []
 
-    def check_config(arguments, overrides):
-        started.append(arguments.config and cli._config_and_workdir(arguments, overrides))
+    def check_config(command, values):
+        started.append(values["config"] and train.resolve(values["config"], values["workdir"], values["overrides"]))
 
-    monkeypatch.setattr(cli, "_COMMANDS", {name: (check_config, *rest) for name, (_, *rest) in cli._COMMANDS.items()})
+    monkeypatch.setattr(cli, "_run", check_config)
     monkeypatch.setattr(cli, "_with_other_hosts", contextlib.nullcontext)
     monkeypatch.chdir(ROOT)
     commands = re.findall(r"(?:\barobust|launch\.py) (.*?)(?:(?<!\*)'| &)?$", "".join(blocks(page, "sh")), re.MULTILINE)

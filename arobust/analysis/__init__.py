@@ -1,1 +1,1 @@
-"""What a network's weights say: their sparsity and norms, and the paper's Theorem 1."""
+"""Measures a network's weights: their sparsity and norms, and the paper's Theorem 1."""

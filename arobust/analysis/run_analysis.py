@@ -1,4 +1,4 @@
-"""A run's `analysis.json`."""
+"""Analyses a run's weights, and stores the result in the run."""
 
 import math
 from typing import Any
@@ -11,25 +11,28 @@ from arobust.analysis import sparsity, theorem
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
 from arobust.config.schema import Settings
 from arobust.models.two_block import TwoBlock
+from arobust.runs import records
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import files, modules
+from arobust.runs.records import Analysis, Certificate
+from arobust.runtime import modules
 
 _CHUNK = 256
 
 
-def analyze_run(run: RunDirectory, settings: Settings, model: nnx.Module, step: int) -> dict[str, Any]:
-    """Of the weights of that step, which `model` holds."""
-    fingerprint = modules.fingerprint(model)
-    analysis = files.read_json(run.analysis) if run.analysis.exists() else {}
-    if analysis.get("weights_sha256") != fingerprint:
-        analysis = {"weights_sha256": fingerprint, "step": step, **sparsity.describe(model)}
-    if isinstance(getattr(model, "network", None), TwoBlock):
-        analysis["theorem1"] = _apply_theorem(settings, model)
-    files.write_json(run.analysis, analysis)
+def analyze_run(run: RunDirectory, settings: Settings, model: nnx.Module, step: int) -> Analysis:
+    """Writes and returns the analysis of `model`, which holds the run's weights of `step`."""
+    analysis = run.read_analysis()
+    if analysis is None or analysis.weights_sha256 != modules.fingerprint(model):
+        analysis = sparsity.describe(model, step)
+    analysis = records.replace(analysis, theorem1=certify(settings, model))
+    run.write_analysis(analysis)
     return analysis
 
 
-def _apply_theorem(settings: Settings, model: nnx.Module) -> dict[str, Any]:
+def certify(settings: Settings, model: nnx.Module) -> Certificate | None:
+    """Applies Theorem 1 at `eval.eps.linf`. Returns None for any network but `two_block`, the only one it covers."""
+    if not isinstance(getattr(model, "network", None), TwoBlock):
+        return None
     weights = {name: np.asarray(value) for name, value in modules.get_weights(model).items()}
     eps = settings.eval.eps.linf
     blocks = theorem.fold(
@@ -46,11 +49,11 @@ def _apply_theorem(settings: Settings, model: nnx.Module) -> dict[str, Any]:
     data_norm = math.sqrt(sum(np.square(images).sum() for images, _ in chunks(train)))
     slopes = theorem.margin_slopes(blocks)
     radii = np.concatenate([theorem.certified_radii(blocks, slopes, *chunk) for chunk in chunks(test)])
-    return {
-        "eps": eps,
-        "examples": len(test),
-        "complexity": theorem.complexity(blocks, examples=len(train), data_norm=data_norm, eps=eps),
-        # As far as an attack may go, so that a certified image is never reported as broken.
-        "certified_accuracy": float((radii > eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK).mean()),
-        "certified_radii": radii.tolist(),
-    }
+    return Certificate(
+        eps=eps,
+        examples=len(test),
+        complexity=theorem.complexity(blocks, examples=len(train), data_norm=data_norm, eps=eps),
+        # Attacks may overstep the radius by this much, and a certified image must never be reported as broken.
+        certified_accuracy=float((radii > eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK).mean()),
+        certified_radii=radii.tolist(),
+    )

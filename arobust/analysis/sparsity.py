@@ -1,4 +1,4 @@
-"""A network's weight matrices, sorted by kind and measured."""
+"""Finds a network's weight matrices, sorts them into kinds, and measures their sparsity."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 from flax import nnx
 
 from arobust.analysis import measures
+from arobust.runs.records import Analysis, Histogram, KindMeasures, LayerMeasures
+from arobust.runtime import modules
 
 KINDS = ("attention", "mlp", "convolution", "dense")
 _BINS = 101  # odd, so that one is centred on zero
 _HISTOGRAM_QUANTILE = 0.999
-_INDICES = {"gini": measures.gini, "hoyer": measures.hoyer, "near_zero": measures.near_zero}
 
 
 class Layer(NamedTuple):
@@ -21,20 +22,22 @@ class Layer(NamedTuple):
     matrix: np.ndarray  # (inputs, outputs), where a convolution's taps count among the inputs
 
 
-def describe(model: nnx.Module) -> dict[str, Any]:
-    """The fields `layers`, `summary` and `histogram` of `analysis.json`."""
+def describe(model: nnx.Module, step: int) -> Analysis:
+    """Measures each weight matrix of `model`, which holds the weights of `step`, and summarises them by kind."""
     layers = list(find_layers(model))
-    rows = [_measure(layer) for layer in layers]
-    groups = {"all": rows, **{kind: [row for row in rows if row["kind"] == kind] for kind in KINDS}}
-    return {
-        "summary": {kind: _summarize(group) for kind, group in groups.items() if group},
-        "histogram": _histogram(layers) if layers else None,
-        "layers": rows,
-    }
+    measured = [_measure(layer) for layer in layers]
+    groups = {"all": measured, **{kind: [each for each in measured if each.kind == kind] for kind in KINDS}}
+    return Analysis(
+        weights_sha256=modules.fingerprint(model),
+        step=step,
+        summary={kind: _summarize(group) for kind, group in groups.items() if group},
+        histogram=_histogram(layers) if layers else None,
+        layers=measured,
+    )
 
 
 def find_layers(model: nnx.Module) -> Iterator[Layer]:
-    """Every `kernel`, which leaves out biases, the scales of normalisations and position tables."""
+    """Yields every parameter named `kernel`. That leaves out biases, normalisations and position tables."""
     found = dict(nnx.iter_modules(model))
     for path, module in found.items():
         if isinstance(kernel := getattr(module, "kernel", None), nnx.Param) and kernel.ndim >= 2:
@@ -49,7 +52,10 @@ def find_layers(model: nnx.Module) -> Iterator[Layer]:
 
 
 def _kind(words: str, taps: tuple[int, ...]) -> str:
-    """A convolution over several pixels is one wherever it stands. A 1x1 one may be part of something else."""
+    """Returns a layer's kind, from the `words` of its path and its owner's class, and its kernel's spatial size.
+
+    A kernel over several pixels is always a convolution. A 1x1 one may be part of an attention or an MLP.
+    """
     if math.prod(taps) > 1:
         return "convolution"
     if "attention" in words or "attn" in words:
@@ -57,33 +63,37 @@ def _kind(words: str, taps: tuple[int, ...]) -> str:
     return "mlp" if "mlp" in words else "convolution" if taps else "dense"
 
 
-def _measure(layer: Layer) -> dict[str, Any]:
-    return {
-        "name": layer.name,
-        "kind": layer.kind,
-        "weights": layer.matrix.size,
-        **{name: index(layer.matrix) for name, index in _INDICES.items()},
-        "l1_norm": measures.l1_norm(layer.matrix),
-        "spectral_norm": measures.spectral_norm(layer.matrix),
-    }
+def _measure(layer: Layer) -> LayerMeasures:
+    return LayerMeasures(
+        name=layer.name,
+        kind=layer.kind,
+        weights=layer.matrix.size,
+        gini=measures.gini(layer.matrix),
+        hoyer=measures.hoyer(layer.matrix),
+        near_zero=measures.near_zero(layer.matrix),
+        l1_norm=measures.l1_norm(layer.matrix),
+        spectral_norm=measures.spectral_norm(layer.matrix),
+    )
 
 
-def _summarize(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Indices are averaged by layer size. Pooling the weights instead would measure how layers differ in scale."""
-    sizes = [row["weights"] for row in rows]
-    return {
-        "layers": len(rows),
-        "weights": sum(sizes),
-        **{name: float(np.average([row[name] for row in rows], weights=sizes)) for name in _INDICES},
-        "l1_norm": sum(row["l1_norm"] for row in rows),
-        "spectral_norm": max(row["spectral_norm"] for row in rows),
-    }
+def _summarize(layers: list[LayerMeasures]) -> KindMeasures:
+    """Averages the layers' sparsity, weighted by size. Pooling their weights would measure differences in scale."""
+    sizes = [layer.weights for layer in layers]
+    return KindMeasures(
+        layers=len(layers),
+        weights=sum(sizes),
+        gini=float(np.average([layer.gini for layer in layers], weights=sizes)),
+        hoyer=float(np.average([layer.hoyer for layer in layers], weights=sizes)),
+        near_zero=float(np.average([layer.near_zero for layer in layers], weights=sizes)),
+        l1_norm=sum(layer.l1_norm for layer in layers),
+        spectral_norm=max(layer.spectral_norm for layer in layers),
+    )
 
 
-def _histogram(layers: list[Layer]) -> dict[str, Any]:
+def _histogram(layers: list[Layer]) -> Histogram:
     magnitudes = np.concatenate([np.abs(layer.matrix).ravel() for layer in layers])
     limit = float(np.quantile(magnitudes, _HISTOGRAM_QUANTILE, overwrite_input=True)) or 1.0
     counts: dict[str, Any] = {}
     for layer in layers:
         counts[layer.kind] = counts.get(layer.kind, 0) + np.histogram(layer.matrix, _BINS, (-limit, limit))[0]
-    return {"limit": limit, "counts": {kind: counts[kind].tolist() for kind in KINDS if kind in counts}}
+    return Histogram(limit, {kind: counts[kind].tolist() for kind in KINDS if kind in counts})

@@ -1,4 +1,4 @@
-"""The `list` command."""
+"""The `list` command: prints the shipped configs and the networks of the zoo."""
 
 from flax import nnx
 
@@ -11,8 +11,8 @@ from arobust.runtime import modules
 def _show_configs() -> None:
     print(f"{'Config':28}{'Data':12}Model")
     for name in config_files.list_configs():
-        config = config_files.get_config(name)
-        print(f"{name:28}{config.data.name:12}{config.model.name}")
+        settings = config_files.load_settings(name)
+        print(f"{name:28}{settings.data.name:12}{settings.model.name}")
     print(f"\nVariations follow a colon, as in cifar10_pvtv2:trades+nodecay: {', '.join(recipes.VARIATIONS)}\n")
 
 
@@ -24,7 +24,7 @@ def _show_models() -> None:
 
 
 def count_parameters(name: str, num_classes: int) -> int:
-    """Without drawing the weights."""
+    """Counts a zoo network's parameters from their shapes alone, without initialising them."""
     size = zoo.find(name).image_size
     return modules.count_parameters(
         nnx.eval_shape(lambda: zoo.create_model(name, num_classes=num_classes, image_size=size))
@@ -34,7 +34,7 @@ def count_parameters(name: str, num_classes: int) -> int:
 _SUBJECTS = {"configs": _show_configs, "models": _show_models}
 
 
-def show(subjects: list[str]) -> None:
+def main(subjects: list[str]) -> None:
     for name in subjects or _SUBJECTS:
         if name not in _SUBJECTS:
             raise unknown("list", name, _SUBJECTS)

@@ -1,4 +1,4 @@
-"""The `report` command: finding runs, and writing the files that compare them."""
+"""The `report` command: finds runs, and writes the page and the tables that compare them."""
 
 import logging
 import os
@@ -6,20 +6,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from arobust.config import paper
 from arobust.errors import UserError
 from arobust.report import comparison
-from arobust.report.comparison import Comparison, Run
-from arobust.report.render import pages, text_formats
+from arobust.report.comparison import Comparison
+from arobust.report.render import pages, terminal, text_formats
+from arobust.report.stored_run import StoredRun, read_run
 from arobust.runs import buckets
-from arobust.runs.directory import RunDirectory, shaping_keys
+from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
 
 logger = logging.getLogger(__name__)
 
-_DEEPEST = 3
-_OURS = b'<meta name="generator" content="arobust">'
-# After the page's stem.
+_DEEPEST = 3  # how many folders below a given one runs are looked for
+_OUR_SIGNATURE = b'<meta name="generator" content="arobust">'
+# The files beside the page, by what follows its stem in their names.
 _FORMATS = {
     ".md": text_formats.markdown,
     ".tex": text_formats.latex,
@@ -27,6 +27,22 @@ _FORMATS = {
     "-tests.csv": text_formats.tests_csv,
     "-measures.csv": text_formats.measures_csv,
 }
+
+
+def main(subjects: list[str], workdir: str | None, output: str | None) -> None:
+    if not (folders := [*subjects, *filter(None, [workdir])]):
+        raise UserError(
+            "`arobust report` needs run directories, or folders that hold them, as in `arobust report runs`."
+        )
+    compare_and_show(folders, output)
+
+
+def compare_and_show(folders: Sequence[str | Path], output: str | Path | None) -> None:
+    """Writes the report, and prints its rankings."""
+    page, comparisons = write_report(folders, output)
+    for table in comparisons:
+        terminal.print_comparison(table)
+    print(f"\nReport: {page}, with Markdown, LaTeX and CSV tables beside it")
 
 
 def write_report(
@@ -42,7 +58,8 @@ def write_report(
     for path, name in zip(paths, _distinct_names(paths), strict=True):
         try:
             runs.append(_load(path, name))
-        except UserError as error:
+            left_out += runs[-1].damage
+        except (UserError, OSError) as error:
             left_out.append(f"{name} is left out: {error}")
     if not runs:
         raise UserError(f"There is nothing to report. {left_out[0] if left_out else 'Give run directories.'}")
@@ -58,28 +75,27 @@ def write_report(
 
 
 def check_output(page: Path) -> None:
-    """A report may replace an earlier one, and nothing else."""
-    if _is_run(page.parent) and page.name == "report.html":
+    """Raises if writing this page and its tables would replace anything but an earlier joint report."""
+    if _is_run(page.parent) and page.name == REPORT_NAME:
         raise UserError(f"{page} is that run's own report. Choose another --output.")
     if page.parent.is_file():
         raise UserError(f"{page.parent} is a file. Give --output a folder, or a name that ends in .html.")
     taken = [path for path in (page, *(_beside(page, ending) for ending in _FORMATS)) if path.exists()]
-    if taken and not (page.is_file() and _OURS in page.read_bytes()):
+    if taken and not (page.is_file() and _OUR_SIGNATURE in page.read_bytes()):
         raise UserError(f"{taken[0]} exists and is not part of an arobust report. Move it, or write elsewhere.")
 
 
-def _load(path: Path, name: str) -> Run:
-    settings = RunDirectory(path).settings()
-    run = Run(name, path, paper.family(settings), shaping_keys(settings), paper.counterpart(settings))
-    if not run.evaluations():
-        raise UserError("it has no finished evaluation. Finish it, or run `arobust eval`.")
+def _load(path: Path, name: str) -> StoredRun:
+    run = read_run(RunDirectory(path), name)
+    if not run.evaluations:
+        raise UserError(" ".join(run.damage) or "it has no finished evaluation. Finish it, or run `arobust eval`.")
     return run
 
 
 def _choose_page(roots: list[Path], output: str | os.PathLike[str] | None) -> Path:
     default = roots[0] if len(roots) == 1 and not _is_run(roots[0]) else Path("report")
     place = Path(output).expanduser() if output else default
-    page = place.with_suffix(".html") if place.suffix.lower() in (".html", *_FORMATS) else place / "report.html"
+    page = place.with_suffix(".html") if place.suffix.lower() in (".html", *_FORMATS) else place / REPORT_NAME
     check_output(page)
     return page
 
@@ -89,8 +105,7 @@ def _beside(page: Path, ending: str) -> Path:
 
 
 def _is_run(folder: Path) -> bool:
-    run = RunDirectory(folder)
-    return run.config.is_file() and run.description.is_file()
+    return RunDirectory(folder).looks_like_a_run()
 
 
 def _runs_in(root: Path) -> list[Path]:
@@ -109,7 +124,7 @@ def _runs_in(root: Path) -> list[Path]:
 
 
 def _distinct_names(paths: list[Path]) -> list[str]:
-    """Folder names, with as many parents as it takes to tell them apart."""
+    """Returns the folders' names, each with as many of its parents as it takes to tell them apart."""
     depths = [1] * len(paths)
     while True:
         names = ["/".join(path.parts[-depth:]) for path, depth in zip(paths, depths, strict=True)]

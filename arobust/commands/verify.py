@@ -1,123 +1,127 @@
-"""The `verify` command: a run's figures, derived again from its weights, its data and its stored images."""
+"""The `verify` command: derives a run's figures again from its weights, its data and its stored images."""
 
-import os
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from arobust import data
-from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
-from arobust.errors import UserError
-from arobust.evaluation import corruptions, run_evaluation
-from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
-from arobust.evaluation.evaluator import Evaluator
-from arobust.runs.directory import EvaluationFolder, RunDirectory
-from arobust.runtime import files, modules
+from arobust.analysis import run_analysis, sparsity
+from arobust.commands import job as jobs
+from arobust.commands.job import Job
+from arobust.config import parsing
+from arobust.errors import DamagedError, UserError
+from arobust.evaluation import run_evaluation, verification
+from arobust.runs import records
+from arobust.runs.directory import RunDirectory
+from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runtime import modules
 from arobust.weights import networks
 
-_ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+_MOST_PROBLEMS_SHOWN = 6
+_NEVER_CHECKED = (
+    "Not checked: the warnings and notes, the counts of passes, the versions and devices, the training log, and that "
+    "the weights were trained as config.json says. `arobust eval` writes report.html again from the checked files."
+)
 
 
-def verify(workdir: str | os.PathLike[str], overrides: Mapping[str, Any]) -> list[str]:
-    """A line for each evaluation. Raises if any does not hold up."""
-    run = RunDirectory(workdir)
-    settings = run.settings_with(overrides, allowed=("data.dir", "eval.batch_size"))
-    folders = [EvaluationFolder(path.parent) for path in sorted(run.evaluations.glob("*/results.json"))]
-    if not folders:
+def main(workdir: str, overrides: Mapping[str, str]) -> None:
+    run = RunDirectory.open(workdir)
+    settings = jobs.with_overrides(run.read_settings(), overrides, allowed=("data.dir", "eval.batch_size"))
+    if not (folders := [folder for folder in run.evaluations() if folder.is_finished()]):
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     model, step = networks.restore(run)
-    weights, whole = modules.fingerprint(model), data.load_split(settings.data.name, settings.data.dir, "test")
-    lines, problems, checked = [], [], 0
+    job = Job(run, settings, model, None, jobs.load_split(settings, "test"))
+    lines, problems, checked = [], [*_run_problems(job, folders), *_analysis_problems(job)], 0
     for folder in folders:
-        results, name = files.read_json(folder.results), folder.path.name
-        test = whole.first(results["examples"])
-        if results["weights_sha256"] != weights and results["step"] < step:
-            lines.append(f"{name}: not checked, since it is of step {results['step']} and training went on.")
-        elif results["weights_sha256"] != weights or results["data_sha256"] != test.fingerprint():
-            problems.append(f"{name}: the weights or the test images are not those that were evaluated")
-        else:
-            found = list(_problems(folder, results, run_evaluation.examine(model, test, settings)))
-            problems += [f"{name}: {problem}" for problem in found]
-            lines += [] if found else [f"{name}: verified. {_coverage(results)}"]
-            checked += 1
-    if run.results.exists() and files.read_json(run.results) not in [files.read_json(f.results) for f in folders]:
-        problems.append("results.json is not that of any evaluation")
-    if problems or not checked:
-        raise UserError(
-            "\n".join(
-                ["Verification failed. Restore the run's files, or evaluate it afresh.", *(problems or lines)[:6]]
-            )
-        )
-    return lines
-
-
-def _coverage(results: dict[str, Any]) -> str:
-    accuracy, stored = results["accuracy"], results["stored"]
-    broken = sum(round((accuracy["clean"] - accuracy[column]) * results["examples"]) for column in stored)
-    kept = sum(entry["images"] for entry in stored.values())
-    rest = "" if kept == broken else " The rest were over eval.store_megabytes, and could not be checked."
-    return f"{kept} of {broken} adversarial images are stored, within their radius and misclassified.{rest}"
-
-
-def _problems(folder: EvaluationFolder, results: dict[str, Any], evaluator: Evaluator) -> Iterator[str]:
-    verdicts, driver = files.read_arrays(folder.verdicts), evaluator.driver
-    labels = verdicts.pop("label")
-    shares = {**verdicts, "worst_case": np.logical_and.reduce(list(verdicts.values()))}
-    if {name: float(correct.mean()) for name, correct in shares.items()} != results["accuracy"]:
-        yield "the accuracies are not those of the stored verdicts"
-    if stored := results.get("corruptions"):
-        correct = files.read_arrays(folder.corruptions(stored["source"]))
-        if stored != stored | corruptions.scores(correct, on_imagenet="normalized_mce" in stored):
-            yield "the corruption scores are not those of the stored verdicts"
-    if not np.array_equal(labels, driver.labels):
-        yield "the stored labels are not the test set's"
-        return
-    for example in np.flatnonzero(evaluator.clean.correct != verdicts["clean"]):
-        if not _is_tie(driver.predict(driver.pixels(np.array([example]))), labels[np.array([example])])[0]:
-            yield f"the clean verdict on image {example} does not come out again"
-            break
-    for column, entry in results["stored"].items():
-        broken = verdicts["clean"] & ~verdicts[column]
+        name = folder.path.name
         try:
-            images, examples = np.load(folder.images(column), mmap_mode="r"), np.load(folder.examples(column))
-        except (OSError, ValueError, EOFError):
-            yield f"the images of {column} are missing or damaged"
-            continue
-        if not len(images) == len(examples) == len(set(examples) & set(np.flatnonzero(broken))) == entry["images"]:
-            yield f"the images of {column} are not those of its broken examples"
-            continue
-        norm = column.rpartition("_")[2]
-        yield from (
-            f"{column}, {problem}"
-            for problem in _image_problems(evaluator, images, examples, norm, results["eps"][norm])
-        )
-        if files.sha256(folder.images(column)) != entry["sha256"]:
-            yield f"the images of {column} have changed since they were stored"
+            if reason := _reason_to_skip(job, folder, step):
+                lines.append(f"{name}: not checked, since {reason}.")
+                continue
+            found, checked = list(_evaluation_problems(job, folder, step)), checked + 1
+        except DamagedError as error:
+            found = [str(error)]
+        problems += [f"{name}: {problem}" for problem in found]
+        lines += [] if found else [f"{name}: verified. {verification.describe_coverage(folder.read_results())}"]
+    if problems or not checked:
+        headline = "Verification failed. Restore the run's files, or evaluate it afresh."
+        raise UserError("\n".join([headline, *(problems or lines)[:_MOST_PROBLEMS_SHOWN]]))
+    if analysis := run.read_analysis():
+        is_current = analysis.weights_sha256 == modules.fingerprint(model)
+        lines.append(f"{run.analysis.name}: " + ("verified." if is_current else "not checked: it is of other weights."))
+    print(*lines, _NEVER_CHECKED, sep="\n")
 
 
-def _image_problems(
-    evaluator: Evaluator, images: np.ndarray, examples: np.ndarray, norm: str, eps: float
-) -> Iterator[str]:
-    """In float64 and NumPy, sharing nothing with the attacks' own geometry."""
-    driver = evaluator.driver
-    for start in range(0, len(examples), driver.batch_size):
-        points, batch = (np.array(array[start : start + driver.batch_size]) for array in (images, examples))
-        flat, logits, labels = (
-            points.reshape(len(batch), -1).astype(float),
-            driver.predict(points),
-            driver.labels[batch],
-        )
-        distances = np.linalg.norm(flat - driver.pixels(batch).reshape(flat.shape), _ORDERS[norm], axis=1)
-        checks = {
-            "has pixels outside [0, 1]": ((flat >= 0) & (flat <= 1)).all(axis=1),
-            "is outside the radius": distances <= eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK,
-            "is not misclassified": ~is_correct(logits, labels) | _is_tie(logits, labels),
-        }
-        yield from (f"image {example} {problem}" for problem, holds in checks.items() for example in batch[~holds])
+def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None:
+    results = folder.read_results()
+    if results.step < step and results.weights_sha256 != modules.fingerprint(job.model):
+        return f"it is of step {results.step} and training went on"
+    return None
 
 
-def _is_tie(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Whether the label and its best rival are so close that other hardware may round either one ahead."""
-    own = np.arange(logits.shape[1]) == labels[:, None]
-    return np.abs(np.where(own, -np.inf, logits).max(1) - logits[own]) <= DECISIVE_MARGIN * np.abs(logits).max(1)
+def _evaluation_problems(job: Job, folder: EvaluationFolder, step: int) -> Iterator[str]:
+    results, settings = folder.read_results(), job.settings
+    test = job.test.first(results.examples)
+    if results.weights_sha256 != modules.fingerprint(job.model) or results.data_sha256 != test.fingerprint():
+        yield "the weights or the test images are not those that were evaluated"
+        return
+    expected = {
+        "model": settings.model.name,
+        "dataset": settings.data.name,
+        "method": settings.train.method if settings.train.epochs else records.NO_TRAINING,
+        "seed": settings.seed,
+        "step": step,
+        "examples": len(test),
+    }
+    for field, value in expected.items():
+        if getattr(results, field) != value:
+            yield f"the results' {field} is {getattr(results, field)!r}, and the run's is {value!r}"
+    evaluator = run_evaluation.start_evaluator(job.model, test, settings, show_progress=False)
+    yield from verification.find_problems(folder, results, evaluator)
+
+
+def _run_problems(job: Job, folders: list[EvaluationFolder]) -> Iterator[str]:
+    facts, train = job.run.read_facts(), job.settings.train
+    if facts.class_names != list(job.test.class_names):
+        yield "the run's class names are not those of the test set"
+    if facts.parameters != modules.count_parameters(job.model):
+        yield f"the network has {modules.count_parameters(job.model):,} parameters, not {facts.parameters:,}"
+    if facts.total_steps != train.epochs * -(-facts.train_examples // train.batch_size):
+        yield "the run's number of steps does not follow from its config and its number of training images"
+    if job.run.has_main_results():
+        main = job.run.read_main_results()
+        if main is None or main != _results_or_none(job.run.evaluation(main.evaluation)):
+            yield "the top results.json is not that of any evaluation"
+
+
+def _results_or_none(folder: EvaluationFolder) -> records.Results | None:
+    try:
+        return folder.read_results()
+    except DamagedError:
+        return None
+
+
+def _analysis_problems(job: Job) -> Iterator[str]:
+    stored, name = job.run.read_analysis(), job.run.analysis.name
+    if stored is None and job.run.analysis.exists():
+        yield f"{name} is damaged; `arobust analyze` rebuilds it"
+    if stored is None or stored.weights_sha256 != modules.fingerprint(job.model):
+        return
+    derived = sparsity.describe(job.model, stored.step)
+    if stored.theorem1:
+        asked = {"eval.eps.linf": stored.theorem1.eps, "eval.examples": stored.theorem1.examples}
+        certificate = run_analysis.certify(parsing.override(job.settings, asked), job.model)
+        derived = records.replace(derived, theorem1=certificate)
+    if not _are_close(records.as_json(stored), records.as_json(derived)):
+        yield f"{name} does not come out again from the weights; remove it, and run `arobust analyze`"
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    """Compares JSON values, allowing for the rounding in which versions of NumPy and SciPy differ."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_are_close(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_are_close, first, second))
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        # A weight at the edge of a histogram's bin may be counted on either side.
+        return math.isclose(first, second, rel_tol=1e-3, abs_tol=1 if isinstance(first, int) else 1e-6)
+    return first == second

@@ -1,4 +1,4 @@
-"""Finding and running config files."""
+"""Finds and runs config files, the shipped ones and the user's own."""
 
 import inspect
 import re
@@ -9,7 +9,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from arobust.config import recipes
+from arobust.config import parsing, recipes
+from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -18,16 +19,36 @@ _SHIPPED = _PACKAGE / "_configs" if (_PACKAGE / "_configs").is_dir() else _PACKA
 
 
 def list_configs() -> tuple[str, ...]:
-    """The names of the shipped configs."""
+    """Lists the configs that ship with arobust.
+
+    Returns:
+        Their names in alphabetical order, as `get_config` and `--config` take them.
+
+    Example:
+        >>> "cifar10_pvtv2" in list_configs()
+        True
+    """
     return tuple(sorted(path.stem for path in _SHIPPED.glob("*.py")))
 
 
 def get_config(name: str) -> ConfigDict:
-    """The locked config of a shipped name or a file, with any variations after a colon.
+    """Loads a config.
 
-    >>> get_config("cifar10_pvtv2:trades+nodecay").train.method
-    'trades'
+    Args:
+        name: A shipped config's name or the path of a config file, with any variations after a colon.
+
+    Returns:
+        A locked ConfigDict with every key of docs/configuration.md, ready to edit and pass to `train`.
+
+    Example:
+        >>> get_config("cifar10_pvtv2:trades+nodecay").train.method
+        'trades'
     """
+    return parsing.to_config(load_settings(name))
+
+
+def load_settings(name: str) -> Settings:
+    """Runs the config file that `name` stands for, and parses its config with any variations applied."""
     path, variations = _locate(str(name))
     try:
         function = runpy.run_path(str(path)).get("get_config")
@@ -47,21 +68,22 @@ def get_config(name: str) -> ConfigDict:
         raise UserError(_describe_failure(path, error)) from error
     if not isinstance(config, ConfigDict | dict):
         raise UserError(f"get_config() in {path} must return the config. It returned {config!r}.")
-    changes = _changes(variations)
-    if "data.augmentation" in changes and "random_resized_crop" not in recipes.to_settings(config).data.augmentation:
+    settings, changes = parsing.to_settings(config), _changes(variations)
+    if "data.augmentation" in changes and "random_resized_crop" not in settings.data.augmentation:
         raise UserError(
             "The variation 'autoaugment' is for the 224 px recipes. The CIFAR ones already use AutoAugment."
         )
-    return recipes.to_config(recipes.to_settings(config, changes))
+    return parsing.override(settings, changes)
 
 
 def name_parts(name: str) -> list[str]:
-    """The config's stem and then its variations, fit for a folder's name."""
+    """Returns the config file's stem and then its variations, as words that can go into a folder's name."""
     path, variations = _locate(name)
     return [path.stem, *re.findall(r"[\w.=]+", variations)]
 
 
 def _locate(name: str) -> tuple[Path, str]:
+    """Splits "name:variations" into the config file and the text after the colon."""
     stem, colon, variations = name.rpartition(":")
     if not colon or Path(name).is_file():
         stem, variations = name, ""
@@ -81,6 +103,7 @@ def _needs_argument(function: Any) -> bool:
 
 
 def _changes(variations: str) -> dict[str, Any]:
+    """Returns the values that variations such as "trades+nodecay" set, by dotted key."""
     changes: dict[str, Any] = {}
     for name in re.findall(r"[^+,\s]+", variations):
         if name not in recipes.VARIATIONS:

@@ -1,13 +1,13 @@
 """The paper's experiments: the runs behind each table, and how a given run differs from the nearest of them."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from arobust.config import config_files, recipes
+from arobust.config import config_files
+from arobust.config.keys import training_values
 from arobust.config.schema import Settings
 from arobust.models import zoo
-from arobust.report.comparison import Counterpart
-from arobust.runs.directory import shaping_keys
 
 FAMILIES = {
     "CNN": ("resnet", "preactresnet", "resnext", "wideresnet", "vgg", "densenet"),
@@ -18,7 +18,25 @@ ARCHITECTURES = tuple(name for family in FAMILIES.values() for name in family)
 _TEST_EXAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenette": 3_925, "imagenet": 50_000}
 
 
+class Counterpart(NamedTuple):
+    """The experiment of the paper that is nearest to a run.
+
+    Attributes:
+        experiment: Its config, such as "cifar10_pvtv2:trades". It is empty if the paper has no such experiment.
+        departures: The ways in which the run differs from it, a phrase each.
+        radii: The radii at which the paper evaluated it.
+        test_examples: How many test images the paper used.
+    """
+
+    experiment: str
+    departures: tuple[str, ...]
+    radii: Mapping[str, float] = {}
+    test_examples: int = 0
+
+
 class Study(NamedTuple):
+    """The configs behind one table or figure, and the keys that are overridden in all of them."""
+
     experiments: tuple[str, ...]
     overrides: dict[str, Any]
 
@@ -43,6 +61,7 @@ STUDIES = {
 
 
 def family(settings: Settings) -> str:
+    """Returns the paper's group for the network: "CNN", "transformer", "hybrid", or else "other"."""
     entry = zoo.MODELS.get(settings.model.name)
     if entry and entry.family == "cnn":
         return "CNN"
@@ -50,7 +69,8 @@ def family(settings: Settings) -> str:
 
 
 def counterpart(settings: Settings) -> Counterpart:
-    ours, dataset = shaping_keys(settings), settings.data.name
+    """Finds the paper's experiment with the same data, network and method that differs least from `settings`."""
+    ours, dataset = training_values(settings), settings.data.name
     candidates = {
         experiment: theirs
         for experiment, theirs in (_experiments(dataset) if dataset in _TEST_EXAMPLES else {}).items()
@@ -60,7 +80,7 @@ def counterpart(settings: Settings) -> Counterpart:
         return Counterpart("", ("it has no counterpart there",))
 
     def differences(experiment: str) -> tuple[str, ...]:
-        theirs = shaping_keys(candidates[experiment])
+        theirs = training_values(candidates[experiment])
         return tuple(
             f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in ours if ours[key] != theirs[key]
         )
@@ -72,7 +92,7 @@ def counterpart(settings: Settings) -> Counterpart:
 @functools.cache
 def _experiments(dataset: str) -> dict[str, Settings]:
     names = [name for study in STUDIES.values() for name in study.experiments if name.startswith(f"{dataset}_")]
-    return {name: recipes.to_settings(config_files.get_config(name)) for name in dict.fromkeys(names)}
+    return {name: config_files.load_settings(name) for name in dict.fromkeys(names)}
 
 
 def _show(value: Any) -> str:

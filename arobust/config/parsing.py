@@ -1,4 +1,4 @@
-"""From what users write, in a config file or on the command line, to typed settings."""
+"""Converts between what users write, in a config file or on the command line, and typed `Settings`."""
 
 import dataclasses
 import math
@@ -7,52 +7,44 @@ import os
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
+from ml_collections import ConfigDict
+
+from arobust.config.keys import KEYS, flatten
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dictionaries, by dotted key."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
+def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Parses a config, whose keys may be nested or dotted. Missing keys take their defaults."""
+    return override(Settings(), flatten(config.to_dict() if isinstance(config, ConfigDict) else config))
 
 
-def to_flat(settings: Settings) -> dict[str, Any]:
-    return flatten(dataclasses.asdict(settings))
+def to_config(settings: Settings) -> ConfigDict:
+    """Returns the locked ConfigDict that users see and edit."""
+    # Not type-safe, so that users may assign "8/255" or "linf,l2". `to_settings` checks the types.
+    return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
 
 
-def from_flat(values: Mapping[str, Any]) -> Settings:
-    """Settings from values by dotted key. Missing keys take their defaults; unknown ones are refused."""
-    known = list(_keys(Settings, ""))
-    for key in values:
-        if key not in known:
-            siblings = [name for name in known if name.split(".")[0] == key.split(".")[0]]
+def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """Returns `settings` with these values, by dotted key. Each is converted to its key's type."""
+    for key, value in overrides.items():
+        if key not in KEYS:
+            siblings = [name for name in KEYS if name.split(".")[0] == key.split(".")[0]]
             listing = f"That section has: {', '.join(siblings)}." if siblings else "See docs/configuration.md."
-            raise unknown("config key", key, known, listing=listing)
-    return _build(Settings, values, "")
+            raise unknown("config key", key, KEYS, listing=listing)
+        settings = _replace(settings, key, _convert(value, KEYS[key].type, key))
+    return settings
 
 
-def _keys(section: Any, prefix: str) -> Iterator[str]:
-    for name, kind in typing.get_type_hints(section).items():
-        yield from _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name]
-
-
-def _build(section: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    fields = {}
-    for name, kind in typing.get_type_hints(section).items():
-        if dataclasses.is_dataclass(kind):
-            fields[name] = _build(kind, values, f"{prefix}{name}.")
-        elif prefix + name in values:
-            fields[name] = _convert(values[prefix + name], kind, prefix + name)
-    return section(**fields)
+def _replace(section: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return dataclasses.replace(section, **{name: _replace(getattr(section, name), rest, value) if rest else value})
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
@@ -86,6 +78,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
 
 
 def _number(value: Any) -> float:
+    """Reads a number or a fraction such as "8/255". Returns NaN for anything else."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
     try:

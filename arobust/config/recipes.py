@@ -1,25 +1,22 @@
-"""Each data set's recipe, and the named variations of it. Config files say only how they differ from these."""
+"""Each data set's recipe (the config that its experiments start from), and the named variations such as "trades"."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from arobust.config.parsing import flatten, from_flat
+from arobust.config.parsing import to_config, to_settings
 from arobust.config.schema import Settings
 from arobust.errors import unknown
-from arobust.models.zoo import IMAGENET_STATISTICS
 
 _LARGE_IMAGES = {
     "image_size": 224,
     "test_crop_fraction": 0.875,
     "augmentation": ("random_resized_crop", "flip", "color_jitter"),
-    "mean": IMAGENET_STATISTICS[0],
-    "std": IMAGENET_STATISTICS[1],
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
 }
 
-# Differences from the defaults in `settings`.
+# Differences from the defaults in `schema`.
 RECIPES: dict[str, dict[str, Any]] = {
     "cifar10": {},
     "cifar100": {"data": {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}},
@@ -57,21 +54,24 @@ VARIATIONS: dict[str, dict[str, Any]] = {
 
 
 def recipe(dataset: str) -> ConfigDict:
-    """The locked config that a data set's experiments start from. It lacks only `model.name`.
+    """Returns the config that a data set's experiments start from.
 
-    >>> recipe("cifar10").attack.steps
-    15
+    Args:
+        dataset: "cifar10", "cifar100", "imagenette", "imagenet" or "digits".
+
+    Returns:
+        A locked ConfigDict with every key of docs/configuration.md. Only `model.name` is left for you to set.
+
+    Example:
+        >>> config = recipe("cifar10")
+        >>> config.model.name = "resnet18"
+        >>> config.attack.steps
+        15
     """
+    return to_config(recipe_settings(dataset))
+
+
+def recipe_settings(dataset: str) -> Settings:
     if dataset not in RECIPES:
         raise unknown("recipe", dataset, RECIPES)
-    return to_config(from_flat({"data.name": dataset, **flatten(RECIPES[dataset])}))
-
-
-def to_config(settings: Settings) -> ConfigDict:
-    # Types are checked when a job starts, by the parser that also takes "8/255" and "linf,l2".
-    return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
-
-
-def to_settings(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Settings:
-    plain = config.to_dict() if isinstance(config, ConfigDict) else config
-    return from_flat(flatten(plain) | dict(overrides or {}))
+    return to_settings({"data.name": dataset, **RECIPES[dataset]})

@@ -1,35 +1,85 @@
-"""Every config key, with its type and default. The defaults are the paper's CIFAR-10 recipe.
+"""Every config key, with its type, range and default. The defaults are the paper's CIFAR-10 recipe.
 
-A key that a stored run lacks takes its default, so a new key's default must mean "as before".
+docs/configuration.md says what each key means. A key that a stored run lacks takes its default, so a new key's
+default must mean "as before". None, where a key allows it, is always in range.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from arobust.models.zoo import CIFAR10_STATISTICS
-from arobust.training.settings import AttackSettings, OptimizerSettings, TrainSettings
+from arobust.attacks.threats import threat_model
+from arobust.config import ranges
+from arobust.config.ranges import ABOVE_0, ABOVE_0_UP_TO_1, AT_LEAST_0, FROM_0_BELOW_1
+
+# Marks a key, or a whole section, that does not affect the trained weights, and so may change when a run resumes.
+MAY_CHANGE = "may change"
+
+Norm = Literal["linf", "l2", "l1"]
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    name: str = ""
+    name: str = ""  # a name in models/zoo.py, or a factory
     weights: str = ""
     dtype: Literal["float32", "bfloat16"] = "float32"
     fused_attention: bool = False
-    rematerialize: bool = False
+    rematerialize: Annotated[bool, MAY_CHANGE] = False
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    name: str = "cifar10"
-    dir: str = ""
-    train_examples: int | None = None
-    image_size: int = 32
-    test_crop_fraction: float = 1.0
-    workers: int | None = None
-    augmentation: tuple[str, ...] = ("autoaugment_cifar10", "pad_crop", "flip")
-    mean: tuple[float, ...] = CIFAR10_STATISTICS[0]
-    std: tuple[float, ...] = CIFAR10_STATISTICS[1]
+    name: Annotated[str, ranges.dataset_name] = "cifar10"
+    dir: Annotated[str, MAY_CHANGE] = ""
+    train_examples: Annotated[int | None, ABOVE_0] = None
+    image_size: Annotated[int, ABOVE_0] = 32
+    test_crop_fraction: Annotated[float, ABOVE_0_UP_TO_1] = 1.0
+    workers: Annotated[int | None, ABOVE_0, MAY_CHANGE] = None
+    augmentation: Annotated[tuple[str, ...], ranges.augmentation_names] = ("autoaugment_cifar10", "pad_crop", "flip")
+    mean: Annotated[tuple[float, ...], ranges.THREE_IN_0_TO_1] = (0.4914, 0.4822, 0.4465)
+    std: Annotated[tuple[float, ...], ranges.THREE_ABOVE_0] = (0.2023, 0.1994, 0.2010)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    method: Literal["vanilla", "pgd", "trades"] = "pgd"
+    trades_beta: Annotated[float, AT_LEAST_0] = 6.0
+    epochs: Annotated[int, AT_LEAST_0] = 100
+    batch_size: Annotated[int, ABOVE_0] = 128
+    accumulation_steps: Annotated[int, ABOVE_0] = 1
+    average_decay: Annotated[float, FROM_0_BELOW_1] = 0.0
+    log_every_steps: Annotated[int, ABOVE_0, MAY_CHANGE] = 50
+    monitor_every_epochs: Annotated[int, AT_LEAST_0, MAY_CHANGE] = 10
+    monitor_examples: Annotated[int, ABOVE_0, MAY_CHANGE] = 1000
+    checkpoint_every_epochs: Annotated[int, ABOVE_0, MAY_CHANGE] = 1
+    checkpoint_every_minutes: Annotated[float, ABOVE_0, MAY_CHANGE] = 10.0
+    keep_checkpoints: Annotated[int, ABOVE_0, MAY_CHANGE] = 2
+    profile_steps: Annotated[int, AT_LEAST_0, MAY_CHANGE] = 0
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    learning_rate: Annotated[float, AT_LEAST_0] = 1e-3
+    final_learning_rate: Annotated[float, AT_LEAST_0] = 5e-6
+    warmup_fraction: Annotated[float, FROM_0_BELOW_1] = 0.08
+    weight_decay: Annotated[float, AT_LEAST_0] = 0.05
+    momentum: Annotated[float, FROM_0_BELOW_1] = 0.9
+    clip_norm: Annotated[float | None, ABOVE_0] = None
+
+
+@dataclass(frozen=True)
+class AttackSettings:
+    """The attack that training uses."""
+
+    norm: Norm = "linf"
+    eps: float = 8 / 255  # a radius in `norm`
+    steps: Annotated[int, ABOVE_0] = 15
+    relative_step_size: Annotated[float, ABOVE_0] = 0.1
+    warmup_epochs: Annotated[float, AT_LEAST_0] = 0.0
+    mode: Literal["eval", "train"] = "eval"
+
+    def check(self) -> None:
+        threat_model(self.norm, self.eps, called="attack.eps")
 
 
 @dataclass(frozen=True)
@@ -38,30 +88,37 @@ class Radii:
     l2: float = 1.5
     l1: float = 40.0
 
+    def check(self) -> None:
+        for norm, eps in vars(self).items():
+            threat_model(norm, eps, called=f"eval.eps.{norm}")
+
 
 @dataclass(frozen=True)
 class EvalSettings:
-    suite: str = "paper"
-    norms: tuple[Literal["linf", "l2", "l1"], ...] = ("linf", "l2", "l1")
+    suite: str = "paper"  # a name in evaluation/suites/
+    norms: tuple[Norm, ...] = ("linf", "l2", "l1")
     eps: Radii = field(default_factory=Radii)
-    examples: int | None = None
-    batch_size: int | None = None
+    examples: Annotated[int | None, ABOVE_0] = None
+    batch_size: Annotated[int | None, ABOVE_0] = None
     curves: bool = False
     corruptions: bool = False
     corruptions_dir: str = ""
-    store_megabytes: float = 1000.0
+    store_megabytes: Annotated[float, AT_LEAST_0] = 1000.0
 
     @property
     def radii(self) -> dict[str, float]:
+        """The radius of each norm that is evaluated."""
         return {norm: eps for norm, eps in vars(self.eps).items() if norm in self.norms}
 
 
 @dataclass(frozen=True)
 class Settings:
-    seed: int = 0
+    """A config after parsing: frozen, and with every value of its key's type."""
+
+    seed: Annotated[int, ranges.SEED] = 0
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     attack: AttackSettings = field(default_factory=AttackSettings)
-    eval: EvalSettings = field(default_factory=EvalSettings)
+    eval: Annotated[EvalSettings, MAY_CHANGE] = field(default_factory=EvalSettings)

@@ -1,211 +1,77 @@
-"""A run's evaluations on disk. Each distinct one has its own folder, so none overwrites another."""
+"""Evaluates a run's network and stores the outcome. Each distinct evaluation has a folder of its own."""
 
 import functools
-import hashlib
-import json
 import logging
-import shutil
-from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from arobust import data
 from arobust.config.schema import EvalSettings, Settings
-from arobust.data import corruptions
-from arobust.errors import UserError
-from arobust.evaluation import corruptions as scoring
-from arobust.evaluation import suites
+from arobust.evaluation import run_corruptions, suites
 from arobust.evaluation.api import run_columns, threat_models
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.ledger import Storage
+from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import fast
-from arobust.runs.directory import EvaluationFolder, RunDirectory
+from arobust.runs import records
+from arobust.runs.directory import RunDirectory
+from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
+from arobust.runs.records import ColumnFacts, EvaluationInputs, RadiusCurve, Results, StoredImages
 from arobust.runtime import devices, files, hosts, modules
-from arobust.runtime.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES = 6  # of each column, for the report
+_SAMPLES_PER_COLUMN = 6
 
 
-def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> dict[str, Any]:
-    """The results of `settings.eval` on the weights of that step, which `model` holds. All hosts take part."""
-    facts, options = hosts.from_leader(run.facts), settings.eval
-    check_classes(test, facts["class_names"])
-    corrupted, test = find_corruptions(settings, test), test.first(options.examples or 0)
-    identity = {
-        "suite": options.suite,
-        "suite_revision": suites.find(options.suite).revision,
-        "eps": options.radii,
-        "examples": len(test),
-        "seed": settings.seed,
-        "weights_sha256": modules.fingerprint(model),
-        "data_sha256": test.fingerprint(),
-    }
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    folder = EvaluationFolder(run.evaluations / f"{options.suite}-{digest[:10]}")
+def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> Results:
+    """Evaluates `model`, which holds the run's weights of `step`, as `settings.eval` says. Every host must call it.
 
-    @functools.cache
-    def evaluator() -> Evaluator:
-        return examine(model, test, settings)
+    Whatever is already stored for these inputs is reused, and an interrupted evaluation resumes.
+    """
+    options, subset = settings.eval, test.first(settings.eval.examples or 0)
+    corrupted = run_corruptions.find(settings, test)
+    inputs = EvaluationInputs(
+        suite=options.suite,
+        suite_revision=suites.find(options.suite).revision,
+        eps=options.radii,
+        examples=len(subset),
+        seed=settings.seed,
+        weights_sha256=modules.fingerprint(model),
+        data_sha256=subset.fingerprint(),
+    )
+    folder = run.evaluation(inputs.folder_name)
+    evaluator = functools.cache(lambda: start_evaluator(model, subset, settings))  # A finished one needs none.
 
-    def store(results: dict[str, Any]) -> dict[str, Any]:
-        hosts.from_leader(lambda: files.write_json(folder.results, results))
-        return hosts.from_leader(lambda: files.read_json(folder.results))
+    def store(results: Results) -> Results:
+        hosts.from_leader(lambda: folder.write_results(results))
+        return results
 
-    results = hosts.from_leader(lambda: _open(folder, identity))
-    if results is None:
-        context = {
-            "evaluation": folder.path.name,
-            "model": settings.model.name,
-            "dataset": settings.data.name,
-            "method": settings.train.method,
-            "step": step,
-            "data_notes": list(dict.fromkeys([*facts["data_notes"], *test.notes])),
-        }
-        found = _attack(evaluator(), options, folder, run)
-        results = store(context | identity | found | environment(evaluator().driver.mesh))
-    if options.curves and "curves" not in results:
-        results = store(results | {"curves": _trace_curves(evaluator(), options, folder, run)})
-    if corrupted and results.get("corruptions", {}).get("source") != corrupted.source:
-        scores = _score_corruptions(evaluator(), corrupted, folder, settings.data.name)
-        results = store(results | {"corruptions": scores})
+    if hosts.from_leader(lambda: _open(folder, inputs)):
+        results = records.from_leader(folder.read_results, Results)
+    else:
+        training_notes = hosts.from_leader(lambda: run.read_facts().data_notes)
+        notes = list(dict.fromkeys([*training_notes, *test.notes]))
+        results = store(_attack(evaluator(), settings, run, inputs, step, notes))
+    if options.curves and not _has_current_curves(results):
+        results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
+    if corrupted and not run_corruptions.are_current(results.corruptions, corrupted):
+        scores = run_corruptions.score(evaluator().driver, corrupted, folder, settings.data.name)
+        results = store(records.replace(results, corruptions=scores))
     if hosts.is_leader():
-        if options.curves or not any(folder.progress.glob("curve_*")):
-            shutil.rmtree(folder.progress, ignore_errors=True)
-        _copy_to_top(run, options, results)
+        folder.clear_progress(keep_curves=not options.curves)
+        _update_main_results(run, settings, results)
     return results
 
 
-def _open(folder: EvaluationFolder, identity: dict[str, Any]) -> dict[str, Any] | None:
-    """Its results, if it is finished."""
-    if folder.results.exists():
-        logger.info("This evaluation is already finished: %s", folder.path.name)
-        return files.read_json(folder.results)
-    if folder.settings.exists():
-        files.read_json(folder.settings)  # whose format version is also that of the progress
-        logger.info("Resuming the evaluation %s", folder.path.name)
-    folder.path.mkdir(parents=True, exist_ok=True)
-    files.write_json(folder.settings, identity)
-    return None
-
-
-def _attack(evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory) -> dict[str, Any]:
-    columns = suites.find(options.suite).columns_for(threat_models(options.radii), evaluator.classes)
-
-    def storage(column: Any) -> Storage:
-        most_bytes = 1e6 * options.store_megabytes / len(columns)
-        return Storage(
-            folder.ledger(column.name), folder.unsorted_images(column.name), most_bytes, run.publish_progress
-        )
-
-    found = run_columns(evaluator, columns, storage)
-    stores, stored = found.adversarial.stores, {}
-    samples: dict[str, np.ndarray] = {}
-    for column, store in stores.items():
-        first = hosts.from_leader(functools.partial(_first_images, store, min(_SAMPLES, evaluator.driver.batch_size)))
-        samples |= {f"{column}.{name}": value for name, value in _describe_samples(evaluator, first).items()}
-    if hosts.is_leader():
-        files.write_arrays(folder.verdicts, {"label": evaluator.clean.labels, **found.correct})
-        files.write_arrays(folder.samples, samples)
-        for column, store in stores.items():
-            examples = store.sorted_copy(folder.images(column)).examples
-            np.save(folder.examples(column), np.array(examples, np.int64))
-            stored[column] = {"images": len(examples), "sha256": files.sha256(folder.images(column))}
-    return {
-        "accuracy": found.accuracy,
-        "intervals": found.intervals,
-        "warnings": found.warnings,
-        "stored": stored,
-        "forward_passes": found.forward_passes,
-        "backward_passes": found.backward_passes,
-    }
-
-
-def _first_images(store: ImageStore, count: int) -> dict[str, np.ndarray]:
-    places = np.argsort(store.examples)[:count]
-    if not len(places):
-        return {}
-    return {"example": np.array(store.examples)[places], "adversarial": np.stack([store[place] for place in places])}
-
-
-def _describe_samples(evaluator: Evaluator, first: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Adds the originals and the model's answers, so that a report needs no data set."""
-    if not first:
-        return {}
-    answers = evaluator.driver.predict(first["adversarial"]).argmax(-1)
-    return first | {"original": evaluator.driver.pixels(first["example"]), "answer": answers}
-
-
-def find_corruptions(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
-    if not settings.eval.corruptions:
-        return None
-    return corruptions.find(
-        settings.data.name,
-        test.first(settings.eval.examples or 0),
-        directory=settings.eval.corruptions_dir,
-        data_dir=settings.data.dir,
-        image_size=settings.data.image_size,
-        crop_fraction=settings.data.test_crop_fraction,
-        seed=settings.seed,
-    )
-
-
-def _score_corruptions(
-    evaluator: Evaluator, corrupted: corruptions.Corrupted, folder: EvaluationFolder, dataset: str
-) -> dict[str, Any]:
-    """The verdicts are saved after each corruption, and a stopped evaluation goes on from there."""
-    path, levels = folder.corruptions(corrupted.source), len(corruptions.SEVERITIES)
-    correct = hosts.from_leader(lambda: files.read_arrays(path) if path.exists() else {})
-    total, done = levels * len(corruptions.NAMES), levels * len(correct)
-    with progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar:
-        for name in corruptions.NAMES[len(correct) :]:
-            correct[name] = scoring.judge(evaluator.driver, corrupted, name)
-            hosts.from_leader(lambda: files.write_arrays(path, correct))
-            bar.update(levels)
-    about = {"source": corrupted.source, "edition": corrupted.edition}
-    return about | scoring.scores(correct, on_imagenet=dataset == "imagenet")
-
-
-def _trace_curves(
-    evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory
-) -> dict[str, Any]:
-    def storage(column: str) -> Storage:
-        return Storage(folder.ledger(column), None, 0, run.publish_progress)
-
-    curves = {threat.name: accuracy_curve(evaluator, threat, storage) for threat in threat_models(options.radii)}
-    if hosts.is_leader():
-        files.write_arrays(folder.curves, {norm: curve.correct for norm, curve in curves.items()})
-    method = {"suite": "fast", "suite_revision": fast.REVISION}
-    return {
-        norm: {"eps": curve.eps, "accuracy": curve.correct.mean(1).tolist(), **method} for norm, curve in curves.items()
-    }
-
-
-def _copy_to_top(run: RunDirectory, options: EvalSettings, results: dict[str, Any]) -> None:
-    """If these are the results of the run's own config, on its final weights."""
-    own = run.settings().eval
-    top = files.read_json(run.results) if run.results.exists() else {}
-    # The final weights change only if their checkpoint was damaged, and was trained again on other hardware.
-    if top.get("weights_sha256") == results["weights_sha256"]:
-        belongs = top["evaluation"] == results["evaluation"]
-    else:
-        is_own = (options.suite, options.radii, options.examples) == (own.suite, own.radii, own.examples)
-        belongs = is_own and results["step"] == run.facts()["total_steps"]
-    if belongs:
-        files.write_json(run.results, results)
-
-
-def examine(model: Any, split: data.Split, settings: Settings, *, show_progress: bool = True) -> Evaluator:
-    images = data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)
+def start_evaluator(model: Any, split: data.Split, settings: Settings, *, show_progress: bool = True) -> Evaluator:
+    """Returns an evaluator of the split's images, resized as the settings say, on the devices of all hosts."""
     return Evaluator.start(
         model,
-        images,
+        data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction),
         split.labels,
         batch_size=settings.eval.batch_size,
         seed=settings.seed,
@@ -215,23 +81,110 @@ def examine(model: Any, split: data.Split, settings: Settings, *, show_progress:
     )
 
 
-def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
-    if list(test.class_names) != list(trained_on):
-        raise UserError(
-            f"The test set's class names ({_some(test.class_names)}) are not those of the training set "
-            f"({_some(trained_on)}).\nCheck data.dir."
-        )
+def _open(folder: EvaluationFolder, inputs: EvaluationInputs) -> bool:
+    """Starts the folder if it is new, and returns whether its evaluation is finished."""
+    if folder.is_finished():
+        logger.info("This evaluation is already finished: %s", folder.path.name)
+        return True
+    if folder.is_started():
+        folder.read_inputs()  # Checks the format version, which is also that of the saved progress.
+        logger.info("Resuming the evaluation %s", folder.path.name)
+    folder.start(inputs)
+    return False
 
 
-def environment(mesh: Mesh) -> dict[str, Any]:
-    versions = {}
-    for name in ("arobust", "jax", "jaxlib", "flax", "optax", "numpy"):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            versions[name] = "not installed"
-    return {"versions": versions, "devices": devices.describe(mesh)}
+def _attack(
+    evaluator: Evaluator, settings: Settings, run: RunDirectory, inputs: EvaluationInputs, step: int, notes: list[str]
+) -> Results:
+    """Runs the suite, stores its verdicts and images, and returns the results for the caller to store."""
+    folder = run.evaluation(inputs.folder_name)
+    columns = suites.find(inputs.suite).columns_for(threat_models(inputs.eps), evaluator.classes)
+
+    def storage(column: Column) -> Storage:
+        paths = folder.ledger(column.name), folder.unsorted_images(column.name)
+        return Storage(*paths, 1e6 * settings.eval.store_megabytes / len(columns), run.publish_progress)
+
+    found = run_columns(evaluator, columns, storage)
+    samples = {name: _take_samples(evaluator, store) for name, store in found.adversarial.stores.items()}
+    stored = {}
+    if hosts.is_leader():
+        folder.write_verdicts(Verdicts(evaluator.clean.labels, found.correct))
+        folder.write_samples({name: each for name, each in samples.items() if each})
+        for name, store in found.adversarial.stores.items():
+            examples = store.sorted_copy(folder.images(name)).examples
+            folder.write_examples(name, examples)
+            broken = int((found.correct["clean"] & ~found.correct[name]).sum())
+            stored[name] = StoredImages(len(examples), files.sha256(folder.images(name)), broken - len(examples))
+    return Results(
+        **records.as_fields(inputs),
+        evaluation=inputs.folder_name,
+        model=settings.model.name,
+        dataset=settings.data.name,
+        method=settings.train.method if settings.train.epochs else records.NO_TRAINING,
+        step=step,
+        data_notes=notes,
+        accuracy=found.accuracy,
+        intervals=found.intervals,
+        warnings=found.warnings,
+        stored=stored,
+        forward_passes=found.forward_passes,
+        backward_passes=found.backward_passes,
+        versions=records.library_versions(),
+        devices=devices.describe(evaluator.driver.mesh),
+        columns={column.name: ColumnFacts(column.attack, column.threat.name) for column in columns},
+    )
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f", ...: {len(names)} in all" if len(names) > 4 else "")
+def _take_samples(evaluator: Evaluator, store: ImageStore) -> Samples | None:
+    """Returns a column's first adversarial images with the model's answers, or None if it has none."""
+
+    def first_images() -> list[np.ndarray]:
+        places = np.argsort(store.examples)[: min(_SAMPLES_PER_COLUMN, evaluator.driver.batch_size)]
+        return [np.array(store.examples)[places], np.stack([store[place] for place in places])] if len(places) else []
+
+    if not (first := hosts.from_leader(first_images)):
+        return None
+    examples, adversarial = first
+    answers = evaluator.driver.predict(adversarial).argmax(-1)
+    return Samples(examples, evaluator.driver.pixels(examples), adversarial, answers)
+
+
+def _has_current_curves(results: Results) -> bool:
+    return results.curves is not None and all(each.suite_revision == fast.REVISION for each in results.curves.values())
+
+
+def _trace_curves(
+    evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory
+) -> dict[str, RadiusCurve]:
+    def storage(column: str) -> Storage:
+        return Storage(folder.ledger(column), None, 0, run.publish_progress)
+
+    curves = {threat.name: accuracy_curve(evaluator, threat, storage) for threat in threat_models(options.radii)}
+    if hosts.is_leader():
+        folder.write_curves({norm: curve.correct for norm, curve in curves.items()})
+    return {
+        norm: RadiusCurve(curve.eps, curve.correct.mean(1).tolist(), "fast", fast.REVISION, list(curve.warnings))
+        for norm, curve in curves.items()
+    }
+
+
+def _update_main_results(run: RunDirectory, settings: Settings, results: Results) -> None:
+    """Makes the top results.json that of the run's own `eval` section, on its final weights and its own data."""
+    own, final_step, main = run.read_settings(), run.read_facts().total_steps, run.read_main_results()
+
+    def answers_the_config(each: Results) -> bool:
+        return (each.suite, each.eps, each.step) == (own.eval.suite, own.eval.radii, final_step)
+
+    is_own = answers_the_config(results) and settings.eval.examples == own.eval.examples
+    # Another data.dir may hold the same images, moved, or another test set. So it replaces no results.
+    if is_own and (main is None or settings.data.dir == own.data.dir):
+        run.set_main_results(run.evaluation(results.evaluation))
+    elif main is not None and main.evaluation == results.evaluation:
+        run.set_main_results(run.evaluation(results.evaluation))  # It may have gained curves or corruptions.
+    elif main is None and run.has_main_results():
+        finished = [folder.read_results() for folder in run.evaluations() if folder.is_finished()]
+        fitting = [
+            each for each in finished if answers_the_config(each) and each.examples <= (own.eval.examples or 1e18)
+        ]
+        best = max(fitting, key=lambda each: (each.examples, each.suite_revision), default=None)
+        run.set_main_results(run.evaluation(best.evaluation) if best else None)

@@ -1,1 +1,1 @@
-"""Tables, plots and pages, made from result files alone."""
+"""Makes tables, plots and pages from the files that runs have stored. It needs no network, data or device."""

@@ -1,16 +1,21 @@
-"""The words and figures of one run's results, for any medium."""
+"""How reports and the terminal name and phrase things: attacks, radii, titles and one-line summaries."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from arobust.config.schema import Settings
+from arobust.runs.records import NO_TRAINING, Certificate, CorruptionScores, Results, WeightMeasures
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast"}
-METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla"}
+METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla", NO_TRAINING: "Not trained here"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
 
 class AccuracyLine(NamedTuple):
+    """One line of a run's table of results: an accuracy, its interval, and the attack and radius in words."""
+
     column: str
     title: str
     radius: str
@@ -19,45 +24,86 @@ class AccuracyLine(NamedTuple):
     high: float
 
 
+def method_name(method: str) -> str:
+    return METHODS.get(method, method)
+
+
 def format_radius(norm: str, eps: float) -> str:
-    """In 255ths only where that is exact, so that 8/255 and 0.031 never look alike."""
+    """Writes a radius in 255ths only where that is exact, so that 8/255 and 0.031 never look alike."""
     levels = round(eps * 255, 1)
     in_levels = norm == "linf" and abs(eps * 255 - levels) < 1e-9 and eps != round(eps, 4)
     return f"{levels:g}/255" if in_levels else f"{eps:.10g}"
 
 
-def describe_column(column: str, radii: Mapping[str, float]) -> tuple[str, str]:
-    """Its title, and its radius if it has one."""
-    attack, _, norm = column.rpartition("_")
-    if norm not in NORMS:
+def describe_column(column: str, results: Results) -> tuple[str, str]:
+    """Returns a column's title and radius, such as ("PGD-20, Linf", "8/255"). "clean" has no radius."""
+    if (facts := results.columns.get(column)) is None:
         return column.replace("_", " ").capitalize(), ""
-    return f"{ATTACKS.get(attack, attack)}, {NORMS[norm]}", format_radius(norm, radii[norm])
+    title = f"{ATTACKS.get(facts.attack, facts.attack)}, {NORMS[facts.norm]}"
+    return title, format_radius(facts.norm, results.eps[facts.norm])
 
 
-def accuracy_lines(results: dict[str, Any]) -> list[AccuracyLine]:
+def accuracy_lines(results: Results) -> list[AccuracyLine]:
+    """Returns a line for each accuracy. With no attack there is no worst case to show."""
     return [
-        AccuracyLine(column, *describe_column(column, results["eps"]), accuracy, *results["intervals"][column])
-        for column, accuracy in results["accuracy"].items()
+        AccuracyLine(column, *describe_column(column, results), accuracy, *results.intervals[column])
+        for column, accuracy in results.accuracy.items()
+        if results.columns or column == "clean"
     ]
 
 
-def measures(name: str, of: dict[str, Any]) -> list[str]:
-    """`name`, and the MEASURES of a layer or of a kind of layers."""
-    indices = [f"{of[index]:.3f}" for index in ("gini", "hoyer", "near_zero")]
-    return [name, f"{of['weights']:,}", *indices, f"{of['l1_norm']:,.1f}", f"{of['spectral_norm']:.2f}"]
+def distinct_titles(evaluations: Sequence[tuple[Results, Settings]]) -> list[str]:
+    """Returns a title for each evaluation. Where two would be the same, both also say what tells them apart."""
+    details: list[Callable[[Results, Settings], str]] = [
+        lambda results, settings: f"at {settings.data.image_size} px",
+        lambda results, settings: f"crop fraction {settings.data.test_crop_fraction:g}",
+        lambda results, settings: f"suite revision {results.suite_revision}",
+        lambda results, settings: f"images {results.data_sha256[:8]}",
+        lambda results, settings: f"step {results.step:,}",
+    ]
+    titles = []
+    for each in evaluations:
+        alike = [other for other in evaluations if _title(other[0]) == _title(each[0])]
+        telling = [detail(*each) for detail in details if len({detail(*other) for other in alike}) > 1]
+        titles.append(_title(each[0]) + (f" ({', '.join(telling)})" if telling else ""))
+    return titles
 
 
-def describe_corruptions(scores: dict[str, Any]) -> str:
-    relative = f", mCE over AlexNet's {scores['normalized_mce']:.1%}" if "normalized_mce" in scores else ""
+def _title(results: Results) -> str:
+    radii = ", ".join(f"{NORMS[norm]} {format_radius(norm, eps)}" for norm, eps in results.eps.items())
+    attacks = f"the {results.suite} suite at {radii}" if radii else "no attack"
+    return f"{results.dataset}, {results.examples:,} test images: {attacks}"
+
+
+def upper_bound_notes(results: Results) -> list[str]:
+    """Returns a caution if PGD is the only attack in some norm, and otherwise nothing."""
+    stronger = {facts.norm for facts in results.columns.values() if facts.attack not in ("pgd", "dense_pgd")}
+    if not (norms := [NORMS[norm] for norm in results.eps if norm not in stronger]):
+        return []
+    listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
+    return [
+        f"In {listed} the only attack is PGD, so that accuracy and the worst case are upper bounds: a stronger attack "
+        "usually finds less. For a sound figure, evaluate with --config.eval.suite=fast."
+    ]
+
+
+def measures(name: str, of: WeightMeasures) -> list[str]:
+    """Returns a table's cells for a layer or a kind of layers: `name`, and then each of MEASURES."""
+    indices = [f"{index:.3f}" for index in (of.gini, of.hoyer, of.near_zero)]
+    return [name, f"{of.weights:,}", *indices, f"{of.l1_norm:,.1f}", f"{of.spectral_norm:.2f}"]
+
+
+def describe_corruptions(scores: CorruptionScores) -> str:
+    relative = "" if scores.normalized_mce is None else f", mCE over AlexNet's {scores.normalized_mce:.1%}"
     return (
-        f"Common corruptions ({scores['source']}, {scores['edition']} px edition): accuracy "
-        f"{scores['mean_accuracy']:.1%}, plain mean error {scores['mean_error']:.1%}{relative}."
+        f"Common corruptions ({scores.source}, {scores.edition} px edition): accuracy "
+        f"{scores.mean_accuracy:.1%}, plain mean error {scores.mean_error:.1%}{relative}."
     )
 
 
-def describe_theorem(found: dict[str, Any]) -> str:
+def describe_theorem(found: Certificate) -> str:
     return (
-        f"Theorem 1, at Linf radius {format_radius('linf', found['eps'])}: {found['certified_accuracy']:.1%} of "
-        f"{found['examples']:,} test images are certified. The complexity term is {found['complexity']:.3g}, "
+        f"Theorem 1, at Linf radius {format_radius('linf', found.eps)}: {found.certified_accuracy:.1%} of "
+        f"{found.examples:,} test images are certified. The complexity term is {found.complexity:.3g}, "
         "which compares models and guarantees nothing."
     )

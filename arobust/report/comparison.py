@@ -1,96 +1,63 @@
-"""Which runs belong in one table, and which in one row of it."""
+"""Groups runs into the tables of a joint report, and into the rows of each table."""
 
 import dataclasses
 import functools
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust.report import published, statistics
-from arobust.report.captions import METHODS
-from arobust.runtime import files
-
-
-class Counterpart(NamedTuple):
-    """How a run relates to the paper. `experiment` is the nearest of the paper's, or empty."""
-
-    experiment: str
-    departures: tuple[str, ...]
-    radii: Mapping[str, float] = {}
-    test_examples: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """`recipe` is the part of the config that shapes the weights, without the seed."""
-
-    name: str
-    path: Path
-    family: str
-    training_keys: dict[str, Any]
-    counterpart: Counterpart
-
-    @functools.cached_property
-    def facts(self) -> dict[str, Any]:
-        return files.read_json(self.path / "run.json")
-
-    @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        return files.read_json_lines(self.path / "metrics.jsonl")
-
-    def evaluations(self) -> list["Member"]:
-        """Those of the newest weights that have any."""
-        found = [
-            Member(self, path.parent, files.read_json(path)) for path in self.path.glob("evaluations/*/results.json")
-        ]
-        newest = max((member.results["step"] for member in found), default=0)
-        return sorted((member for member in found if member.results["step"] == newest), key=lambda each: each.folder)
+from arobust.report import captions, published, statistics
+from arobust.report.stored_run import StoredEvaluation, StoredRun
+from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results
 
 
 class Member(NamedTuple):
-    """One run under one evaluation."""
+    """One seed of a row: a run, and one of its evaluations."""
 
-    run: Run
-    folder: Path
-    results: dict[str, Any]
+    run: StoredRun
+    evaluation: StoredEvaluation
 
-    def analysis(self) -> dict[str, Any]:
-        """That of the evaluated weights, or nothing."""
-        path = self.run.path / "analysis.json"
-        found = files.read_json(path) if path.exists() else {}
-        return found if found.get("weights_sha256") == self.results["weights_sha256"] and found["layers"] else {}
+    @property
+    def results(self) -> Results:
+        return self.evaluation.results
+
+    @property
+    def analysis(self) -> Analysis | None:
+        """The run's weight analysis, if it is of the weights that were evaluated and found any layers."""
+        found = self.run.analysis
+        return found if found and found.layers and found.weights_sha256 == self.results.weights_sha256 else None
 
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    """Runs that differ in their seed alone."""
+    """Runs that differ only in their seed, shown as one row of a table."""
 
     members: list[Member]
     label: str = ""
 
     @property
-    def run(self) -> Run:
+    def run(self) -> StoredRun:
+        """The first seed's run, which stands for all of them wherever the seed does not matter."""
         return self.members[0].run
 
     @property
     def method(self) -> str:
-        return self.run.training_keys["train.method"] if self.run.training_keys["train.epochs"] else "untrained here"
+        return self.run.settings.train.method if self.run.settings.train.epochs else NO_TRAINING
 
     @functools.cached_property
     def correct(self) -> dict[str, np.ndarray]:
-        """For each column and "worst_case", a bool array of (seed, example)."""
-        verdicts = [files.read_arrays(member.folder / "verdicts.npz") for member in self.members]
-        columns = {name: np.stack([each[name] for each in verdicts]) for name in verdicts[0] if name != "label"}
+        """The verdicts of "clean", each column and "worst_case", as bool arrays of (seed, example)."""
+        verdicts = [member.evaluation.verdicts.correct for member in self.members]
+        columns = {name: np.stack([each[name] for each in verdicts]) for name in verdicts[0]}
         return columns | {"worst_case": np.logical_and.reduce(list(columns.values()))}
 
-    @functools.cached_property
-    def analyses(self) -> list[dict[str, Any]]:
-        return list(filter(None, (member.analysis() for member in self.members)))
+    @property
+    def analyses(self) -> list[Analysis]:
+        return [member.analysis for member in self.members if member.analysis]
 
     @property
     def worst_case(self) -> float:
@@ -98,18 +65,20 @@ class Row:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for member in self.members for text in member.results["warnings"]))
+        return list(dict.fromkeys(text for member in self.members for text in member.results.all_warnings))
 
     def sparsity(self, measure: str, kind: str = "all") -> float | None:
-        values = [each["summary"][kind][measure] for each in self.analyses if kind in each["summary"]]
+        """Returns a measure of one kind of weights, averaged over the seeds, or None if there are none of that kind."""
+        values = [getattr(each.summary[kind], measure) for each in self.analyses if kind in each.summary]
         return float(np.mean(values)) if values else None
 
-    def corruptions(self, source: str) -> list[dict[str, Any]]:
-        found = [member.results.get("corruptions") for member in self.members]
-        return [scores for scores in found if scores and scores["source"] == source]
+    def corruptions(self, source: str) -> list[CorruptionScores]:
+        """Returns the scores of each seed that was evaluated on corrupted images from `source`."""
+        found = [member.results.corruptions for member in self.members]
+        return [scores for scores in found if scores and scores.source == source]
 
     def monitored(self, name: str) -> dict[float, float]:
-        """A logged value by epoch, averaged over the seeds."""
+        """Returns a value of the training log by epoch, averaged over the seeds."""
         values = defaultdict(list)
         for record in (record for member in self.members for record in member.run.metrics if name in record):
             values[record["epoch"]].append(record[name])
@@ -117,35 +86,35 @@ class Row:
 
     @property
     def departures(self) -> list[str]:
-        run, results = self.run, self.members[0].results
-        found = [*run.counterpart.departures, *(note.rstrip(".") for note in results["data_notes"])]
-        if results["step"] < run.facts["total_steps"]:
-            found.append(f"it was evaluated at step {results['step']:,} of {run.facts['total_steps']:,}")
-        if results["examples"] < run.counterpart.test_examples:
-            found.append(
-                f"it was evaluated on {results['examples']:,} of the {run.counterpart.test_examples:,} test images"
-            )
+        """The ways in which this row's training, data or evaluation differs from the paper's, a phrase each."""
+        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.facts.total_steps
+        found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
+        if results.step < total_steps:
+            found.append(f"it was evaluated at step {results.step:,} of {total_steps:,}")
+        if results.examples < paper.test_examples:
+            found.append(f"it was evaluated on {results.examples:,} of the {paper.test_examples:,} test images")
         return found
 
     def published(self, column: str) -> float | None:
-        """The paper's figure in percent, if it has one for this attack at this radius."""
-        results, counterpart = self.members[0].results, self.run.counterpart
-        norm = column.rpartition("_")[2]
-        if column == "worst_case" and (results["suite"], results["eps"]) != ("paper", counterpart.radii):
+        """Returns the paper's figure in percent, if it has one for this attack at this radius."""
+        results, paper = self.members[0].results, self.run.counterpart
+        if column == "worst_case" and (results.suite, results.eps) != ("paper", paper.radii):
             return None
-        if norm in results["eps"] and results["eps"][norm] != counterpart.radii.get(norm):
+        if column in results.columns and results.radius(column) != paper.radii.get(results.columns[column].norm):
             return None
-        return published.figure(counterpart.experiment, column)
+        return published.figure(paper.experiment, column)
 
 
 @dataclasses.dataclass
 class Comparison:
-    """Rows that met the same attacks, at the same radii, on the same images. The best worst case comes first."""
+    """One table: rows that met the same attacks, at the same radii, on the same images. The most robust is first."""
 
     rows: list[Row]
+    title: str
 
     @property
-    def protocol(self) -> dict[str, Any]:
+    def first_results(self) -> Results:
+        """The results of one run, for what all rows share: the data set, suite, radii and columns."""
         return self.rows[0].members[0].results
 
     @property
@@ -154,23 +123,26 @@ class Comparison:
 
     @functools.cached_property
     def p_values(self) -> np.ndarray:
+        """The adjusted p-value of the difference in the worst case, for each pair of rows."""
         return statistics.compare_all([row.correct["worst_case"] for row in self.rows])
 
     @property
     def corruption_sources(self) -> list[str]:
-        results = [member.results for row in self.rows for member in row.members]
-        return sorted({each["corruptions"]["source"] for each in results if "corruptions" in each})
+        scores = [member.results.corruptions for row in self.rows for member in row.members]
+        return sorted({each.source for each in scores if each})
 
-    def vanilla_twin(self, row: Row) -> Row | None:
+    def vanilla_baseline(self, row: Row) -> Row | None:
+        """Returns the row that was trained like `row` but without an attack, if the table has one."""
+
         def shared(row: Row) -> dict[str, Any]:
             adversarial = ("train.method", "train.trades_beta", "attack.")
-            return {key: value for key, value in row.run.training_keys.items() if not key.startswith(adversarial)}
+            return {key: value for key, value in row.run.training_values.items() if not key.startswith(adversarial)}
 
         return next((other for other in self.rows if other.method == "vanilla" and shared(other) == shared(row)), None)
 
     @functools.cached_property
     def correlations(self) -> dict[str, statistics.Estimate]:
-        """Of the Gini index with the worst case, by the rows that it is over.
+        """The rank correlation of the Gini index with the worst case, keyed by a phrase such as "4 PGD rows".
 
         The paper's claim is about networks trained alike, so methods are mixed only if none has enough rows.
         """
@@ -182,30 +154,45 @@ class Comparison:
 
         found: dict[str, statistics.Estimate] = {}
         for method in dict.fromkeys(row.method for row in rows):
-            found |= over(f"{METHODS.get(method, method)} rows", [row for row in rows if row.method == method])
+            found |= over(f"{captions.method_name(method)} rows", [row for row in rows if row.method == method])
         return found or over("rows of mixed training methods", rows)
 
 
-def compare(runs: Sequence[Run]) -> list[Comparison]:
-    """The table with the most rows comes first."""
-    tables: dict[str, dict[Any, Row]] = defaultdict(dict)
+def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
+    """Groups the evaluations of each run's newest weights into tables. The table with the most rows comes first."""
+    tables: dict[str, list[Member]] = defaultdict(list)
+    for run in runs:
+        newest = max(each.results.step for each in run.evaluations)
+        for each in sorted(run.evaluations, key=lambda each: each.folder.path):
+            if each.results.step == newest:
+                tables[_table_key(run, each.results)].append(Member(run, each))
+    titles = captions.distinct_titles([(first.results, first.run.settings) for first, *_ in tables.values()])
+    found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables.values(), titles, strict=True)]
+    return sorted(found, key=lambda comparison: -len(comparison.rows))
+
+
+def _table_key(run: StoredRun, results: Results) -> str:
+    images = results.dataset, results.data_sha256, run.settings.data.image_size, run.settings.data.test_crop_fraction
+    attacks = results.suite, results.suite_revision, results.eps, list(results.columns)
+    return json.dumps([images, results.examples, attacks], sort_keys=True)
+
+
+def _rows(members: list[Member]) -> list[Row]:
+    """Puts runs that were trained alike, from the same data and the same starting weights, into one row."""
+    rows: dict[Any, Row] = {}
     repeats: Counter[Any] = Counter()
-    for member in (member for run in runs for member in run.evaluations()):
-        results, training_keys = member.results, member.run.training_keys
-        protocol = [results[key] for key in ("dataset", "data_sha256", "suite", "suite_revision", "eps")]
-        table = json.dumps(
-            [protocol, training_keys["data.image_size"], training_keys["data.test_crop_fraction"]], sort_keys=True
-        )
-        training = json.dumps([training_keys, results["step"], member.run.facts["train_data_sha256"]], sort_keys=True)
+    for member in members:
+        run, results = member.run, member.results
+        training = json.dumps([run.training_values, results.step, run.facts.train_data_sha256], sort_keys=True)
         # A second run with the same seed is no new sample, so it gets a row of its own.
-        repeats[table, training, results["seed"]] += 1
-        row = tables[table].setdefault((training, repeats[table, training, results["seed"]]), Row([]))
-        row.members.append(member)
-    comparisons = [Comparison(_ranked(list(rows.values()))) for rows in tables.values()]
-    return sorted(comparisons, key=lambda comparison: -len(comparison.rows))
+        repeats[training, results.seed] += 1
+        rows.setdefault((training, repeats[training, results.seed]), Row([])).members.append(member)
+    return list(rows.values())
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
+    """Labels the rows by their runs' names, without the seed where that is unambiguous, and sorts them."""
+
     def without_seeds(row: Row) -> str:
         return ", ".join(dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members))
 

@@ -19,16 +19,18 @@ _BY_EPOCH = {
 
 @functools.cache
 def table_rows() -> dict[str, dict[str, str]]:
+    """Returns the lines of published.csv by experiment, each as text by column."""
     lines = (resources.files("arobust.report") / "published.csv").read_text().splitlines()
     return {row.pop("experiment"): row for row in csv.DictReader(lines)}
 
 
 def figure(experiment: str, column: str) -> float | None:
-    """`column` is one of the suite `paper`, or "corruptions"."""
+    """Returns the paper's accuracy for a column of the suite `paper`, or for "corruptions". None if it gives none."""
     text = table_rows().get(experiment, {}).get(column)
     return float(text) if text else None
 
 
 def by_epoch(experiment: str) -> dict[float, tuple[float, float]]:
+    """Returns the paper's robust (training, test) accuracy by epoch. It gives them for only two experiments."""
     train, test = _BY_EPOCH.get(experiment, ((), ()))
     return {10.0 * index: pair for index, pair in enumerate(zip(train, test, strict=True), start=1)}

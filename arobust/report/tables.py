@@ -1,4 +1,4 @@
-"""A comparison's tables as plain text in cells, before any format's markup."""
+"""Builds a comparison's tables as cells of plain text, for `render` to write in any format."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arobust.report import published, statistics
-from arobust.report.captions import KINDS, METHODS, NORMS, describe_column, format_radius
+from arobust.report.captions import KINDS, describe_column, method_name, upper_bound_notes
 from arobust.report.comparison import Comparison, Row
 
 _EPOCHS_SHOWN = 10
 
 
 class Cell(NamedTuple):
-    """`detail` and `paper` are set smaller, below or after the text."""
+    """A table cell. `detail`, such as an interval, and `paper`, the paper's figure, are shown smaller than `text`."""
 
     text: str
     detail: str = ""
@@ -22,7 +22,7 @@ class Cell(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first `text_columns` are aligned left, and the rest right."""
+    """A table with notes below it. Its first `text_columns` are aligned left, and the rest right."""
 
     title: str
     headers: list[Cell]
@@ -31,17 +31,12 @@ class Table(NamedTuple):
     text_columns: int = 1
 
 
-def title(comparison: Comparison) -> str:
-    results = comparison.protocol
-    radii = ", ".join(f"{NORMS[norm]} {format_radius(norm, eps)}" for norm, eps in results["eps"].items())
-    attacks = f"the {results['suite']} suite at {radii}" if radii else "no attack"
-    return f"{results['dataset']}, {results['examples']:,} test images: {attacks}"
-
-
 def finding(comparison: Comparison) -> str:
-    """The answer in a sentence."""
+    """Returns one sentence that names the most robust row, and says whether its lead is significant."""
     best, *others = comparison.rows
     score = f"{_percent(best.worst_case)}%"
+    if not comparison.first_results.columns:
+        return f"No attack was run, so this table says nothing of robustness. {best.label} has {score} clean accuracy."
     tied = [row.label for row, p in zip(others, comparison.p_values[0, 1:], strict=True) if p >= statistics.LEVEL]
     if not others:
         return f"{best.label} keeps {score} in the worst case."
@@ -58,33 +53,39 @@ def all_tables(comparison: Comparison) -> list[Table]:
 
 
 def ranking(comparison: Comparison) -> Table:
-    twins = [comparison.vanilla_twin(row) for row in comparison.rows]
+    """Returns the main table: each row's rank, and its accuracy under each attack."""
+    baselines = [comparison.vanilla_baseline(row) for row in comparison.rows]
     vanilla = [row.run.counterpart.experiment.replace(f":{row.method}", ":vanilla") for row in comparison.rows]
     papers = [published.figure(experiment, "clean") for experiment in vanilla]
-    shows_vanilla = any(twin and twin is not row for twin, row in zip(twins, comparison.rows, strict=True))
+    shows_vanilla = any(
+        baseline and baseline is not row for baseline, row in zip(baselines, comparison.rows, strict=True)
+    )
     headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds"), Cell("Params", "millions")]
     headers += [Cell("Vanilla", "clean")] * shows_vanilla
-    described = [describe_column(column, comparison.protocol["eps"]) for column in comparison.columns]
+    described = [describe_column(column, comparison.first_results) for column in comparison.columns]
     headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
     lines = []
-    for index, (row, twin, paper) in enumerate(zip(comparison.rows, twins, papers, strict=True)):
+    for index, (row, baseline, paper) in enumerate(zip(comparison.rows, baselines, papers, strict=True)):
         ranks = dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
         line = [
             Cell("\N{EN DASH}".join(map(str, ranks))),
-            _name(row)._replace(detail=row.run.training_keys["model.name"]),
-            Cell(METHODS.get(row.method, row.method), seeds),
+            _name(row)._replace(detail=row.run.settings.model.name),
+            Cell(method_name(row.method), seeds),
         ]
-        line += [Cell(f"{row.run.facts['parameters'] / 1e6:.2f}")]
-        line += [Cell(_percent(twin.correct["clean"].mean()) if twin else "", "", _paper(paper))] * shows_vanilla
+        line += [Cell(f"{row.run.facts.parameters / 1e6:.2f}")]
+        line += [
+            Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", "", _paper(paper))
+        ] * shows_vanilla
         lines.append(line + [_accuracy(row, column) for column in comparison.columns])
     notes = [
+        *upper_bound_notes(comparison.first_results),
         "Accuracy in percent, with its 95% interval over test images. With several seeds: their mean ± standard "
         "deviation. The worst case is the share of images that survive every attack.",
         "A rank such as 1\N{EN DASH}3 is a tie: paired tests of the worst case, image by image, with Holm's correction "
         "at 5%, leave those places open. With one seed they compare these weights, not the architectures.",
     ]
-    if comparison.protocol["dataset"] == "imagenet":
+    if comparison.first_results.dataset == "imagenet":
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
     departures = _grouped(
         comparison, lambda row: [f"departs from the paper, as {'; '.join(row.departures)}"] if row.departures else []
@@ -98,23 +99,23 @@ def warnings(comparison: Comparison) -> list[str]:
 
 
 def corruptions(comparison: Comparison) -> list[Table]:
-    """One table for each source, since regenerated images are not the official ones."""
+    """Returns a table of corruption scores for each source, since regenerated images are not the official ones."""
     tables = []
     for source in comparison.corruption_sources:
         scored = [(row, scores) for row in comparison.rows if (scores := row.corruptions(source))]
-        scored.sort(key=lambda pair: np.mean([each["mean_error"] for each in pair[1]]))
+        scored.sort(key=lambda pair: np.mean([each.mean_error for each in pair[1]]))
         errors = {"mean_error": "Mean error", "normalized_mce": "mCE over AlexNet's"}
-        errors = {key: name for key, name in errors.items() if key in scored[0][1][0]}
+        errors = {key: name for key, name in errors.items() if getattr(scored[0][1][0], key) is not None}
         headers = ["Run", "Clean", *(f"Severity {level}" for level in range(1, 6)), "Mean accuracy", *errors.values()]
         lines = []
         for row, scores in scored:
-            levels = np.mean([list(each["accuracy"].values()) for each in scores], axis=(0, 1))
+            levels = np.mean([list(each.accuracy.values()) for each in scores], axis=(0, 1))
             line = [_name(row), *(Cell(_percent(share)) for share in (row.correct["clean"].mean(), *levels))]
             line += [
-                Cell(_over_seeds([each["mean_accuracy"] for each in scores]), "", _paper(row.published("corruptions")))
+                Cell(_over_seeds([each.mean_accuracy for each in scores]), "", _paper(row.published("corruptions")))
             ]
-            lines.append(line + [Cell(_over_seeds([each[key] for each in scores])) for key in errors])
-        note = f"In percent: plain means over the 15 corruptions, in their {scored[0][1][0]['edition']} px edition."
+            lines.append(line + [Cell(_over_seeds([getattr(each, key) for each in scores])) for key in errors])
+        note = f"In percent: plain means over the 15 corruptions, in their {scored[0][1][0].edition} px edition."
         tables.append(Table(f"Common corruptions ({source})", list(map(Cell, headers)), lines, [note]))
     return tables
 
@@ -146,6 +147,7 @@ def correlations(comparison: Comparison) -> list[str]:
 
 
 def by_epoch(comparison: Comparison) -> Table:
+    """Returns each row's robust training and test accuracy at up to ten of the monitored epochs."""
     logs = [
         (row, row.monitored("train_robust_accuracy"), test)
         for row in comparison.rows
@@ -163,12 +165,14 @@ def by_epoch(comparison: Comparison) -> Table:
         lines.append(
             [_name(row), *(Cell(text, "", paper.get(epoch, "")) for text, epoch in zip(texts, epochs, strict=True))]
         )
-    note = "Training / test accuracy in percent, under PGD-20 in each run's own training norm and radius."
+    note = (
+        "Training / test accuracy in percent, under PGD-20 (an upper bound) in each run's own training norm and radius."
+    )
     return Table("Robust accuracy by epoch", [Cell("Run"), *(Cell(f"{epoch:g}") for epoch in epochs)], lines, [note])
 
 
 def _grouped(comparison: Comparison, remarks: Callable[[Row], list[str]]) -> list[str]:
-    """One line for each distinct remark, after the rows that it is about."""
+    """Returns each distinct remark once, preceded by the labels of the rows that it is about."""
     labels = defaultdict(list)
     for row in comparison.rows:
         for remark in remarks(row):

@@ -1,7 +1,7 @@
-"""Run directories at `gs://` paths. A run works in a local copy, which is fetched at the start and sent as it changes.
+"""Keeps a run at a `gs://` path. The run works in a local copy, which is fetched at the start and sent as it changes.
 
-A bucket has no renames, appends or locks. What it does have is whole files, so they are sent in an order in which a
-kill at any point leaves a run that resumes.
+A bucket has no renames, appends or locks, only whole files. So files are uploaded in an order in which a kill at any
+point leaves a run that resumes, and a lease file stands in for the lock.
 """
 
 import contextlib
@@ -11,9 +11,11 @@ import shutil
 import tempfile
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Self
 
 from etils import epath
 
@@ -23,8 +25,9 @@ from arobust.runtime import failures
 logger = logging.getLogger(__name__)
 
 _LEASE = ".lease"
-_RENEWAL_SECONDS = 20.0  # a lease that has missed three is free
-_SEAL = ("progress", "metadata")  # the file of a checkpoint that is sent last and deleted first
+_RENEWAL_SECONDS = 20.0  # a lease that has missed three renewals is free
+# A checkpoint counts as complete once this file of it is in the bucket, so it is sent last and deleted first.
+_COMPLETION_MARKER = ("progress", "metadata")
 
 
 def is_bucket(place: str | os.PathLike[str]) -> bool:
@@ -32,29 +35,35 @@ def is_bucket(place: str | os.PathLike[str]) -> bool:
 
 
 def refuse_bucket(place: str | os.PathLike[str] | None, what: str) -> None:
+    """Raises if `place` is a `gs://` path. `what` names the flag in the message."""
     if place is not None and is_bucket(place):
         raise UserError(f"{what} must be a local path, not {place}. `gcloud storage rsync -r` copies either way.")
 
 
 class LocalCopy:
-    def __init__(self, url: str) -> None:
-        self._url, self._token = url, os.urandom(16).hex()
-        self._lease_in_use = threading.RLock()  # so that `send` never reads it while it is being replaced
-        scratch = tempfile.mkdtemp(prefix="arobust-")
-        self._clean_up = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        self.path = Path(scratch, PurePosixPath(url).name)
-        self._sent: dict[PurePosixPath, tuple[int, ...]] = {}  # the bucket's files, and their local stamps then
-        self.sent_at = time.monotonic()
+    """A temporary folder that mirrors the run at `url`. Make one with `LocalCopy.create`."""
 
-    def fetch(self, names: Sequence[str]) -> None:
-        """Those of the top-level `names` that the bucket has."""
+    def __init__(self, url: str, scratch: Path) -> None:
+        self.url, self.path = url, scratch / PurePosixPath(url).name
+        self.sent_at = time.monotonic()
+        self._token = uuid.uuid4().hex  # identifies this process in the lease file
+        self._lease_in_use = threading.RLock()  # so that `send` never reads the lease while it is being replaced
+        self._clean_up = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        self._sent: dict[PurePosixPath, tuple[int, ...]] = {}  # each file in the bucket, and its stamp when sent
+
+    @classmethod
+    def create(cls, url: str) -> Self:
+        return cls(url, Path(tempfile.mkdtemp(prefix="arobust-")))
+
+    def fetch(self, names: Sequence[str], checkpoints: str) -> None:
+        """Downloads those of the top-level `names` that exist, but no half-sent step of the folder `checkpoints`."""
         with self._explained("read"):
-            root = epath.Path(self._url)
+            root = epath.Path(self.url)
             found = [file for name in names if (root / name).exists() for file in _walk(root, PurePosixPath(name))]
             for file in found:
-                is_checkpoint = file.parts[0] == "checkpoints" and file.parts[1].isdecimal()
-                if is_checkpoint and PurePosixPath(*file.parts[:2], *_SEAL) not in found:
-                    self._sent[file] = ()  # half sent, and so to be deleted
+                is_checkpoint = file.parts[0] == checkpoints and file.parts[1].isdecimal()
+                if is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found:
+                    self._sent[file] = ()  # the next `send` deletes it
                     continue
                 (self.path / file).parent.mkdir(parents=True, exist_ok=True)
                 _copy(root / file, self.path / file)
@@ -62,22 +71,22 @@ class LocalCopy:
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
-        """Keeps other writers out, by a file that changes for as long as this process lives."""
-        lease, done = epath.Path(self._url) / _LEASE, threading.Event()
+        """Keeps other writers out, by holding a lease file that is rewritten for as long as this process lives."""
+        lease, done = epath.Path(self.url) / _LEASE, threading.Event()
 
         def renew() -> None:
             while not done.wait(_RENEWAL_SECONDS):
-                with self._lease_in_use, contextlib.suppress(Exception):  # a lasting fault is reported by `send`
+                with self._lease_in_use, contextlib.suppress(Exception):  # `send` reports a lasting failure
                     if self._holds_lease():
                         lease.write_text(f"{self._token} {time.time()}")
 
         with self._explained("write to"):
             if held := self._read_lease():
-                logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self._url)
+                logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self.url)
                 for _ in range(12):
                     time.sleep(_RENEWAL_SECONDS / 4)
                     if self._read_lease() != held:
-                        raise UserError(f"Another process is using {self._url}. Wait for it, or stop it.")
+                        raise UserError(f"Another process is using {self.url}. Wait for it, or stop it.")
             lease.write_text(self._token)
         (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:
@@ -85,14 +94,14 @@ class LocalCopy:
         finally:
             done.set()
             renewing.join()
-            with contextlib.suppress(Exception):  # then it runs out
+            with contextlib.suppress(Exception):  # a lease that is left behind expires
                 if self._holds_lease():
                     lease.unlink()
 
     def _read_lease(self) -> str:
         try:
             with self._lease_in_use:
-                return (epath.Path(self._url) / _LEASE).read_text()
+                return (epath.Path(self.url) / _LEASE).read_text()
         except FileNotFoundError:
             return ""
 
@@ -100,11 +109,12 @@ class LocalCopy:
         return self._read_lease().startswith(self._token)
 
     def send(self) -> None:
-        root, stamps = epath.Path(self._url), self._stamps()
+        """Uploads the files that have changed, and deletes from the bucket those that are gone."""
+        root, stamps = epath.Path(self.url), self._stamps()
         try:
             with self._explained("write to"):
                 if not self._holds_lease():
-                    raise UserError(f"Another process has taken over {self._url}, so this one stops.")
+                    raise UserError(f"Another process has taken over {self.url}, so this one stops.")
                 for file in sorted(stamps, key=_sending_order):
                     if self._sent.get(file) != stamps[file]:
                         _copy(self.path / file, root / file)
@@ -123,24 +133,30 @@ class LocalCopy:
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
+        """Turns any failure to reach the bucket into a UserError that says "Cannot <verb> <url>"."""
         try:
             yield
         except UserError:
             raise
         except ImportError as error:
-            raise UserError(f"{self._url} needs gcsfs. Install it with: pip install gcsfs") from error
-        except Exception as error:  # the client lets those of its HTTP and credential libraries through
+            raise UserError(f"{self.url} needs gcsfs. Install it with: pip install gcsfs") from error
+        except Exception as error:  # gcsfs passes on the errors of its HTTP and credential libraries
             raise UserError(
-                f"Cannot {verb} {self._url}: {failures.first_line(error)}\n"
+                f"Cannot {verb} {self.url}: {failures.quote(error)}\n"
                 "Check the bucket's name, your credentials, and the space for temporary files."
             ) from error
 
 
 def _sending_order(file: PurePosixPath) -> tuple[bool, int]:
-    """A file that vouches for others follows them: seals, ledgers, the config, and results, the outermost last."""
+    """Returns a sort key that uploads data first, and last the files whose presence says that the data is complete.
+
+    Those are checkpoints' markers, ledgers, the config and results, from the innermost folder outwards.
+    """
     is_ledger = file.parent.name == "progress" and file.suffix == ".npz"
-    vouches = is_ledger or file.parts[-2:] == _SEAL or file.name in ("config.json", "results.json")
-    return vouches, -len(file.parts)
+    marks_completion = (
+        is_ledger or file.parts[-2:] == _COMPLETION_MARKER or file.name in ("config.json", "results.json")
+    )
+    return marks_completion, -len(file.parts)
 
 
 def _walk(root: epath.Path, place: PurePosixPath) -> Iterator[PurePosixPath]:
@@ -153,6 +169,7 @@ def _walk(root: epath.Path, place: PurePosixPath) -> Iterator[PurePosixPath]:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Returns numbers that change whenever the file is rewritten."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 

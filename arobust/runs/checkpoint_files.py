@@ -1,7 +1,7 @@
-"""Checkpoints on disk, through Orbax. Nothing else in the package touches its API.
+"""Reads and writes checkpoints through Orbax. No other module uses Orbax's API.
 
 A step's folder has three items. `weights` and `optimizer` are flat tables of named arrays, and `progress` is JSON.
-Every host holds all of the state, so one process reads and writes it, as host arrays that fit any devices.
+Every host holds all of the state, so one process reads and writes it, as NumPy arrays that fit any devices.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from arobust.errors import UserError
+from arobust.errors import DamagedError, UserError
 from arobust.runtime import failures, files, hosts
 
 logger = logging.getLogger(__name__)
@@ -28,12 +28,8 @@ Arrays = dict[str, np.ndarray]
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
-class DamagedError(UserError):
-    pass
-
-
 def saved_steps(directory: Path) -> list[int]:
-    """The finished checkpoints, oldest first. Orbax gives a folder its plain number only once it is whole."""
+    """Returns the steps of the finished checkpoints, oldest first. A folder gets its plain number once it is whole."""
     return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
 
 
@@ -52,14 +48,16 @@ def write(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[
             checkpointer.save(directory.resolve() / str(step), args=ocp.args.Composite(**items))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         remove_unfinished(directory)
+        if not (code := re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))):
+            raise
         raise UserError(
-            f"The checkpoint of step {step} cannot be written to {directory}: {_cause(error)}.\n"
-            "The earlier ones are kept. Free some disk space or allow writing, and run the same command again."
+            f"The checkpoint of step {step} cannot be written to {directory}: {os.strerror(int(code[1]))}.\n"
+            "The earlier ones are kept. Free some disk space or allow writing, then run the same command again."
         ) from error
 
 
 def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
-    """Those tables, and `progress`. Nothing is written, so it is safe beside a running trainer."""
+    """Returns the named tables and `progress`. It writes nothing, so it is safe beside a running trainer."""
     folder = epath.Path(directory.resolve() / str(step))
     with _as_damage(folder):
         progress = ocp.JsonCheckpointHandler(**_alone()).restore(folder / "progress")
@@ -76,7 +74,7 @@ def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
 
 
 def read_newest(directory: Path, tables: Sequence[str]) -> dict[str, Any]:
-    """The newest checkpoint that is sound, with its `step`. There must be one, sound or not."""
+    """Returns the newest undamaged checkpoint as `read` does, with its `step`. At least one must have been saved."""
     *earlier, step = saved_steps(directory)
     while True:
         try:
@@ -92,7 +90,7 @@ def read_newest(directory: Path, tables: Sequence[str]) -> dict[str, Any]:
 
 
 def set_aside(directory: Path, after_step: int) -> None:
-    """Moves the damaged checkpoints out of the way of the steps that will be saved again."""
+    """Moves the checkpoints after a step, which are damaged, to damaged/, so that those steps can be saved again."""
     for step in saved_steps(directory):
         if step > after_step:
             (shelf := directory / "damaged").mkdir(exist_ok=True)
@@ -101,30 +99,31 @@ def set_aside(directory: Path, after_step: int) -> None:
 
 
 def keep_newest(directory: Path, count: int) -> None:
+    """Deletes all but the newest `count` checkpoints."""
     for step in saved_steps(directory)[:-count]:
-        # Renamed first, so that a kill cannot leave half of it under its number.
-        (directory / str(step)).rename(directory / f"{step}{_UNFINISHED}")
-    remove_unfinished(directory)
+        _discard(directory, step)
 
 
 def remove_unfinished(directory: Path) -> None:
+    """Deletes what an interrupted save or deletion has left behind."""
     for path in directory.glob(f"*{_UNFINISHED}*"):
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _discard(directory: Path, step: int) -> None:
+    # Renamed first, so that a kill cannot leave half of it under its number.
+    (directory / str(step)).rename(directory / f"{step}{_UNFINISHED}")
+    remove_unfinished(directory)
+
+
 def _alone() -> dict[str, Any]:
-    """Keeps Orbax from waiting for the other hosts."""
+    """Returns the options that keep Orbax from waiting for the other hosts."""
     here = hosts.index()
     return {"multiprocessing_options": ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})}
 
 
-def _cause(error: Exception) -> str:
-    code = re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))
-    return os.strerror(int(code[1])) if code else failures.first_line(error)
-
-
 def _checksum(table: Arrays) -> int:
-    """Orbax notices a missing or short file, but not a changed byte of an array."""
+    """Returns a CRC of the arrays' bytes. Orbax notices a missing or short file, but not a changed byte."""
     checksum = 0
     for name in sorted(table):
         checksum = zlib.crc32(table[name].tobytes(), checksum)
@@ -132,7 +131,8 @@ def _checksum(table: Arrays) -> int:
 
 
 @contextlib.contextmanager
-def _as_damage(folder: epath.Path) -> Iterator[None]:
+def _as_damage(folder: Path | epath.Path) -> Iterator[None]:
+    """Turns a failure to read the checkpoint in `folder` into a DamagedError."""
     try:
         yield
     except (PermissionError, MemoryError):

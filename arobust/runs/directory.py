@@ -1,140 +1,151 @@
-"""The run directory: where each file lives, and which config it belongs to."""
+"""A run's directory: where each file lives, which config the run belongs to, and who may write to it."""
 
 import contextlib
 import dataclasses
+import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import filelock
 
-from arobust.config import recipes, validation
-from arobust.config.parsing import from_flat, to_flat
+from arobust.config import keys, parsing
 from arobust.config.schema import Settings
-from arobust.errors import UserError
-from arobust.runs import buckets
+from arobust.errors import DamagedError, UserError
+from arobust.runs import buckets, records
+from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runs.records import Analysis, Results, RunFacts
 from arobust.runtime import files, hosts
 
-# Keys that do not shape the weights, and so may change when a run resumes.
-_FREE_KEYS = (
-    "eval.",
-    "data.dir",
-    "data.workers",
-    "train.log_",
-    "train.monitor_",
-    "train.checkpoint_",
-    "train.keep_",
-    "train.profile_",
-    "model.rematerialize",
-)
+logger = logging.getLogger(__name__)
+
+REPORT_NAME = "report.html"
 _PUBLISH_PROGRESS_SECONDS = 600
 
 
-def shaping_keys(settings: Settings) -> dict[str, Any]:
-    """The part of a config that shapes the weights, but for the seed."""
-    return {key: value for key, value in to_flat(settings).items() if not key.startswith((*_FREE_KEYS, "seed"))}
-
-
-def override(stored: Settings, overrides: Mapping[str, Any], allowed: tuple[str, ...]) -> Settings:
-    """A run's settings, with overrides of the keys that start with one of `allowed`."""
-    settings = from_flat(to_flat(stored) | dict(overrides))
-    for key in overrides:
-        if not key.startswith(allowed):
-            keys = " and ".join(name + "*" * name.endswith(".") for name in allowed)
-            raise UserError(f"{key} is fixed here. Only {keys} may be overridden.")
-    validation.check(settings)
-    return settings
-
-
-class EvaluationFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings = path / "settings.json"
-        self.verdicts = path / "verdicts.npz"
-        self.curves = path / "curves.npz"
-        self.samples = path / "samples.npz"
-        self.results = path / "results.json"
-        self.progress = path / "progress"
-
-    def corruptions(self, source: str) -> Path:
-        return self.path / f"corruptions_{source.split()[0]}.npz"
-
-    def ledger(self, column: str) -> Path:
-        return self.progress / f"{column}.npz"
-
-    def unsorted_images(self, column: str) -> Path:
-        return self.progress / f"{column}.npy"
-
-    def images(self, column: str) -> Path:
-        return self.path / "adversarial" / f"{column}.npy"
-
-    def examples(self, column: str) -> Path:
-        return self.path / "adversarial" / f"{column}_examples.npy"
-
-
 class RunDirectory:
-    """Its paths are local, also for a run in a bucket. In a job of several hosts, only the leader's are used."""
+    """Names, reads and writes the files of one run. In a job of several hosts, only the leader uses them.
 
-    def __init__(self, place: str | os.PathLike[str], *, weights_only: bool = False) -> None:
-        self._copy = buckets.LocalCopy(os.fspath(place)) if buckets.is_bucket(place) else None
-        self.path = self._copy.path if self._copy else Path(place).expanduser()
-        self._shown = os.fspath(place if self._copy else self.path)
-        self.config = self.path / "config.json"
-        self.description = self.path / "run.json"
-        self.checkpoints = self.path / "checkpoints"
-        self.events = self.path / "tensorboard"
-        self.metrics = self.path / "metrics.jsonl"
-        self.evaluations = self.path / "evaluations"
-        self.results = self.path / "results.json"
-        self.analysis = self.path / "analysis.json"
-        self.sweeps = self.path / "sweeps.json"
-        self.report = self.path / "report.html"
-        if self._copy and (weights_only or hosts.is_leader()):
-            rest = self.metrics, self.evaluations, self.results, self.analysis, self.report
-            needed = self.config, self.description, self.checkpoints, *(() if weights_only else rest)
-            self._copy.fetch([path.name for path in needed])
+    The constructor takes a local path and touches nothing. `RunDirectory.open` also takes a `gs://` path.
+    """
+
+    def __init__(self, path: Path, bucket: buckets.LocalCopy | None = None) -> None:
+        self.path, self._bucket = path, bucket
+        self.checkpoints = path / "checkpoints"
+        self.events = path / "tensorboard"
+        self.metrics = path / "metrics.jsonl"
+        self.analysis = path / "analysis.json"
+        self.report = path / REPORT_NAME
+        self._config = path / "config.json"
+        self._facts = path / "run.json"
+        self._results = path / "results.json"
+        self._evaluations = path / "evaluations"
+        self._sweeps = path / "sweeps.json"
+        self._products = (self.metrics, self._evaluations, self._results, self.analysis, self.report)
+
+    @classmethod
+    def open(cls, place: str | os.PathLike[str], *, weights_only: bool = False) -> Self:
+        """Returns the run at `place`. One in a bucket is first copied here: whole, or just what its weights need."""
+        if not buckets.is_bucket(place):
+            return cls(Path(place).expanduser())
+        bucket = buckets.LocalCopy.create(os.fspath(place))
+        run = cls(bucket.path, bucket)
+        if weights_only or hosts.is_leader():
+            needed = run._config, run._facts, run.checkpoints, *(() if weights_only else run._products)
+            bucket.fetch([path.name for path in needed], run.checkpoints.name)
+        return run
 
     def __str__(self) -> str:
-        return self._shown
+        return self._bucket.url if self._bucket else str(self.path)
 
-    def publish(self) -> None:
-        """Brings the bucket up to date, if the run is in one."""
-        if self._copy and hosts.is_leader():
-            self._copy.send()
+    def shown(self, path: Path) -> str:
+        """Returns one of the run's paths as the user knows it, which for a run in a bucket is its URL."""
+        return f"{str(self).rstrip('/')}/{path.relative_to(self.path).as_posix()}" if self._bucket else str(path)
 
-    def publish_progress(self) -> None:
-        """Only now and then, since an evaluation's images are sent whole each time."""
-        if self._copy and time.monotonic() - self._copy.sent_at > _PUBLISH_PROGRESS_SECONDS:
-            self.publish()
+    def is_started(self) -> bool:
+        return self._config.exists()
 
-    def settings(self) -> Settings:
-        if not self.config.is_file():
+    def looks_like_a_run(self) -> bool:
+        """Tells a run, even a damaged one, from another folder that happens to hold a config.json."""
+        marks = self._config, self._facts, self.checkpoints, self._evaluations
+        return sum(path.exists() for path in marks) > 2 or (self._config.is_file() and self._facts.is_file())
+
+    def read_settings(self) -> Settings:
+        if not self._config.is_file():
             raise UserError(f"{self} is not a run: it has no config.json. Check --workdir.")
-        return recipes.to_settings(files.read_json(self.config))
+        try:
+            return parsing.to_settings(files.read_json(self._config))
+        except DamagedError as error:
+            raise DamagedError(f"{error}\nRestore it, or choose another --workdir.") from error
 
-    def settings_with(self, overrides: Mapping[str, Any], allowed: tuple[str, ...]) -> Settings:
-        return override(self.settings(), overrides, allowed)
+    def read_facts(self) -> RunFacts:
+        try:
+            return records.read(self._facts, RunFacts)
+        except DamagedError as error:
+            raise DamagedError(f"{error}\nTo rebuild it, run the command that started this run again.") from error
 
-    def facts(self) -> dict[str, Any]:
-        """What a run knows beyond its config: its classes, its training data and its length."""
-        return files.read_json(self.description)
+    def read_metrics(self) -> list[dict[str, float]]:
+        """Returns the training log, a record for each logged step."""
+        return files.read_json_lines(self.metrics)
+
+    def read_analysis(self) -> Analysis | None:
+        """Returns the weight analysis, or None if it is missing or damaged. Every evaluation writes it again."""
+        with contextlib.suppress(DamagedError):
+            return records.read(self.analysis, Analysis)
+        return None
+
+    def write_analysis(self, analysis: Analysis) -> None:
+        records.write(self.analysis, analysis)
+
+    def evaluation(self, name: str) -> EvaluationFolder:
+        return EvaluationFolder(self._evaluations / name)
+
+    def evaluations(self) -> list[EvaluationFolder]:
+        """Returns the folders of all evaluations, finished or not."""
+        folders = map(EvaluationFolder, sorted(self._evaluations.glob("*")))
+        return [folder for folder in folders if folder.is_started() or folder.is_finished()]
+
+    def has_main_results(self) -> bool:
+        return self._results.exists()
+
+    def read_main_results(self) -> Results | None:
+        """Returns the top results.json, a copy of the config's own evaluation. None if it is missing or damaged."""
+        with contextlib.suppress(DamagedError):
+            return records.read_results(self._results)
+        return None
+
+    def set_main_results(self, folder: EvaluationFolder | None) -> None:
+        """Copies a finished evaluation's results to the top results.json. None removes that copy."""
+        if folder is None:
+            self._results.unlink(missing_ok=True)
+        else:
+            files.write_atomically(self._results, folder.results.read_bytes())
+
+    def read_sweep_receipts(self) -> dict[str, str]:
+        """Returns the evaluations that sweeps have finished here, by a hash of the settings that they asked for."""
+        with contextlib.suppress(DamagedError, KeyError, TypeError, ValueError):
+            return {key: str(name) for key, name in dict(files.read_json(self._sweeps)["finished"]).items()}
+        return {}
+
+    def add_sweep_receipt(self, settings_hash: str, evaluation: str) -> None:
+        files.write_json(self._sweeps, {"finished": self.read_sweep_receipts() | {settings_hash: evaluation}})
 
     def check_belongs(self, settings: Settings) -> None:
         """Refuses a directory that holds another config's run, or files that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The workdir {self} is a file. Choose another --workdir.")
-        if not self.config.exists():
-            for path in (self.checkpoints, self.metrics, self.evaluations, self.results, self.analysis, self.report):
+        if not self.is_started():
+            for path in (self.checkpoints, *self._products):
                 if path.exists():
                     raise UserError(f"{self} holds {path.name} but is not a run. Choose another --workdir.")
             return
-        stored, wanted = to_flat(self.settings()), to_flat(settings)
+        stored = keys.fixed_values(self.read_settings())
         differences = [
             f"{key} is {stored[key]!r} there and {value!r} here"
-            for key, value in wanted.items()
-            if value != stored[key] and not key.startswith(_FREE_KEYS)
+            for key, value in keys.fixed_values(settings).items()
+            if value != stored[key]
         ]
         if differences:
             more = f", and {len(differences) - 3} more keys differ" if len(differences) > 3 else ""
@@ -143,9 +154,36 @@ class RunDirectory:
                 "Choose another --workdir, or resume with that run's settings."
             )
 
+    def claim(self, settings: Settings, facts: RunFacts) -> None:
+        """Records a new run, or confirms that the stored one has these settings and this training data."""
+        self.check_belongs(settings)
+        if self.is_started():
+            self._check_facts(facts)
+            if self.has_main_results():
+                # The top results.json answers the stored `eval` section, so that section stays.
+                settings = dataclasses.replace(settings, eval=self.read_settings().eval)
+        else:
+            records.write(self._facts, facts)
+        if not self.is_started() or settings != self.read_settings():
+            files.write_json(self._config, dataclasses.asdict(settings))
+        self.publish()
+
+    def _check_facts(self, facts: RunFacts) -> None:
+        try:
+            stored = records.read(self._facts, RunFacts)
+        except DamagedError as error:
+            logger.warning("%s It is rebuilt, trusting that the training data is the same as before.", error)
+            records.write(self._facts, facts)
+            return
+        if (stored.class_names, stored.train_data_sha256) != (facts.class_names, facts.train_data_sha256):
+            raise UserError(
+                f"The run in {self} was started on other training data or classes than it is now given.\n"
+                "Check data.dir, or choose another --workdir."
+            )
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the directory, and keeps other writers out. The lock goes with the process, however it ends."""
+        """Creates the directory and keeps other writers out. The lock is freed however the process ends."""
         with contextlib.ExitStack() as held:
             hosts.from_leader(lambda: self._acquire(held))
             try:
@@ -163,22 +201,15 @@ class RunDirectory:
             raise UserError(
                 f"Cannot write to {self}: {error.strerror}.\nAllow writing, or copy the run to another --workdir."
             ) from error
-        if self._copy:
-            held.enter_context(self._copy.leased())
+        if self._bucket:
+            held.enter_context(self._bucket.leased())
 
-    def claim(self, settings: Settings, facts: dict[str, Any]) -> None:
-        """Records a new run, or confirms that this is the stored one."""
-        self.check_belongs(settings)
-        if not self.config.exists():
-            files.write_json(self.description, facts)
-        elif any(self.facts()[name] != facts[name] for name in ("class_names", "train_data_sha256")):
-            raise UserError(
-                f"The run in {self} was started on other training data or classes than it is now given.\n"
-                "Check data.dir, or choose another --workdir."
-            )
-        elif self.results.exists():
-            # results.json answers the stored `eval` section. Other evaluations are kept beside it.
-            settings = dataclasses.replace(settings, eval=self.settings().eval)
-        if not self.config.exists() or settings != self.settings():
-            files.write_json(self.config, dataclasses.asdict(settings))
-        self.publish()
+    def publish(self) -> None:
+        """Uploads what has changed, if the run is in a bucket."""
+        if self._bucket and hosts.is_leader():
+            self._bucket.send()
+
+    def publish_progress(self) -> None:
+        """Calls `publish` at most every ten minutes, since an evaluation's images are uploaded whole each time."""
+        if self._bucket and time.monotonic() - self._bucket.sent_at > _PUBLISH_PROGRESS_SECONDS:
+            self.publish()

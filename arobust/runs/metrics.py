@@ -1,32 +1,37 @@
-"""The training log: `metrics.jsonl`, and the same numbers as TensorBoard events. The leading host keeps it."""
+"""Writes the training log: metrics.jsonl, and the same numbers as TensorBoard events."""
 
 import json
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 # Not `SummaryWriter`, whose thread dies on a full disk and leaves training waiting for it for ever.
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
+from arobust.runs.directory import RunDirectory
 from arobust.runtime import files, hosts
 
 
-def last_logged_step(path: Path) -> int:
-    return max((record["step"] for record in files.read_json_lines(path)), default=0)
-
-
 class MetricsLog:
-    def __init__(self, path: Path, events: Path, start_step: int) -> None:
-        """Drops the records after `start_step`, which the run is about to write again."""
-        self._path, self._writer = path, None
-        if hosts.is_leader():
-            kept = [record for record in files.read_json_lines(path) if record["step"] <= start_step]
-            files.write_atomically(path, "".join(json.dumps(record) + "\n" for record in kept))
-            events.mkdir(exist_ok=True)
-            self._writer = EventsWriter(str(events / "events"))
-            self._add_event(start_step + 1, session_log=SessionLog(status=SessionLog.START))
+    """An open training log. On every host but the leader, it has no writer and does nothing."""
+
+    def __init__(self, path: Path, writer: EventsWriter | None) -> None:
+        self._path, self._writer = path, writer
+
+    @classmethod
+    def open(cls, run: RunDirectory, start_step: int) -> Self:
+        """Opens the run's log, and drops the records after `start_step`, which training is about to write again."""
+        if not hosts.is_leader():
+            return cls(run.metrics, None)
+        kept = [record for record in run.read_metrics() if record["step"] <= start_step]
+        files.write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        run.events.mkdir(exist_ok=True)
+        # Absolute, since tensorboardX takes a relative path such as "s3:run" for a URL.
+        log = cls(run.metrics, EventsWriter(str(run.events.absolute() / "events")))
+        log._add_event(start_step + 1, session_log=SessionLog(status=SessionLog.START))
+        return log
 
     def write(self, step: int, epoch: float, values: dict[str, float]) -> None:
         if self._writer is None:

@@ -14,14 +14,16 @@ _LEAST_SPLIT_SIZE = 16
 
 
 def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Returns a mesh with the single axis "data", by default over this host's devices."""
     # Not `jax.make_mesh`, whose explicit axes make ordinary indexing an error in users' models.
     return Mesh(np.array(devices or jax.local_devices()), ("data",))
 
 
 def mesh_for(image_size: int, batch_size: int = 0) -> Mesh:
-    """The devices of all hosts, host by host.
+    """Returns the mesh for a job: the devices of all hosts, in the order of the hosts.
 
-    But a CPU that we split unasked stays whole for an odd batch, and for images too small to gain.
+    If arobust itself made two CPU devices, it uses one when the batch does not divide, or the images are too small
+    to gain from two.
     """
     by_host = [jax.local_devices()]
     if hosts.count() > 1:
@@ -42,12 +44,12 @@ def batched(mesh: Mesh) -> NamedSharding:
 
 
 def is_own(rows: np.ndarray, batch_size: int, mesh: Mesh) -> np.ndarray:
-    """Which of a batch's rows lie on this host's devices."""
+    """Returns, for each of these rows of a batch, whether it lies on one of this host's devices."""
     return rows * hosts.count() // batch_size == hosts.index() if mesh.is_multi_process else np.ones(len(rows), bool)
 
 
 def put(tree: Any, sharding: NamedSharding, *, may_alias: bool | None = None) -> Any:
-    """Each host gives whole arrays, of which only the part for its own devices is read."""
+    """Places arrays on the devices. Every host passes whole arrays, and only its own devices' part is read."""
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding, may_alias=may_alias)
 
@@ -59,12 +61,12 @@ def put(tree: Any, sharding: NamedSharding, *, may_alias: bool | None = None) ->
 
 
 def put_shares(tree: Any, mesh: Mesh) -> Any:
-    """Each host gives its own rows of a batch."""
+    """Assembles a batch on the devices from the rows that each host passes as its share."""
     return jax.make_array_from_process_local_data(batched(mesh), tree)
 
 
 def fetch(tree: Any, rows: np.ndarray | None = None) -> Any:
-    """Copies of batched arrays, or of these ascending rows of them, on every host."""
+    """Returns NumPy copies of batched arrays, or of the given ascending `rows`. Every host must call it."""
     arrays, structure = jax.tree.flatten(tree)
     mesh, size = arrays[0].sharding.mesh, len(arrays[0])
     if not mesh.is_multi_process:
@@ -85,6 +87,7 @@ def is_cpu(mesh: Mesh) -> bool:
 
 
 def describe(mesh: Mesh) -> str:
+    """Returns the number and kind of the devices, such as "2 x cpu"."""
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
 
 

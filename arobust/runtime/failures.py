@@ -1,37 +1,54 @@
-"""Failures of the machine, which are no bug: each gets a message with the next step, and no traceback."""
+"""Turns failures of the machine, such as a full disk, into a message with the next step.
+
+The original text is always kept. Any other error may be a bug, and keeps its traceback.
+"""
 
 import errno
 import re
 
 from arobust.errors import UserError
 
-_STORAGE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EIO)
-# XLA raises several types, so its errors are told by their words.
-_OUT_OF_MEMORY = re.compile(r"out of memory|RESOURCE_EXHAUSTED.*(allocat|memory)", re.IGNORECASE)
-_LOST_HOST = re.compile(r"Gloo|NCCL operation|coordination service", re.IGNORECASE)
+_ADVICE_BY_ERRNO = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some disk space or raise the limit"),
+    **dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), "Allow access to it or choose another path"),
+    **dict.fromkeys((errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.ELOOP), "Choose another path"),
+    errno.EIO: "Check the disk or the network mount",
+}
+# XLA raises several exception types, so its errors are recognised by their text.
+_OUT_OF_MEMORY = re.compile(r"^(RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN)\b.*(out of memory|allocat)", re.IGNORECASE)
+_COMMUNICATION = re.compile(r"^[A-Z_]+: .*(?i:Gloo|NCCL operation|coordination service)", re.DOTALL)
+_MOST_QUOTED_CHARACTERS = 1000
 
 
-def explain(error: BaseException) -> str | None:
-    """None for anything unforeseen, which deserves its traceback."""
+def explain(error: BaseException, *, several_hosts: bool = False) -> str | None:
+    """Returns a message for the user, or None if the error is unforeseen."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and error.errno in _STORAGE:
+    if isinstance(error, OSError) and error.errno in _ADVICE_BY_ERRNO:
         place = f" ({error.filename})" if error.filename else ""
-        return f"{error.strerror}{place}.\nPut that right, and run the same command again."
-    from_xla = isinstance(error, RuntimeError | ValueError)
-    if isinstance(error, MemoryError) or (from_xla and _OUT_OF_MEMORY.search(str(error))):
+        return f"{error.strerror}{place}.\n{_ADVICE_BY_ERRNO[error.errno]}, then run the command again."
+    may_be_xla = isinstance(error, RuntimeError | ValueError)
+    if isinstance(error, MemoryError) or (may_be_xla and _OUT_OF_MEMORY.search(str(error))):
         return (
-            f"Memory ran out ({first_line(error)}). What was saved is kept.\n"
-            "In evaluation, lower eval.batch_size. In training, set model.rematerialize or use more devices;\n"
-            "or in a new --workdir, raise train.accumulation_steps or set model.dtype=bfloat16."
+            f"Memory ran out: {quote(error)}\n"
+            "What was saved is kept. In evaluation, lower eval.batch_size. In training, set model.rematerialize or use "
+            "more devices;\nor in a new --workdir, raise train.accumulation_steps or set model.dtype=bfloat16."
         )
-    if from_xla and _LOST_HOST.search(str(error)):
+    if several_hosts and may_be_xla and _COMMUNICATION.search(str(error)):
         return (
-            "Another host has stopped or cannot be reached; its log may say why. What was saved is kept.\n"
+            f"Communication between the hosts failed: {quote(error)}\n"
+            "Another host may have stopped; its log would say why. What was saved is kept.\n"
             "Run the same command again on every host, or on any other number of them."
         )
     return None
 
 
+def quote(error: BaseException) -> str:
+    """Returns the error's text on one line. A very long one is cut; --verbosity=1 shows it whole."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= _MOST_QUOTED_CHARACTERS else f"{text[:_MOST_QUOTED_CHARACTERS]}..."
+
+
 def first_line(error: BaseException) -> str:
+    """Returns the start of the error's text, for use in the middle of a sentence."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

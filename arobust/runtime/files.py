@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and that say which format they are in."""
+"""Writes files so that they are either whole or absent, and checks the format version of those that it reads."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from arobust.errors import UserError
+from arobust.errors import DamagedError, UserError
 
 FORMAT_VERSION = 1
 
@@ -22,10 +22,12 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replaces the file in one move, so that a kill leaves either the old content or the new. Text is UTF-8."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            # Text may quote the name of a file that is not UTF-8.
+            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -34,32 +36,34 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
+    """Writes `fields`, and the format version before them."""
     stamped = {"format_version": FORMAT_VERSION, **fields}
     write_atomically(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The fields that `write_json` was given."""
+    """Returns the fields that `write_json` was given."""
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format_version")
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise DamagedError(f"{path} is missing.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{path} is damaged, or was not written by arobust.\nRestore it, or choose another --workdir."
-        ) from error
+        raise DamagedError(f"{path} is damaged, or was not written by arobust.") from error
     check_version(version, path)
     return fields
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a log, if it exists, without any line that a kill cut short."""
+    """Returns the records of a log, or none if it does not exist. A line that a kill cut short is skipped."""
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    for record in records:
-        check_version(record.get("format_version"), path)
-    return records
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            record = json.loads(line)
+            records.append((record["format_version"], record))
+    for version, _ in records:
+        check_version(version, path)
+    return [record for _, record in records]
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
@@ -72,8 +76,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{path} is missing or damaged. Remove that evaluation's folder to run it afresh.") from error
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise DamagedError(f"{path} is missing or damaged.") from error
 
 
 def sha256(path: Path) -> str:
@@ -82,6 +86,7 @@ def sha256(path: Path) -> str:
 
 
 def check_version(version: object, source: object) -> None:
+    """Refuses a file of another format version. `source` names the file in the message."""
     if version != FORMAT_VERSION:
         raise UserError(
             f"{source} has format version {version!r}, and this arobust reads version {FORMAT_VERSION}.\n"

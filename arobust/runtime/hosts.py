@@ -1,8 +1,8 @@
-"""Several processes that run one job, one or more to a host.
+"""Lets several processes run one job. Each process is called a host here, though a machine may have several.
 
 All of them run the same code on their share of each batch. Only the first, the leader, reads or writes the run
 directory, so the others need no access to it. A function here that talks to the others must be called by all of them,
-in the same order. In a lone process it does nothing more than its name says.
+in the same order. With a single process, nothing is sent.
 """
 
 import ipaddress
@@ -31,7 +31,7 @@ _FAREWELL_SECONDS = 5
 
 
 def join(*, cluster: str | None, address: str | None, processes: int | None, process_id: int | None) -> None:
-    """Call it before anything touches a device. Without `cluster`, nothing is detected."""
+    """Connects to the other hosts. Call it before using any device. A cluster is detected only if one is named."""
     if cluster is not None and cluster not in CLUSTERS:
         raise unknown("cluster", cluster, CLUSTERS)
     if cluster is None and None in (address, processes, process_id):
@@ -52,10 +52,10 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
         )
     except (ValueError, KeyError, RuntimeError) as error:
         hint = f"Start the command from within the {cluster} job" if cluster else "Check the address and its port"
-        raise UserError(f"Cannot join the other hosts: {failures.first_line(error)}\n{hint}.") from error
+        raise UserError(f"Cannot join the other hosts: {failures.quote(error)}\n{hint}.") from error
     # The first exchange opens the connections, and times out unless all hosts come to it at about the same time.
     highest(0)
-    if not is_leader():
+    if not is_leader() and not logger.isEnabledFor(logging.DEBUG):
         logging.getLogger("arobust").setLevel(logging.ERROR)
 
 
@@ -93,12 +93,12 @@ def is_leader() -> bool:
 
 
 def highest(number: int) -> int:
-    """Of the numbers that the hosts give."""
+    """Returns the maximum of `number` over all hosts. Every host must call it."""
     return number if count() == 1 else int(multihost_utils.process_allgather(np.int32(number)).max())
 
 
 def gather(value: T) -> list[T]:
-    """Every host's `value`, in their order. Values are arrays and what JSON holds, in lists and dicts."""
+    """Returns every host's `value`, in host order. A value is an array, a JSON scalar, or lists and dicts of those."""
     if count() == 1:
         return [value]
     message = serialization.msgpack_serialize(value)
@@ -108,7 +108,10 @@ def gather(value: T) -> list[T]:
 
 
 def on_each(function: Callable[[], T]) -> T:
-    """Calls `function`, which must not talk to other hosts. If it fails on one, all of them stop with its message."""
+    """Calls `function` on every host. If it raises on one, all of them stop with that error's message.
+
+    `function` must not itself talk to other hosts.
+    """
     try:
         result = function()
     except Exception as error:
@@ -121,7 +124,7 @@ def on_each(function: Callable[[], T]) -> T:
 
 
 def from_leader(function: Callable[[], T]) -> T:
-    """The leader alone calls `function`. All get its result, a value as for `gather`, or its failure."""
+    """Calls `function` on the leader alone, and gives every host its result (a value as for `gather`) or error."""
     if count() == 1:
         return function()
     result: Any = on_each(function if is_leader() else lambda: None)
@@ -135,7 +138,7 @@ def from_leader(function: Callable[[], T]) -> T:
 
 
 def check_same(values: dict[str, Any]) -> None:
-    """Hosts that disagree would hang, or train on a mixture."""
+    """Raises unless every host passes the same values. Hosts that disagree would hang, or train on a mixture."""
     leaders, *others = gather({name: repr(value) for name, value in values.items()})
     for host, theirs in enumerate(others, 1):
         for name in leaders:
@@ -147,5 +150,5 @@ def check_same(values: dict[str, Any]) -> None:
 
 
 def _padded(message: bytes, size: int) -> np.ndarray:
-    """To a power of two, since each length compiles a program."""
+    """Pads a message to a power of two that holds `size` bytes, since each new length compiles a program."""
     return np.frombuffer(message.ljust(1 << max(size - 1, 255).bit_length(), b"\0"), np.uint8)

@@ -1,15 +1,37 @@
-"""Progress bars, on standard error."""
+"""Progress bars on a terminal, and an occasional line in their place in a log file."""
 
+import logging
 import sys
+from typing import Any
 
 from tqdm.auto import tqdm
 
-from arobust.runtime import hosts
+from arobust.runtime import hosts, logs
+
+logger = logging.getLogger(__name__)
+
+_LINE_EVERY_SECONDS = 30
+_LINE = "{desc}: {n_fmt} of {total_fmt} {unit}s, {elapsed} so far and about {remaining} left{postfix}"
+
+
+class _LogLines:
+    """A file for tqdm to write to, which logs each update as a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            logger.info("%s", text.strip())
+
+    def flush(self) -> None:
+        """Does nothing, since each line is logged at once."""
 
 
 def progress_bar(name: str, total: int, unit: str, start: int = 0, *, show: bool = True) -> tqdm:
-    # A log file gets a line every half minute, not ten a second.
-    interval = 0.2 if sys.stderr.isatty() else 30
+    """Returns a tqdm bar that counts from `start` to `total`. Only the leading host shows it."""
+    interval = 0.2 if sys.stderr.isatty() else _LINE_EVERY_SECONDS
+    # The delay hides short work: an evaluation has dozens of stages that end at once.
+    style: dict[str, Any] = {"delay": 1, "dynamic_ncols": True}
+    if logs.is_piped():
+        style = {"delay": _LINE_EVERY_SECONDS, "file": _LogLines(), "bar_format": _LINE, "leave": False}
     return tqdm(
         desc=name,
         total=total,
@@ -17,8 +39,7 @@ def progress_bar(name: str, total: int, unit: str, start: int = 0, *, show: bool
         unit=unit,
         mininterval=interval,
         maxinterval=2 * interval,
-        delay=1,  # an evaluation has dozens of stages that end at once
         smoothing=0.05,
-        dynamic_ncols=True,
-        disable=not (show and hosts.is_leader()),
+        disable=not (show and hosts.is_leader() and logs.verbosity() >= 0),
+        **style,
     )

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. Work that has something to save puts them off until it has saved."""
+"""Handles SIGTERM and Ctrl-C, so that training and evaluation can save before they stop."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,8 @@ _PATIENCE_SECONDS = 2
 
 
 class Stopped(KeyboardInterrupt):
+    """Raised when the signal with this `number` has asked the process to stop."""
+
     def __init__(self, number: int) -> None:
         super().__init__(MESSAGE)
         self.number = number
@@ -30,20 +32,21 @@ _state = _State()
 
 
 def exit_status(error: KeyboardInterrupt) -> int:
-    """As shells report a death by that signal."""
+    """Returns 128 plus the signal's number, which is how shells report a process that a signal has ended."""
     return 128 + (error.number if isinstance(error, Stopped) else signal.SIGINT)
 
 
 def received() -> int:
-    """The signal that is being put off in this process, or 0."""
+    """Returns the number of the signal that has arrived within `deferred`, or 0 if none has."""
     return _state.received
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Within it, a signal only sets `received`, and is raised at the end. A second Ctrl-C is raised at once.
+    """Holds signals back until the block ends, and then raises `Stopped`. A second Ctrl-C is raised at once.
 
-    A program's own handlers are left as they are.
+    The block can poll `received` to save and stop early. In a user's program, only Python's default handlers are
+    replaced, and only until the block ends.
     """
     is_main = threading.current_thread() is threading.main_thread()
     plain = [n for n in _SIGNALS if is_main and signal.getsignal(n) in (signal.SIG_DFL, signal.default_int_handler)]
@@ -60,8 +63,8 @@ def deferred() -> Iterator[None]:
             _state.received = 0
 
 
-def take_over() -> None:
-    """For a process that is arobust's own: both signals stop it promptly, whatever it is doing."""
+def install_handlers() -> None:
+    """Makes both signals stop the process promptly, whatever it is doing. Only `tuning.turn_on` calls it."""
     for number in _SIGNALS:
         signal.signal(number, _handle)
     if os.name == "posix":
@@ -77,14 +80,23 @@ def _handle(number: int, frame: object) -> None:
     if (not earlier and not _state.deferring) or earlier == number == signal.SIGINT:
         raise Stopped(number)
     if not earlier:
-        os.write(2, b"\nSaving, and then stopping.\n")
+        _announce("Saving, and then stopping.")
 
 
 def _watch(pipe: int) -> None:
-    """Python handles no signal while XLA compiles, which can take minutes. Outside `deferred`, nothing is unsaved."""
+    """Ends the process if Python has not handled a signal in time, as it cannot while XLA compiles.
+
+    That is safe outside `deferred`, where nothing is unsaved.
+    """
     while True:
         number = os.read(pipe, 1)[0]
         time.sleep(_PATIENCE_SECONDS)
         if number in _SIGNALS and not _state.received and not _state.deferring:
-            os.write(2, f"\n{MESSAGE}\n".encode())
+            _announce(MESSAGE)
             os._exit(128 + number)
+
+
+def _announce(message: str) -> None:
+    # Ctrl-C also ends the reader of a piped log, such as `tee`, and the save must still happen.
+    with contextlib.suppress(OSError):
+        os.write(2, f"\n{message}\n".encode())

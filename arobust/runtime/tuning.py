@@ -1,9 +1,12 @@
-"""The process's logging, memory and CPU. Settings change only in one that is arobust's own, not in users' Python."""
+"""All process-wide settings: the allocator, the CPU split, the compilation cache and the signal handlers.
+
+Only a process that is arobust's own turns them on: the console entry point, and a sweep's workers. Calling arobust
+from Python changes none of them.
+"""
 
 import contextlib
 import ctypes
 import importlib.util
-import logging
 import os
 import platform
 import sys
@@ -12,33 +15,39 @@ from pathlib import Path
 
 from arobust.runtime import files, stopping
 
-_SPLIT = "AROBUST_SPLIT_CPU"  # in the environment, since a sweep's runs inherit the devices
-_NEWEST_TRIED = (0, 12)
+_SPLIT = "AROBUST_SPLIT_CPU"  # An environment variable, since a sweep's workers inherit the devices.
+_NEWEST_JAXLIB_TRIED = (0, 12)
+
+_is_on = False
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
-def set_up() -> None:
-    logger = logging.getLogger("arobust")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax narrates every save, and logs what it raises
+def turn_on() -> None:
+    """Tunes this process. It does nothing once JAX is imported, which is when JAX reads most of these settings."""
+    global _is_on
+    if _is_on or "jax" in sys.modules:
+        return
+    _is_on = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    if "jax" not in sys.modules:  # or else this is someone's program, calling `main`
-        stopping.take_over()
-        _keep_compiled_programs()
-        split_cpu()
+    stopping.install_handlers()
+    _keep_compiled_programs()
+    split_cpu()
+
+
+def restart_with_huge_pages() -> None:
+    """Starts the same command again with huge pages, which glibc can only be asked for at start-up.
+
+    It does so only if Python was started for arobust alone: not under a debugger, or by someone's program.
+    """
+    as_script = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("arobust", "launch.py")
+    as_module = sys.orig_argv[1:3] == ["-m", "arobust"]
+    if (as_script or as_module) and sys.gettrace() is None and ask_for_huge_pages():
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def ask_for_huge_pages() -> bool:
-    """XLA on CPU maps fresh memory at every step, and in small pages the faults are half of the update's time.
+    """Makes processes that start from now on use huge pages, and returns whether that is a change.
 
-    It holds for processes that start from now on. Returns whether that is a change.
+    XLA on CPU maps fresh memory at every step. With small pages, the page faults take half of the update's time.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if platform.libc_ver()[0] != "glibc" or "malloc.hugetlb" in tunables or _has_accelerator():
@@ -47,39 +56,21 @@ def ask_for_huge_pages() -> bool:
     return True
 
 
-def restart_with_huge_pages() -> None:
-    """Only if Python was started for our script alone: not under a debugger, or from someone's program."""
-    is_ours = sys.orig_argv[1:] == sys.argv and Path(sys.argv[0]).name in ("arobust", "launch.py")
-    if is_ours and sys.gettrace() is None and ask_for_huge_pages():
-        os.execv(sys.executable, [sys.executable, *sys.argv])
-
-
 def return_free_memory() -> None:
-    """glibc keeps what each thread has freed, and a checkpoint passes through many threads."""
-    if platform.libc_ver()[0] == "glibc":
+    """Hands freed memory back to the system. glibc keeps it for each thread, and a checkpoint passes through many."""
+    if _is_on and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _has_accelerator() -> bool:
-    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-
-
-def has_split_cpu() -> bool:
-    """Whether the several CPU devices are our doing, and not the user's wish."""
-    return _SPLIT in os.environ
-
-
-def usable_cores() -> int:
-    """A cluster job may use only some of its machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def split_cpu() -> None:
-    """Two devices with half a batch each keep the cores busier than one, whose small operations wait for each other."""
+    """Presents the CPU to JAX as two devices, unless the user has chosen a number or there is an accelerator.
+
+    Two devices with half a batch each keep the cores busier than one, whose small operations wait for each other.
+    """
     flags, version = os.environ.get("XLA_FLAGS", ""), tuple(map(int, metadata.version("jaxlib").split(".")[:2]))
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in flags
     # XLA exits on a flag that it does not know, so these are given only to the versions that were tried.
-    if not (is_chosen or _has_accelerator()) and usable_cores() > 1 and version <= _NEWEST_TRIED:
+    if not (is_chosen or _has_accelerator()) and usable_cores() > 1 and version <= _NEWEST_JAXLIB_TRIED:
         # By default XLA aborts if one device waits 40 s for the other, as it may while a laptop sleeps.
         patience = (
             f"--xla_cpu_collective_call_{limit}_timeout_seconds=1000000" for limit in ("warn_stuck", "terminate")
@@ -87,8 +78,22 @@ def split_cpu() -> None:
         os.environ.update({"JAX_NUM_CPU_DEVICES": "2", _SPLIT: "1", "XLA_FLAGS": " ".join([*patience, flags])})
 
 
+def has_split_cpu() -> bool:
+    """Returns whether it was `split_cpu`, and not the user, that asked for several CPU devices."""
+    return _SPLIT in os.environ
+
+
+def usable_cores() -> int:
+    """Returns how many cores this process may use. In a cluster job, that is often fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _has_accelerator() -> bool:
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
 def _keep_compiled_programs() -> None:
-    """JAX reads these as it is imported. The user's own values win, and a read-only home only costs time."""
+    """Turns on JAX's compilation cache, unless the user has set one up or the cache folder is read-only."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     with contextlib.suppress(OSError, RuntimeError):

@@ -1,1 +1,1 @@
-"""Objectives, the optimizer, the compiled step, the loop and its checkpoints."""
+"""Trains a network: the losses (objectives), the optimizer, the compiled step, and the loop with its checkpoints."""

@@ -1,32 +1,34 @@
-"""Saving and restoring the training state.
+"""Saves and restores the training state.
 
 With weight averaging, `weights` is the average, and the weights that training moves are in `optimizer`, under "raw".
 """
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from arobust.runs import checkpoint_files
+from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules, tuning
 from arobust.training.step import TrainState
 
 
 class Checkpoints:
-    """The trainer's handle. The leading host writes in the background, and then calls `after_save`."""
+    """Saves a run's state in the background, on the leading host, and keeps the newest `keep` checkpoints."""
 
-    def __init__(self, directory: Path, keep: int, after_save: Callable[[], None]) -> None:
-        self._directory, self._keep, self._after_save = directory, keep, after_save
+    def __init__(self, run: RunDirectory, keep: int) -> None:
+        self._directory, self._keep, self._after_save = run.checkpoints, keep, run.publish
         self._writer = ThreadPoolExecutor(1, "arobust-checkpoint")
         self._writing: Future | None = None
         self.latest_step: int | None = None
 
     def restore(self, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """The newest sound state, on the devices of `like`, and its `progress`. Without any, `like` itself."""
+        """Returns the newest undamaged state, on the devices of `like`, and the `progress` that was saved with it.
+
+        If nothing is saved yet, it returns `like` and no progress. Every host must call it.
+        """
         items = hosts.from_leader(self._read_newest)
         if items is None:
             return like, {}
@@ -43,6 +45,7 @@ class Checkpoints:
         return devices.put(state, like.step.sharding, may_alias=False), items["progress"]  # type: ignore[arg-type]
 
     def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
+        """Starts saving the state, once the save before it has ended. `progress` is any JSON to keep with it."""
         if hosts.is_leader():
             self.check(wait=True)
             # Copies, since the next step overwrites the state in place.
@@ -51,7 +54,7 @@ class Checkpoints:
         self.latest_step = step
 
     def check(self, *, wait: bool = False) -> None:
-        """Raises what the last save has run into."""
+        """Re-raises any exception from the background save. With `wait`, it first lets that save end."""
         if self._writing is not None and (wait or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
@@ -76,6 +79,7 @@ class Checkpoints:
 
 
 def _for_resuming(state: TrainState) -> dict[str, jax.Array]:
+    """Returns the arrays that only resuming needs: the optimizer's state, and the weights before averaging."""
     return _by_path(state.optimizer) | _by_path({"raw": state.params | state.buffers} if state.average else {})
 
 

@@ -7,39 +7,33 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from arobust.errors import UserError
+from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_files
-from arobust.runs.metrics import MetricsLog, last_logged_step
+from arobust.runs.directory import RunDirectory
+from arobust.runs.metrics import MetricsLog
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
 from arobust.training.checkpoints import Checkpoints
-from arobust.training.settings import TrainingPlan
+from arobust.training.plan import TrainingPlan
 from arobust.training.step import TrainState, compile_step, initial_state
 
 logger = logging.getLogger(__name__)
 
-# Gives this host's share of the endless stream of (uint8 images, labels), from a step on.
+# Takes a step, and yields this host's share of every batch from that step on, as (uint8 images, labels).
 Batches = Callable[[int], Generator[tuple[np.ndarray, np.ndarray], None, None]]
+# Takes a copy of the network, and returns accuracies to add to the log.
 Monitor = Callable[[nnx.Module], dict[str, float]]
-
-
-class Outputs(NamedTuple):
-    checkpoints: Path
-    metrics: Path
-    events: Path
-    after_save: Callable[[], None]
 
 
 @dataclasses.dataclass
 class _Window:
-    """The steps since the last record. It is checkpointed, so that a resumed run logs the same means."""
+    """Sums the metrics since the last log record. It is checkpointed, so that a resumed run logs the same means."""
 
     steps: int = 0
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -54,39 +48,39 @@ class _Window:
         return means
 
 
-def is_finished(plan: TrainingPlan, outputs: Outputs) -> bool:
-    """Whether the last step's checkpoint is sound, and its record is in the log."""
-    if plan.total_steps not in checkpoint_files.saved_steps(outputs.checkpoints):
+def is_finished(plan: TrainingPlan, run: RunDirectory) -> bool:
+    """Returns whether the last step has an undamaged checkpoint and a record in the log."""
+    if plan.total_steps not in checkpoint_files.saved_steps(run.checkpoints):
         return False
     try:
-        progress = checkpoint_files.read(outputs.checkpoints, plan.total_steps, ["weights"])["progress"]
-    except checkpoint_files.DamagedError:
+        progress = checkpoint_files.read(run.checkpoints, plan.total_steps, ["weights"])["progress"]
+    except DamagedError:
         return False
-    return "unlogged" not in progress or last_logged_step(outputs.metrics) == plan.total_steps
+    return "unlogged" not in progress or any(record["step"] == plan.total_steps for record in run.read_metrics())
 
 
 def fit(
-    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, batches: Batches, monitor: Monitor, outputs: Outputs
+    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, batches: Batches, monitor: Monitor, run: RunDirectory
 ) -> None:
-    """Trains `model` in place to the plan's last step, from the newest sound checkpoint if there is one."""
-    checkpoints = Checkpoints(outputs.checkpoints, plan.train.keep_checkpoints, outputs.after_save)
+    """Trains `model` in place to the plan's last step, starting from the run's newest checkpoint if it has one."""
+    checkpoints = Checkpoints(run, plan.train.keep_checkpoints)
     state, progress = checkpoints.restore(initial_state(model, plan, mesh))
     start = checkpoints.latest_step or 0
     if progress:
         logger.info("Resuming from step %d of %d.", start, plan.total_steps)
-    # Before signals are put off: it can take minutes, and there is nothing to save yet.
+    # Compiled before signals are deferred, since it can take minutes and there is nothing to save yet.
     train_step = _compile(model, plan, mesh, state, batches) if start < plan.total_steps else None
     unlogged = progress.get("unlogged")
     with (
         stopping.deferred(),
         closing(checkpoints),
-        closing(MetricsLog(outputs.metrics, outputs.events, start - (unlogged is not None))) as log,
+        closing(MetricsLog.open(run, start - (unlogged is not None))) as log,
     ):
         trainer = _Trainer(model, plan, monitor, checkpoints, log, _Window(**progress.get("window", {})))
         if unlogged is not None:
             trainer.record(state, start, unlogged)
         if train_step is not None:
-            state = trainer.run(train_step, state, start, mesh, batches, outputs.events)
+            state = trainer.run(train_step, state, start, mesh, batches, run.events)
         elif not progress:
             trainer.save(state, start)
     modules.set_weights(model, _on_this_host(state.weights))
@@ -100,12 +94,20 @@ def _compile(
     return compile_step(model, plan, mesh).lower(state, *example).compile()
 
 
+def _summarize(values: dict[str, float]) -> str:
+    """Returns a log record in words, such as "loss 1.234, accuracy 56.7%"."""
+    accuracies = [f"{name.replace('_', ' ')} {value:.1%}" for name, value in values.items() if "accuracy" in name]
+    return ", ".join([f"loss {values['loss']:.3f}", *accuracies])
+
+
 def _on_this_host(weights: modules.Weights) -> modules.Weights:
     return jax.device_put(jax.tree.map(np.array, weights))
 
 
 @dataclasses.dataclass
 class _Trainer:
+    """Runs the steps, and after each one logs, monitors and saves if that is due."""
+
     model: nnx.Module
     plan: TrainingPlan
     monitor: Monitor
@@ -128,7 +130,7 @@ class _Trainer:
                 state, on_device = train_step(state, *batch)
                 batch = devices.put_shares(next(stream), mesh)  # while the step runs
                 metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
-                if step == start + 1 and plan.train.profile_steps and hosts.is_leader():  # the first is untypical
+                if step == start + 1 and plan.train.profile_steps and hosts.is_leader():  # skips the first step
                     profiling.enter_context(jax.profiler.trace(traces, create_perfetto_trace=True))
                 elif step == start + 1 + plan.train.profile_steps:
                     profiling.close()
@@ -160,16 +162,20 @@ class _Trainer:
             raise stopping.Stopped(signal)
 
     def record(self, state: TrainState, step: int, means: dict[str, float]) -> None:
+        """Writes a log record, with the monitor's accuracies if they are due."""
         measured = {}
         if self.is_due(step, self.plan.train.monitor_every_epochs):
             try:
                 measured = self.monitor(modules.with_weights(self.model, _on_this_host(state.weights)))
             except (Exception, stopping.Stopped):
-                # A stop, or a want of memory. The resumed run measures again, and so logs the same record.
+                # After a signal or an out-of-memory error, the resumed run measures again and logs the same record.
                 if self.checkpoints.latest_step != step:
                     self.save(state, step, unlogged=means)
                 raise
         self.log.write(step, step / self.plan.steps_per_epoch, means | measured)
+        if self.is_due(step, 1):
+            epoch = step // self.plan.steps_per_epoch
+            logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, _summarize(means | measured))
 
     def save(self, state: TrainState, step: int, **more: dict[str, float]) -> None:
         if not all(np.isfinite(value).all() for value in jax.device_get(state.weights).values()):

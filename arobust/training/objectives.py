@@ -1,4 +1,4 @@
-"""What training minimises: the adversarial batch, and the loss on it."""
+"""The training losses (vanilla, PGD and TRADES), and the attack that makes the batch which they are taken on."""
 
 from typing import TypeVar
 
@@ -10,8 +10,8 @@ from flax import nnx
 from arobust.attacks.base import Trial, run_steps
 from arobust.attacks.losses import kl_divergence
 from arobust.attacks.projected_gradient import Pgd, TradesPgd
+from arobust.config.schema import TrainSettings
 from arobust.runtime import modules
-from arobust.training.settings import TrainSettings
 
 Batch = TypeVar("Batch")
 
@@ -24,7 +24,7 @@ def perturb(
     keys: jax.Array,
     pieces: int,
 ) -> jax.Array:
-    """Attacks the batch in `pieces` parts, one after the other."""
+    """Returns the attacked images. The batch is attacked in `pieces` parts in turn, each small enough for the cache."""
 
     def attack_piece(trials: Trial) -> jax.Array:
         if isinstance(attack, TradesPgd):
@@ -38,14 +38,14 @@ def perturb(
 
 
 def deal(batch: Batch, pieces: int) -> Batch:
-    """Deals a batch out like cards, along a new first axis, so that every piece lies on all devices evenly."""
+    """Splits a batch along a new first axis. Example i goes to piece i % `pieces`, so each piece spans all devices."""
     return jax.tree.map(lambda array: array.reshape(-1, pieces, *array.shape[1:]).swapaxes(0, 1), batch)
 
 
 def loss_and_logits(
     settings: TrainSettings, model: nnx.Module, images: jax.Array, perturbed: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The mean loss of a model in training mode, and its logits on the perturbed images."""
+    """Returns the mean loss that `settings.method` names, and the logits of the perturbed images."""
 
     def forward(batch: jax.Array) -> jax.Array:
         return model(batch).astype(jnp.float32)  # type: ignore[operator]

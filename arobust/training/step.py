@@ -13,7 +13,8 @@ from arobust.attacks.base import example_keys
 from arobust.runtime import devices, modules
 from arobust.runtime.modules import Weights
 from arobust.training import objectives, schedules
-from arobust.training.settings import TrainingPlan
+from arobust.training.optimizer import build_optimizer
+from arobust.training.plan import TrainingPlan
 
 # How many pixels a CPU attacks at a time. Beyond it, activations outgrow the cache.
 CPU_PIECE_PIXELS = 32 * 32 * 32
@@ -23,6 +24,8 @@ Metrics = dict[str, jax.Array]
 
 
 class TrainState(NamedTuple):
+    """Everything that a step changes. `buffers` are the weights that have no gradient, such as running statistics."""
+
     step: jax.Array
     params: Weights
     buffers: Weights
@@ -31,27 +34,30 @@ class TrainState(NamedTuple):
 
     @property
     def weights(self) -> Weights:
-        """The run's product: what is measured, stored as `weights` and returned."""
+        """The weights that are evaluated and exported: the average if there is one, and else the trained ones."""
         return self.average or self.params | self.buffers
 
 
 def initial_state(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> TrainState:
-    """It shares no memory with `model`, since the step overwrites its state."""
+    """Returns the state before the first step. It is a copy of the model's weights, since steps overwrite it."""
     params, buffers = _split(model)
     average = params | buffers if plan.train.average_decay else {}
-    state = TrainState(jnp.int32(0), params, buffers, schedules.optimizer(plan).init(params), average)
+    state = TrainState(jnp.int32(0), params, buffers, build_optimizer(plan).init(params), average)
     return devices.put(jax.device_get(state), devices.replicated(mesh), may_alias=False)
 
 
 def step_keys(seed: int, step: jax.Array, batch_size: int) -> tuple[jax.Array, jax.Array]:
-    """The attack's key for each place in the step's batch, and the key of the model's own draws."""
+    """Returns a step's random keys: one for the attack on each image, and one for the model's dropout."""
     attack_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
     return example_keys(attack_key, jnp.arange(batch_size)), model_key
 
 
 def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stages.Wrapped:
-    """`step(state, uint8 images, labels)`. `model` gives the structure only: the weights are the state's."""
-    optimizer, parts = schedules.optimizer(plan), plan.train.accumulation_steps
+    """Returns the jitted `step(state, uint8 images, labels)`, which gives the next state and the metrics.
+
+    Only the structure of `model` is used. The weights are those of the state.
+    """
+    optimizer, parts = build_optimizer(plan), plan.train.accumulation_steps
 
     def step(state: TrainState, images: jax.Array, labels: jax.Array) -> tuple[TrainState, Metrics]:
         chex.assert_shape(images, (plan.train.batch_size, None, None, None))
@@ -82,11 +88,9 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
         metrics["learning_rate"] = jnp.asarray(schedules.learning_rate(plan)(state.step))
         return new_state, metrics
 
-    # chex counts by address, and a finished run's step may have had this one.
-    chex.clear_trace_counter()
     whole, split = devices.replicated(mesh), devices.batched(mesh)
     return jax.jit(
-        chex.assert_max_traces(step, n=1),
+        step,
         in_shardings=(whole, split, split),
         out_shardings=whole,
         donate_argnums=0,
@@ -103,7 +107,7 @@ class _Batch(NamedTuple):
 def _gradients(
     model: nnx.Module, plan: TrainingPlan, mesh: Mesh, state: TrainState, batch: _Batch, key: jax.Array
 ) -> tuple[Weights, Weights, Metrics]:
-    """The gradients on one batch, the updated buffers, and the metrics."""
+    """Attacks one batch, and returns the loss's gradients, the updated buffers and the metrics."""
 
     def network(params: Weights, *, training: bool, key: jax.Array) -> nnx.Module:
         copy = modules.with_weights(modules.in_mode(model, training=training), params | state.buffers)
@@ -138,6 +142,7 @@ def _split(model: nnx.Module) -> tuple[Weights, Weights]:
 
 
 def count_pieces(shape: tuple[int, ...], mesh: Mesh) -> int:
+    """Returns into how many equal parts a batch of this shape is split for the attack. Only a CPU splits it."""
     if not devices.is_cpu(mesh):
         return 1
     per_device = shape[0] // mesh.size

@@ -1,9 +1,8 @@
-"""Starting a network from existing weights, and exporting a run's."""
+"""Loads existing weights into a network, from a run, an export or a PyTorch model."""
 
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from flax import nnx
 
 from arobust.errors import UserError
 from arobust.models import pytorch, zoo
-from arobust.runs import buckets
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
 from arobust.weights import networks, weight_files
@@ -36,18 +34,36 @@ _IMAGENETTE = {
 
 
 def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head: bool = False) -> nnx.Module:
-    """Puts weights into `model`, and returns it.
+    """Fills a network with stored weights.
 
-    `source` is a run directory, a safetensors file, or a Hugging Face name such as "timm/resnet50.a1_in1k". A
-    PyTorch network's weights fit the zoo networks that have it as their twin. With `new_head`, the last layer
-    keeps the values that it has, for fine-tuning on other classes.
+    Args:
+        model: The network, which is changed in place.
+        source: A run directory, a safetensors file, or a Hugging Face name such as "timm/resnet50.a1_in1k".
+            PyTorch weights fit only the zoo networks that have a PyTorch twin; `arobust list models` marks them.
+        new_head: Whether the last layer keeps the values that it has, for fine-tuning on other classes.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        >>> import tempfile, arobust
+        >>> config = arobust.get_config("quickstart")
+        >>> config.train.epochs = 0
+        >>> two_classes = arobust.create_model("small_cnn", num_classes=2, image_size=8)
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     ten_classes = arobust.train(config, workdir)
+        ...     load_weights(two_classes, workdir, new_head=True) is two_classes
+        True
     """
     _assign(model, _read(model, source), source, new_head=new_head)
     return model
 
 
 def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, will_train: bool) -> None:
-    """A config's `model.weights`. A head for other classes is replaced for training, and refused for evaluation."""
+    """Loads a config's `model.weights` into a network for the classes `class_names`.
+
+    If the weights are for other classes, the network keeps its own head for training, and evaluation is refused.
+    """
     stored = _read(model, source)
     head = _names(model, stored).get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
@@ -67,23 +83,12 @@ def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, wi
     _assign(model, stored, source, new_head=will_train and not same_classes)
 
 
-def export(workdir: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
-    buckets.refuse_bucket(output, "--output")
-    run = RunDirectory(workdir, weights_only=True)
-    settings, stored = run.settings(), _read_run(run)
-    about = settings.model.name, settings.data.image_size, run.facts()["class_names"]
-    weight_files.write(Path(output).expanduser(), stored.tensors, *about)
-
-
-def _read_run(run: RunDirectory) -> weight_files.Stored:
-    tensors, _ = networks.read_weights(run)
-    return weight_files.Stored(tensors, is_ours=True, class_names=run.facts()["class_names"])
-
-
-def _read(model: nnx.Module, source: str | os.PathLike[str]) -> weight_files.Stored:
-    """In our layouts, under the names that the source has."""
-    run = RunDirectory(source, weights_only=True)
-    stored = _read_run(run) if run.description.is_file() else weight_files.read(source)
+def _read(model: nnx.Module, source: str | os.PathLike[str]) -> weight_files.StoredWeights:
+    """Returns the source's tensors under their own names, transposed to the layouts that `model` uses."""
+    run = RunDirectory.open(source, weights_only=True)
+    if run.looks_like_a_run():
+        return weight_files.StoredWeights(networks.read_weights(run)[0], True, run.read_facts().class_names)
+    stored = weight_files.read(source)
     if stored.is_ours:
         return stored
     renames = _twin_names(model)
@@ -100,8 +105,8 @@ def _twin_names(model: nnx.Module) -> pytorch.Renames:
     return renames
 
 
-def _names(model: nnx.Module, stored: weight_files.Stored) -> dict[str, str]:
-    """For each of our paths that the source should fill, its name there."""
+def _names(model: nnx.Module, stored: weight_files.StoredWeights) -> dict[str, str]:
+    """Maps each of the model's weights that the source should fill to the name that it has in the source."""
     paths = modules.get_weights(model)
     if stored.is_ours:
         return {path: path for path in paths}
@@ -109,7 +114,7 @@ def _names(model: nnx.Module, stored: weight_files.Stored) -> dict[str, str]:
     return {f"network.{path}": pytorch.twin_name(path, renames) for path in inner}
 
 
-def _assign(model: nnx.Module, stored: weight_files.Stored, source: object, *, new_head: bool) -> None:
+def _assign(model: nnx.Module, stored: weight_files.StoredWeights, source: object, *, new_head: bool) -> None:
     names, current, tensors = _names(model, stored), modules.get_weights(model), dict(stored.tensors)
     if new_head:
         for path in [path for path in names if path.startswith((_HEAD, "head."))]:

@@ -1,4 +1,4 @@
-"""From a config's `model` section, or a run directory, to a network."""
+"""Builds the network that a config names, and restores a run's network from its checkpoints."""
 
 import importlib
 import inspect
@@ -27,10 +27,12 @@ OWN_MODEL = "custom"
 
 
 def is_factory(name: str) -> bool:
+    """Returns whether a `model.name` is a user's own function or class, written as "package.module:name"."""
     return ":" in name
 
 
 def check_name(name: str) -> None:
+    """Raises unless a network can be built from this `model.name`. A factory's module is imported."""
     if is_factory(name):
         _import_factory(name)
     elif name == OWN_MODEL:
@@ -43,12 +45,12 @@ def check_name(name: str) -> None:
 
 
 def build(settings: Settings, num_classes: int) -> nnx.Module:
-    """The freshly initialised network that `model.name` names."""
-    return tune(_create(settings, num_classes), settings)
+    """Returns the network that `model.name` names, with fresh weights."""
+    return apply_speed_settings(_create(settings, num_classes), settings)
 
 
-def tune(model: nnx.Module, settings: Settings) -> nnx.Module:
-    """Applies the keys that change how a network computes, and not what."""
+def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
+    """Applies `model.rematerialize` and `model.fused_attention`, which change speed and memory but not results."""
     if settings.model.rematerialize and not layers.rematerialize_blocks(model):
         logger.warning("model.rematerialize does nothing here: the network has no layers.Chain named `blocks`.")
     if settings.model.fused_attention:
@@ -82,6 +84,7 @@ def _create(settings: Settings, num_classes: int) -> nnx.Module:
 
 
 def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> None:
+    """Raises unless the network is an NNX module with one logit for each class of the data."""
     if not isinstance(model, nnx.Module):
         raise UserError(f"Only a flax.nnx.Module can be trained or restored, not a {type(model).__name__}.")
     size = settings.data.image_size
@@ -91,18 +94,33 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
 
 
 def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = None) -> nnx.Module:
-    """A run's network with its newest weights, in evaluation mode.
+    """Loads the network of a run.
 
-    `into` is a network of the same structure, which receives the weights. It is needed for a run whose network
-    was passed to `train` as an object.
+    Args:
+        workdir: The run directory.
+        into: A network of the same structure, to receive the weights. It is needed only if the run's network was
+            passed to `train` as an object, since arobust cannot rebuild that one.
+
+    Returns:
+        The network with the run's newest weights, in evaluation mode.
+
+    Example:
+        >>> import tempfile, arobust, numpy as np
+        >>> config = arobust.get_config("quickstart")
+        >>> config.train.epochs = 0
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     _ = arobust.train(config, workdir)
+        ...     model = load_model(workdir)
+        >>> model(np.zeros((1, 8, 8, 3), np.float32)).shape
+        (1, 10)
     """
-    return restore(RunDirectory(workdir, weights_only=True), into)[0]
+    return restore(RunDirectory.open(workdir, weights_only=True), into)[0]
 
 
 def restore(run: RunDirectory, into: nnx.Module | None = None) -> tuple[nnx.Module, int]:
-    """The network with the run's newest sound weights, and their step."""
-    settings = run.settings()
-    model = build(settings, len(run.facts()["class_names"])) if into is None else into
+    """Returns the run's network, or `into`, with the newest undamaged weights, and the step of those weights."""
+    settings = run.read_settings()
+    model = build(settings, len(run.read_facts().class_names)) if into is None else into
     stored, step = read_weights(run)
     modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, jax.device_put(stored))
@@ -111,16 +129,17 @@ def restore(run: RunDirectory, into: nnx.Module | None = None) -> tuple[nnx.Modu
 
 
 def read_weights(run: RunDirectory) -> tuple[checkpoint_files.Arrays, int]:
+    """Returns the run's newest undamaged weights and their step, with a warning if training is unfinished."""
     if not checkpoint_files.saved_steps(run.checkpoints):
         raise UserError(f"{run} has no checkpoint yet. Train it first, with the command that started it.")
     items = checkpoint_files.read_newest(run.checkpoints, ["weights"])
-    if items["step"] < (total := run.facts()["total_steps"]):
+    if items["step"] < (total := run.read_facts().total_steps):
         logger.warning("%s is unfinished: these are the weights of step %d of %d.", run, items["step"], total)
     return items["weights"], items["step"]
 
 
 def copy_leaders_weights(model: nnx.Module) -> None:
-    """Only the leading host reads weights. And a user's network may be initialised differently on each."""
+    """Gives every host the leader's weights. Only it reads files, and a user's network may differ by host."""
     if hosts.count() > 1:
         weights = hosts.from_leader(lambda: jax.device_get(modules.get_weights(model)))
         modules.set_weights(model, jax.device_put(weights))

@@ -1,4 +1,4 @@
-"""Weights as safetensors: ours, or a PyTorch network's from a file or from Hugging Face."""
+"""Reads and writes weights as safetensors: arobust's own exports, and PyTorch weights on disk or on Hugging Face."""
 
 import json
 import os
@@ -11,14 +11,21 @@ import safetensors
 import safetensors.numpy
 
 from arobust.errors import UserError
-from arobust.runtime import files
+from arobust.runtime import failures, files
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 _HUB_FILE = "model.safetensors"
 
 
-class Stored(NamedTuple):
-    """`class_names` are known for our own weights, and `statistics`, the (mean, deviation), for timm's."""
+class StoredWeights(NamedTuple):
+    """Weights as they were read.
+
+    Attributes:
+        tensors: The arrays, under the names that their source gives them.
+        is_ours: Whether arobust wrote them. If not, they are in PyTorch's layouts.
+        class_names: The classes that they were trained on, which only arobust's own weights record.
+        statistics: The mean and standard deviation of their input, if a timm config gave them.
+    """
 
     tensors: dict[str, np.ndarray]
     is_ours: bool
@@ -27,6 +34,7 @@ class Stored(NamedTuple):
 
 
 def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, class_names: list[str]) -> None:
+    """Writes an export, with the other arguments as its metadata. It never replaces a different file."""
     about = {
         "format_version": files.FORMAT_VERSION,
         "model": model,
@@ -44,7 +52,8 @@ def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, clas
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
 
 
-def read(source: str | os.PathLike[str]) -> Stored:
+def read(source: str | os.PathLike[str]) -> StoredWeights:
+    """Reads a safetensors file, a folder with a model.safetensors, or a model on Hugging Face."""
     path = _locate(os.fspath(source))
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -52,10 +61,10 @@ def read(source: str | os.PathLike[str]) -> Stored:
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}).\nDownload or export it again.") from error
     if "arobust" not in metadata:
-        return Stored(tensors, is_ours=False, statistics=_timm_statistics(path))
+        return StoredWeights(tensors, is_ours=False, statistics=_timm_statistics(path))
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
-    return Stored(tensors, is_ours=True, class_names=about["class_names"])
+    return StoredWeights(tensors, is_ours=True, class_names=about["class_names"])
 
 
 def _locate(source: str) -> Path:
@@ -79,16 +88,16 @@ def _download(name: str) -> Path:
         path = huggingface_hub.hf_hub_download(name, _HUB_FILE)
         if name.startswith("timm/"):
             huggingface_hub.hf_hub_download(name, "config.json")  # lands beside the weights
-    except Exception as error:  # the client lets those of its HTTP library through
+    except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
         raise UserError(
-            f"{name} is not a local path, and its {_HUB_FILE} could not be had from Hugging Face "
-            f"({type(error).__name__}).\nCheck the name, or download the file and give its path."
+            f"{name} is not a local path, and its {_HUB_FILE} could not be downloaded from Hugging Face "
+            f"({failures.first_line(error)}).\nCheck the name, or download the file and give its path."
         ) from error
     return Path(path)
 
 
 def _timm_statistics(path: Path) -> tuple[Any, Any] | None:
-    """timm keeps a model's input normalisation in the `config.json` beside its `model.safetensors`."""
+    """Returns the input mean and deviation from the config.json that timm keeps beside a model.safetensors."""
     try:
         config = json.loads(path.with_name("config.json").read_bytes())["pretrained_cfg"]
         return (config["mean"], config["std"]) if path.name == _HUB_FILE else None

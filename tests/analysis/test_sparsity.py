@@ -6,6 +6,7 @@ from scipy import special
 import arobust
 from arobust.analysis import measures, sparsity
 from arobust.models import zoo
+from arobust.runs import records
 from arobust.runtime import modules
 
 RNG = np.random.default_rng(0)
@@ -38,7 +39,7 @@ def test_the_spectral_norm_is_the_largest_singular_value(shape):
 
 def test_a_transformers_weights_are_told_apart_and_summed():
     model = arobust.create_model("small_vit", num_classes=10, image_size=8)
-    found, weights = sparsity.describe(model), modules.get_weights(model)
+    found, weights = records.as_json(sparsity.describe(model, 0)), modules.get_weights(model)
     assert {layer["name"] for layer in found["layers"]} == {name for name in weights if name.endswith(".kernel")}
     for kind in ("attention", "mlp"):
         own = [np.abs(w) for name, w in weights.items() if f".{kind}." in name and name.endswith("kernel")]
@@ -52,7 +53,7 @@ def test_a_transformers_weights_are_told_apart_and_summed():
 def test_rescaling_a_layer_leaves_a_models_indices_alone():
     model, name = arobust.create_model("small_cnn", num_classes=10, image_size=8), "network.hidden.kernel"
     scaled = modules.with_weights(model, {name: 64 * modules.get_weights(model)[name]})
-    before, after = (sparsity.describe(each)["summary"]["all"] for each in (model, scaled))
+    before, after = (records.as_fields(sparsity.describe(each, 0).summary["all"]) for each in (model, scaled))
     assert [after[key] / before[key] for key in ("gini", "hoyer", "near_zero")] == pytest.approx([1, 1, 1])
     assert after["l1_norm"] > 10 * before["l1_norm"]
 

@@ -65,7 +65,7 @@ def change_results(folder, **fields):
         (change_first_image(lambda found, original: 1 - original), "is outside the radius"),
         (change_first_image(lambda found, original: found + 1e-5 * (original - found)), "have changed"),
         (lambda folder: (folder / "adversarial/fast_linf.npy").unlink(), "missing"),
-        (lambda folder: change_results(folder, accuracy={"clean": 1.0}), "not those of the stored verdicts"),
+        (lambda folder: change_results(folder, accuracy={"clean": 1.0}), "do not match"),
         (lambda folder: change_results(folder, weights_sha256="0"), "weights or the test images"),
     ],
 )

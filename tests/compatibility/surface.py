@@ -12,8 +12,8 @@ from flax import nnx
 
 import arobust
 from arobust import cli, data
-from arobust.config import paper, recipes
-from arobust.config.parsing import to_flat
+from arobust.commands import usage
+from arobust.config import keys, paper, recipes
 from arobust.config.schema import Settings
 from arobust.evaluation import suites
 from arobust.models import zoo
@@ -24,6 +24,7 @@ SNAPSHOT = Path(__file__).with_name("surface.txt")
 
 
 def python_names():
+    yield f"name arobust.__version__ is a {type(arobust.__version__).__name__}"
     for package in (arobust, arobust.attacks):
         for name in package.__all__:
             yield f"name {package.__name__}.{name}"
@@ -36,10 +37,12 @@ def python_names():
 
 
 def commands_and_choices():
-    for command, (_, needed, optional) in cli._COMMANDS.items():
-        yield f"command {command or '(none)'} needs {', '.join(needed) or 'nothing'}"
-        yield from (f"command {command or '(none)'} takes {flag}" for flag in optional)
-    yield from (f"key {key} = {json.dumps(value)}" for key, value in to_flat(Settings()).items())
+    for name, command in usage.COMMANDS.items():
+        yield f"command {name or '(none)'} needs {', '.join(command.needs) or 'nothing'}"
+        for flag in command.takes:
+            yield f"command {name or '(none)'} takes {'config.' if flag == usage.OVERRIDES else flag}"
+    yield from (f"flag --{flag}" for flag in usage.define_flags() if flag not in usage.COMMAND_FLAGS)
+    yield from (f"key {key} = {json.dumps(value)}" for key, value in keys.values(Settings()).items())
     choices = {
         "config": arobust.list_configs(),
         "variation": recipes.VARIATIONS,

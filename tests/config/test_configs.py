@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 import arobust
-from arobust.config import recipes, validation
-from arobust.config.parsing import from_flat, to_flat
+from arobust.commands import job
+from arobust.config import config_files, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.models import zoo
 from tests.helpers import ROOT
@@ -14,8 +14,8 @@ from tests.helpers import ROOT
 @pytest.mark.parametrize("name", arobust.list_configs())
 def test_every_config_resolves_and_validates(name, caplog):
     for variation in ("", "trades", "vanilla+nodecay", *(["autoaugment"] if name.startswith("imagenet") else [])):
-        settings = recipes.to_settings(arobust.get_config(f"{name}:{variation}"))
-        validation.check(settings)
+        settings = config_files.load_settings(f"{name}:{variation}")
+        job.check_settings(settings)
         validation.check_training(settings, device_count=8)
     entry = zoo.find(settings.model.name)
     if settings.data.name != "digits" and name != "cifar10_fast":
@@ -98,14 +98,14 @@ def test_a_broken_config_file_is_explained(tmp_path, source, message):
     ],
 )
 def test_values_are_read_as_people_type_them(key, text, value):
-    assert to_flat(from_flat({key: text}))[key] == value
+    assert keys.values(parsing.to_settings({key: text}))[key] == value
 
 
 def test_steps_that_cannot_reach_the_radius_give_a_warning(caplog):
-    validation.check_training(from_flat({"attack.steps": 3}), device_count=1)
+    validation.check_training(parsing.to_settings({"attack.steps": 3}), device_count=1)
     assert "30% of the radius" in caplog.text
 
 
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
-    assert [key for key in to_flat(Settings()) if f"`{key}`" not in manual] == []
+    assert [key for key in keys.values(Settings()) if f"`{key}`" not in manual] == []

@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-import arobust
 from arobust.cli import main
-from arobust.commands import jobs
-from arobust.config import recipes
+from arobust.config import config_files, parsing
 from arobust.report.render import text_formats
 from arobust.runtime import files
-from tests.helpers import snapshot, tiny_config
+from tests.helpers import snapshot, tiny_flags
 
 NAMES = ("<script>", "=1+1", "a_b&c", "$x^{2$ %|*[é]~#")
 PAPERS_COLUMNS = ("pgd_linf", "autoattack_linf", "pgd_l2", "dense_pgd_l1")
@@ -28,7 +26,7 @@ PAPERS_COLUMNS = ("pgd_linf", "autoattack_linf", "pgd_l2", "dense_pgd_l1")
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("template")
-    jobs.train_and_evaluate(tiny_config(train__method="vanilla", eval__corruptions=True), workdir)
+    assert main([*tiny_flags(train__method="vanilla", eval__corruptions=True), f"--workdir={workdir}"]) == 0
     return workdir
 
 
@@ -41,13 +39,16 @@ def add_run(template, tmp_path):
     def add(name, robust, config="cifar10_pvtv2:trades", seed=0, eps=None, **overrides):
         """A CIFAR-10 run under the suite `paper`, whose first `robust` of 10,000 images survive."""
         run = shutil.copytree(template, tmp_path / "runs" / name)
-        settings = recipes.to_settings(arobust.get_config(config), {"seed": seed, **overrides})
+        settings = parsing.override(config_files.load_settings(config), {"seed": seed, **overrides})
         files.write_json(run / "config.json", dataclasses.asdict(settings))
         [folder], order = run.glob("evaluations/*"), np.arange(10_000)
         verdicts = {"label": order % 10, "clean": order < 8000} | dict.fromkeys(PAPERS_COLUMNS, order < robust)
         files.write_arrays(folder / "verdicts.npz", verdicts)
         radii = settings.eval.radii | (eps or {})
-        edit(folder / "results.json", dataset=settings.data.name, suite="paper", eps=radii, examples=10_000, seed=seed)
+        accuracy = {name: verdicts[name].mean() for name in ("clean", *PAPERS_COLUMNS)} | {"worst_case": robust / 1e4}
+        figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "columns": {}}
+        figures |= {"dataset": settings.data.name, "suite": "paper", "eps": radii, "examples": 10_000, "seed": seed}
+        edit(folder / "results.json", **figures)
         return run
 
     return add

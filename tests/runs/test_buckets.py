@@ -68,28 +68,28 @@ def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_p
     assert [Path(name).name for name in bucket.ls(f"{URL}/checkpoints", detail=False)] == ["9"]
     assert list(tmp_path.iterdir()) == []
     assert main(["verify", f"--workdir={URL}"]) == 0
-    finished, history, newest = RunDirectory(URL), list(bucket.history), []
+    finished, history, newest = RunDirectory.open(URL), list(bucket.history), []
 
     for contents in history:
         bucket.go_back_to(contents)
-        run = RunDirectory(URL)
+        run = RunDirectory.open(URL)
         steps = checkpoint_files.saved_steps(run.checkpoints)
         newest.append(max(steps, default=0))
         for step in steps:
             for name in ("weights", "optimizer"):
                 assert (run.checkpoints / str(step) / name / "manifest.ocdbt").exists()
-        assert not run.config.exists() or run.description.exists()
-        assert not steps or run.config.exists()
+        assert not run.is_started() or run.read_facts()
+        assert not steps or run.is_started()
         for results in run.path.glob("evaluations/*/results.json"):
-            assert len(list(results.parent.rglob("*"))) == len(list(finished.evaluations.glob("*/**/*")))
+            assert len(list(results.parent.rglob("*"))) == len(list(finished.path.glob("evaluations/*/**/*")))
     assert newest == sorted(newest) and set(newest) == {0, 3, 6, 9}
 
     bucket.go_back_to(history[newest.index(6) - 3])  # with step 6 half sent
     assert main(FLAGS) == 0
     assert "Resuming from step 3" in capsys.readouterr().err
-    resumed = RunDirectory(URL)
+    resumed = RunDirectory.open(URL)
     np.testing.assert_equal(final_state(resumed.path), final_state(finished.path))
-    assert modules.fingerprint(arobust.load_model(URL)) == json.loads(finished.results.read_text())["weights_sha256"]
+    assert modules.fingerprint(arobust.load_model(URL)) == finished.read_main_results().weights_sha256
 
 
 def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, monkeypatch):
@@ -100,13 +100,13 @@ def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, mo
 
     monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0.02)
     monkeypatch.setattr(buckets.time, "sleep", until_renewed)
-    with RunDirectory(URL).locked(), pytest.raises(arobust.UserError, match="Another process is using gs://"):
-        RunDirectory(URL).locked().__enter__()
+    with RunDirectory.open(URL).locked(), pytest.raises(arobust.UserError, match="Another process is using gs://"):
+        RunDirectory.open(URL).locked().__enter__()
     assert not bucket.store
 
 
 def test_a_process_that_slept_through_its_lease_stops_and_keeps_its_work(bucket):
-    first, second = buckets.LocalCopy(URL), buckets.LocalCopy(URL)
+    first, second = buckets.LocalCopy.create(URL), buckets.LocalCopy.create(URL)
     first.path.mkdir()
     (first.path / "results.json").write_text("mine")
     with first.leased(), second.leased(), pytest.raises(arobust.UserError, match="taken over") as caught:

@@ -24,7 +24,7 @@ def signal_after_step(wanted, number):
 
 
 if __name__ == "__main__":
-    tuning.set_up()
+    tuning.turn_on()
     if order := os.environ.get("SIGNAL_AT"):
         from arobust.training import loop
 

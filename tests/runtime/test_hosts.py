@@ -106,11 +106,13 @@ def test_killing_either_host_leaves_a_run_that_resumes(on_two_hosts, alone, tmp_
     flags = [*FLAGS, "--config.train.checkpoint_every_minutes=1e-9"]
     statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("", "2:SIGKILL"))
     assert statuses == [2, -9]
-    assert "Another host has stopped" in outputs[0] and "Traceback" not in outputs[0]
+    assert (
+        "Another host may have stopped" in outputs[0] and "gloo" in outputs[0].lower() and "Traceback" not in outputs[0]
+    )
     statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("5:SIGKILL", ""))
     assert statuses[0] == -9 and statuses[1] != 0
     assert "Resuming from step 1" in outputs[0]
-    assert re.search("Another host has stopped|distributed service", outputs[1])  # JAX's own notice may come first
+    assert re.search("Another host may have stopped|distributed service", outputs[1])  # JAX's own notice may come first
     assert on_two_hosts(flags, tmp_path / "run")[0] == [0, 0]
     assert_same_run(tmp_path / "run", alone)
 

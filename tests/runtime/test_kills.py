@@ -57,7 +57,7 @@ def stamps(workdir, patterns):
 def test_twenty_kills_end_where_an_undisturbed_run_does(tmp_path, capfd):
     whole, run, rng = tmp_path / "whole", tmp_path / "run", random.Random(0)
     context = multiprocessing.get_context("forkserver")  # so that the libraries are imported only once
-    context.set_forkserver_preload(["arobust.commands.jobs", "grain", "sklearn.datasets"])
+    context.set_forkserver_preload(["arobust.commands.train_and_evaluate", "grain", "sklearn.datasets"])
 
     def start(workdir):
         child = context.Process(target=work, args=(workdir, str(tmp_path / "xla")), daemon=True)

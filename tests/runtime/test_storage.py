@@ -122,7 +122,7 @@ def test_a_read_only_workdir():
         try:
             with (
                 pytest.raises(arobust.UserError, match=r"Permission denied.\nAllow writing"),
-                RunDirectory(workdir).locked(),
+                RunDirectory.open(workdir).locked(),
             ):
                 pass
         finally:

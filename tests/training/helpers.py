@@ -1,8 +1,9 @@
 import jax
 import numpy as np
 
+from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
 from arobust.runtime import devices
-from arobust.training.settings import AttackSettings, OptimizerSettings, TrainingPlan, TrainSettings
+from arobust.training.plan import TrainingPlan
 from arobust.training.step import compile_step, initial_state
 
 BATCH = 16

@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.config.schema import OptimizerSettings
 from arobust.runtime import devices, modules
 from arobust.training import schedules, step
-from arobust.training.settings import OptimizerSettings
 from tests.helpers import TinyNet, relative_error
 from tests.training.helpers import IMAGES, PLAIN_SGD, make_plan, take_steps
 

@@ -1,7 +1,7 @@
-"""Running a sweep. Each run gets a process of its own, so that it takes its memory, or its crash, with it.
+"""Runs a sweep. Each run gets a process of its own, so that its memory is freed and its crash ends no other run.
 
-Copies of a sweep share work through a lock for each run, which goes with its holder, however that ends. This process
-must never touch a device: it would keep the GPU or TPU from its runs.
+Several copies of a sweep share the work through a file lock for each run. This process must never use a device, or it
+would keep the GPU or TPU from its runs.
 """
 
 import contextlib
@@ -9,18 +9,18 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import filelock
 
+from arobust.commands import job as jobs
 from arobust.commands import report
-from arobust.commands.sweep import worker
-from arobust.config import validation
+from arobust.commands.sweep import receipts, worker
 from arobust.config.schema import Settings
 from arobust.data import sources
-from arobust.errors import UserError
+from arobust.errors import DamagedError, UserError
 from arobust.runs import buckets
-from arobust.runs.directory import RunDirectory
+from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
 from arobust.weights import networks
 
@@ -28,35 +28,46 @@ logger = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    failed: dict[str, str]  # why, by run
-    elsewhere: list[str]  # the runs that other copies hold
+    """How a sweep ended: why each failed run failed, which runs other copies still hold, and which are finished."""
+
+    failed: dict[str, str]
+    elsewhere: list[str]
     finished: list[str]
 
 
 class Sweep:
-    def __init__(self, workdir: str | os.PathLike[str], runs: dict[str, Settings], *, dry: bool) -> None:
-        """A `dry` sweep only tells the status of its runs, and so needs no data."""
+    """The runs of a sweep, by the names of their folders in `path`. `refused` says why some of them cannot run."""
+
+    def __init__(self, path: Path, runs: dict[str, Settings], refused: dict[str, str]) -> None:
+        self.path, self.runs, self.refused = path, runs, refused
+        self._claims = path / ".sweep"
+
+    @classmethod
+    def check(cls, workdir: str | os.PathLike[str], runs: dict[str, Settings], *, needs_data: bool) -> Self:
+        """Checks the workdir and every run's settings, and returns the sweep. It raises if no run can start."""
         buckets.refuse_bucket(workdir, "A sweep's --workdir")
-        self.path, self.runs = Path(workdir).expanduser(), runs
-        self._claims = self.path / ".sweep"
-        if self.path.is_file() or RunDirectory(self.path).config.exists():
-            raise UserError(f"{self.path} is a file or a single run. Give the sweep a --workdir of its own.")
-        report.check_output(self.path / "report.html")
-        self.refused = {name: fault for name in runs if (fault := self._check(name, dry))}
-        if len(self.refused) == len(runs):
-            raise UserError(next(iter(self.refused.values())))
-        for name, fault in self.refused.items():
-            logger.warning("%s cannot run: %s", name, fault)
+        path = Path(workdir).expanduser()
+        if path.is_file() or RunDirectory(path).is_started():
+            raise UserError(f"{path} is a file or a single run. Give the sweep a --workdir of its own.")
+        report.check_output(path / REPORT_NAME)
+        refused = {name: why for name in runs if (why := _refusal(RunDirectory(path / name), runs[name], needs_data))}
+        if len(refused) == len(runs):
+            raise UserError(next(iter(refused.values())))
+        for name, why in refused.items():
+            logger.warning("%s cannot run: %s", name, why)
+        return cls(path, runs, refused)
 
     def status(self, name: str) -> str:
+        """Returns "refused", "new", "started" or "finished", from the run's files alone."""
         run = RunDirectory(self.path / name)
         if name in self.refused:
             return "refused"
-        if worker.is_finished(run, self.runs[name]):
+        if receipts.finished_results(run, self.runs[name]):
             return "finished"
-        return "started" if run.config.exists() else "new"
+        return "started" if run.is_started() else "new"
 
     def run(self) -> Outcome:
+        """Does every run that is neither finished nor held by another copy of the sweep."""
         self._claims.mkdir(parents=True, exist_ok=True)
         failed, earlier = dict(self.refused), {name: self._failure(name) for name in self.runs}
         waiting = [name for name in self.runs if self.status(name) in ("new", "started")]
@@ -80,25 +91,13 @@ class Sweep:
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """One copy at a time, so that the last report to be written has seen every run."""
+        """Lets one copy write the report at a time, so that the last report to be written has seen every run."""
         with filelock.FileLock(self._claims / "report.lock"):
             yield
 
-    def _check(self, name: str, dry: bool) -> str | None:
-        settings = self.runs[name]
-        try:
-            validation.check(settings)
-            if not networks.is_factory(settings.model.name):  # importing a factory could touch a device
-                networks.check_name(settings.model.name)
-            if settings.data.dir and not dry:
-                sources.resolve_directory(settings.data.dir, downloads=False)
-            RunDirectory(self.path / name).check_belongs(settings)
-        except UserError as error:
-            return str(error)
-        return None
-
     @contextlib.contextmanager
     def _claim(self, name: str) -> Iterator[bool]:
+        """Tries to lock a run without waiting, and yields whether it could."""
         lock = filelock.FileLock(self._claims / f"{name}.lock")
         with contextlib.suppress(filelock.Timeout):
             lock.acquire(blocking=False)
@@ -117,7 +116,22 @@ class Sweep:
             record.unlink(missing_ok=True)
 
     def _failure(self, name: str) -> dict[str, str] | None:
+        """Returns the record of the run's last attempt, if that failed."""
         try:
             return files.read_json(self._claims / f"{name}.failure.json")
-        except FileNotFoundError:
+        except DamagedError:
             return None
+
+
+def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | None:
+    """Returns why a run cannot start, if that shows without a device."""
+    try:
+        jobs.check_settings(settings)
+        if not networks.is_factory(settings.model.name):  # Importing a factory could use a device.
+            networks.check_name(settings.model.name)
+        if settings.data.dir and needs_data:
+            sources.resolve_directory(settings.data.dir, downloads=False)
+        run.check_belongs(settings)
+    except UserError as error:
+        return str(error)
+    return None

@@ -1,22 +1,24 @@
-"""From a sweep's flags to its runs."""
+"""Works out which runs a sweep's flags ask for, and what their folders are called."""
 
 import fnmatch
 import glob
 import re
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from arobust.config import config_files, paper, recipes
+from arobust.config import config_files, keys, paper, parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
-from arobust.report.captions import METHODS
+
+_METHODS = typing.get_args(keys.KEYS["train.method"].type)
 
 
 def select_runs(
     *, patterns: str | None, study: str | None, methods: str | None, seeds: str | None, overrides: Mapping[str, Any]
 ) -> dict[str, Settings]:
-    """Each run's folder name and settings. All runs of one seed come before the next seed's."""
+    """Returns the settings of each run, by the name of its folder. All runs of one seed come before the next seed's."""
     if bool(patterns) == bool(study):
         raise UserError(
             "`arobust sweep` needs either --configs=PATTERN,... or --study=NAME, such as --study=quickstart."
@@ -27,12 +29,12 @@ def select_runs(
     if study and study.lower() not in paper.STUDIES:
         raise unknown("study", study, paper.STUDIES)
     names, preset = paper.STUDIES[study.lower()] if study else (_expand(patterns or ""), {})
-    loaded = {name: config_files.get_config(name) for name in names}
+    loaded = {name: config_files.load_settings(name) for name in names}
     runs: dict[str, Settings] = {}
     for seed in _choices("seed", _seeds(seeds)):
         for name, config in loaded.items():
             for method in _choices("train.method", _items(methods)):
-                settings = recipes.to_settings(config, {**preset, **overrides, **seed, **method})
+                settings = parsing.override(config, {**preset, **overrides, **seed, **method})
                 folder = _folder_name(name, settings)
                 if runs.setdefault(folder, settings) != settings:
                     raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
@@ -59,6 +61,7 @@ def _seeds(text: str | None) -> list[int]:
 
 
 def _expand(patterns: str) -> tuple[str, ...]:
+    """Returns the configs that --configs names. A pattern matches files if it can, and else shipped configs."""
     names = []
     for pattern in _items(patterns):
         stem, colon, variations = pattern.rpartition(":") if ":" in pattern else (pattern, "", "")
@@ -77,7 +80,7 @@ def _expand(patterns: str) -> tuple[str, ...]:
 
 
 def _folder_name(name: str, settings: Settings) -> str:
-    """The same for the same run, however it was asked for, so that studies share their runs."""
+    """Returns a name that is the same however the run was asked for, so that studies share their runs."""
     stem, *variations = config_files.name_parts(name)
-    others = sorted(set(variations) - set(METHODS))
+    others = sorted(set(variations) - set(_METHODS))
     return "-".join([stem, settings.train.method, *others, f"seed{settings.seed}"])

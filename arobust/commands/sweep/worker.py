@@ -1,6 +1,5 @@
-"""One run of a sweep, in a process of its own: both the starting of that process, and what it does."""
+"""Does one run of a sweep in a new process. `run_in_new_process` starts that process, and `work` is its main."""
 
-import hashlib
 import json
 import os
 import signal
@@ -11,28 +10,22 @@ import threading
 import traceback
 from pathlib import Path
 
-from arobust.config import recipes
-from arobust.config.parsing import from_flat, to_flat
+from arobust.commands.sweep import receipts
+from arobust.config import keys, parsing
 from arobust.config.schema import Settings
-from arobust.runs.directory import RunDirectory
-from arobust.runtime import failures, files, stopping
+from arobust.runtime import failures, files, logs, stopping
 
-# The process is set up before anything imports JAX.
-_START = f"from arobust.runtime import tuning; tuning.set_up(); from {__name__} import work; raise SystemExit(work())"
-
-
-def is_finished(run: RunDirectory, settings: Settings) -> bool:
-    """Told from the run's receipts, without loading its network or data."""
-    evaluation = _receipts(run).get(_digest(settings))
-    return bool(evaluation) and (run.evaluations / str(evaluation) / "results.json").exists()
+# The process must be tuned before anything imports JAX, as importing this module does.
+_START = f"from arobust.runtime import tuning; tuning.turn_on(); from {__name__} import work; raise SystemExit(work())"
 
 
 def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
-    """Why it failed, if it did."""
+    """Trains and evaluates one run, and waits for it. Returns why it failed, or None if it did not."""
     with tempfile.TemporaryDirectory() as scratch:
         reason = Path(scratch, "reason")
-        order = json.dumps({"workdir": str(workdir), "settings": to_flat(settings), "reason": str(reason)})
-        # The same modules as here, also from a checkout that is not installed.
+        paths = {"workdir": str(workdir), "reason": str(reason)}
+        order = json.dumps(paths | {"settings": keys.values(settings), "verbosity": logs.verbosity()})
+        # The child must import the same modules, even from a checkout that is not installed.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
             [sys.executable, "-P", "-c", _START, order], stdin=subprocess.PIPE, env=environment
@@ -47,15 +40,13 @@ def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
             raise stopping.Stopped(status - 128)
         if status < 0:
             return f"its process was killed by signal {-status}. Signal 9 often means that memory ran out."
-        return None if status == 0 else reason.read_text() if reason.exists() else f"it exited with status {status}."
-
-
-def _receipts(run: RunDirectory) -> dict[str, str]:
-    return files.read_json(run.sweeps)["finished"] if run.sweeps.exists() else {}
-
-
-def _digest(settings: Settings) -> str:
-    return hashlib.sha256(json.dumps(to_flat(settings), sort_keys=True).encode()).hexdigest()[:16]
+        return (
+            None
+            if status == 0
+            else reason.read_text("utf-8")
+            if reason.exists()
+            else f"it exited with status {status}."
+        )
 
 
 def _exit_with_parent() -> None:
@@ -64,19 +55,21 @@ def _exit_with_parent() -> None:
 
 
 def work() -> int:
+    """Does the run that the first argument describes, and returns the exit status."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from arobust.commands import jobs
+    from arobust.commands.train_and_evaluate import train_and_evaluate
 
     order = json.loads(sys.argv[1])
-    run, settings = RunDirectory(order["workdir"]), from_flat(order["settings"])
+    logs.set_up(order["verbosity"])
+    settings = parsing.to_settings(order["settings"])
     try:
-        results = jobs.train_and_evaluate(recipes.to_config(settings), run.path)
-        files.write_json(run.sweeps, {"finished": _receipts(run) | {_digest(settings): results["evaluation"]}})
+        run, results = train_and_evaluate(settings, order["workdir"])
+        receipts.write(run, settings, results)
     except KeyboardInterrupt as stop:
         return stopping.exit_status(stop)
     except Exception as error:
         if (reason := failures.explain(error)) is None:
             traceback.print_exc()
-        Path(order["reason"]).write_text(reason or repr(error)[:300])
+        files.write_atomically(Path(order["reason"]), reason or repr(error)[:300])
         return 1
     return 0

@@ -1,4 +1,4 @@
-"""The figures of a comparison. They must stay legible from two rows to sixty."""
+"""Draws the figures of a joint report. They must stay legible from two rows to sixty."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from arobust.report import statistics, tables
-from arobust.report.captions import KINDS, METHODS, NORMS, format_radius
+from arobust.report.captions import KINDS, NORMS, format_radius, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded, shorten
@@ -22,19 +22,20 @@ _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
 
 @embedded
 def accuracy_by_norm(comparison: Comparison) -> Figure:
-    rows, radii = comparison.rows, comparison.protocol["eps"]
+    """Draws each row's clean accuracy, its accuracy under all attacks of each norm, and its worst case."""
+    rows, shared = comparison.rows, comparison.first_results
     panels = {"Clean": ["clean"]}
-    for norm, eps in radii.items():
-        panels[f"{NORMS[norm]} at {format_radius(norm, eps)}"] = [
-            c for c in comparison.columns if c.endswith(f"_{norm}")
-        ]
+    for norm, eps in shared.eps.items():
+        columns = [name for name, facts in shared.columns.items() if facts.norm == norm]
+        is_weak = any(shared.columns[name].attack == "dense_pgd" for name in columns)
+        panels[f"{NORMS[norm]} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
     panels["Worst case"] = ["worst_case"]
     figure = Figure(figsize=(_WIDTH, 1.2 + 0.26 * len(rows)))
     for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         for place, row in enumerate(rows):
             value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
             axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(row))
-        axes.set(title=title + " (weak attack)" * ("dense_pgd_l1" in columns), ylim=(len(rows) - 0.5, -0.5))
+        axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), [shorten(row.label) for row in rows])
         axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
         axes.set_xlim(np.clip(axes.get_xlim(), 0, 1))
@@ -45,6 +46,7 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
 
 @embedded
 def significance(comparison: Comparison) -> Figure | None:
+    """Draws each row's lead over each other row, coloured where the difference is significant."""
     rows = comparison.rows
     if len(rows) < 2:
         return None
@@ -68,18 +70,17 @@ def significance(comparison: Comparison) -> Figure | None:
 
 @embedded
 def radius_curves(comparison: Comparison) -> Figure | None:
-    curves = [
-        [member.results["curves"] for member in row.members if member.results.get("curves")] for row in comparison.rows
-    ]
+    """Draws accuracy against radius in each norm, averaged over each row's seeds."""
+    curves = [[each.results.curves for each in row.members if each.results.curves] for row in comparison.rows]
     if not any(curves):
         return None
     rows = [row for row, found in zip(comparison.rows, curves, strict=True) if found]
-    figure, radii = _with_line_legend(comparison, rows), comparison.protocol["eps"]
+    figure, radii = _with_line_legend(comparison, rows), comparison.first_results.eps
     for axes, (norm, eps) in zip(run_plots.radius_panels(figure, list(radii)), radii.items(), strict=True):
         axes.axvline(eps, color=GRAY, linewidth=0.8)
         for row, seeds in zip(rows, filter(None, curves), strict=True):
-            mean = np.mean([each[norm]["accuracy"] for each in seeds], axis=0)
-            axes.plot(seeds[0][norm]["eps"], mean, **_line(comparison, row))
+            mean = np.mean([each[norm].accuracy for each in seeds], axis=0)
+            axes.plot(seeds[0][norm].eps, mean, **_line(comparison, row))
     return figure
 
 
@@ -93,7 +94,7 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     for row in rows:
         (value, low, high), gini = statistics.accuracy(row.correct["worst_case"]), row.sparsity("gini") or 0.0
         axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
-        name = shorten(row.run.training_keys["model.name"])
+        name = shorten(row.run.settings.model.name)
         axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
     axes.set_title("\n".join(tables.correlations(comparison)), size=9)
     axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
@@ -104,19 +105,20 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
 
 @embedded
 def weight_distributions(comparison: Comparison) -> Figure | None:
-    """The first seed's, on one scale of weights, as in the paper's Figure 1."""
+    """Draws the weight histogram of each row's first seed, all on one scale, as in the paper's Figure 1."""
     rows = [row for row in comparison.rows if row.analyses]
     if not rows:
         return None
+    histograms = [histogram for row in rows if (histogram := row.analyses[0].histogram)]
     across = min(len(rows), 3 if len(rows) <= 9 else 4)
-    down, limit = -(-len(rows) // across), np.median([row.analyses[0]["histogram"]["limit"] for row in rows])
+    down, limit = -(-len(rows) // across), np.median([each.limit for each in histograms])
     figure = Figure(figsize=(_WIDTH, 0.5 + 1.55 * down))
-    for place, row in enumerate(rows, start=1):
+    for place, (row, histogram) in enumerate(zip(rows, histograms, strict=True), start=1):
         axes = figure.add_subplot(down, across, place, xlim=(-limit, limit), yticks=[])
-        run_plots.draw_histogram(axes, row.analyses[0]["histogram"])
+        run_plots.draw_histogram(axes, histogram)
         axes.set_title(shorten(row.label), size=9)
         axes.spines["left"].set_visible(False)
-    kinds = [kind for kind in KINDS if any(kind in row.analyses[0]["summary"] for row in rows)]
+    kinds = [kind for kind in KINDS if any(kind in row.analyses[0].summary for row in rows)]
     _legend(figure, {KINDS[kind]: {"color": run_plots.KIND_COLORS[kind]} for kind in kinds})
     return figure
 
@@ -146,9 +148,9 @@ def training_curves(comparison: Comparison) -> Figure | None:
 @embedded
 def corruptions(comparison: Comparison, source: str) -> Figure:
     rows = [row for row in comparison.rows if row.corruptions(source)]
-    names = list(rows[0].corruptions(source)[0]["accuracy"])
+    names = list(rows[0].corruptions(source)[0].accuracy)
     shares = np.array(
-        [np.mean([list(each["accuracy"].values()) for each in row.corruptions(source)], (0, 2)) for row in rows]
+        [np.mean([list(each.accuracy.values()) for each in row.corruptions(source)], (0, 2)) for row in rows]
     )
     figure = Figure(figsize=(_WIDTH, 0.6 + 0.28 * len(rows)))
     axes = figure.subplots()
@@ -177,14 +179,14 @@ def _point(row: Row) -> dict[str, Any]:
 
 def _point_legend(figure: Figure, rows: Sequence[Row]) -> None:
     entries: dict[str, Any] = {row.run.family: {"color": _point(row)["color"], "linewidth": 5} for row in rows}
-    entries |= {METHODS.get(row.method, row.method): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
+    entries |= {method_name(row.method): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
     _legend(figure, entries)
 
 
 def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
-    """A colour for each network and a dash for each method, unless that leaves two rows alike."""
+    """Returns a row's line style: its colour shows the network, or the row if need be, and its dash the method."""
     rows = comparison.rows
-    keys = [each.run.training_keys["model.name"] for each in rows]
+    keys = [each.run.settings.model.name for each in rows]
     if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
         keys = [each.label for each in rows]
     place = sorted(set(keys)).index(keys[rows.index(row)])

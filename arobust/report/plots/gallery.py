@@ -1,20 +1,23 @@
-"""Adversarial images beside their originals, ready for a page."""
+"""Turns stored adversarial images, with their originals, into pictures for a page."""
 
 import base64
 import io
+import logging
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from arobust.errors import DamagedError
 from arobust.report.captions import describe_column
-from arobust.runtime import files
+from arobust.report.stored_run import StoredEvaluation
+
+logger = logging.getLogger(__name__)
 
 
 class Exhibit(NamedTuple):
-    """The pictures are the original, the adversarial image, and their difference at full contrast."""
+    """A broken image. `pictures` are the original, the adversarial one, and their difference at full contrast."""
 
     example: int
     label: str
@@ -22,16 +25,18 @@ class Exhibit(NamedTuple):
     pictures: tuple[str, str, str]
 
 
-def exhibits(
-    folder: Path, results: dict[str, Any], class_names: Sequence[str], most: int = 3
-) -> dict[str, list[Exhibit]]:
-    """For each attack of the evaluation in `folder`, the first images that it broke."""
-    samples, labels = files.read_arrays(folder / "samples.npz"), files.read_arrays(folder / "verdicts.npz")["label"]
+def exhibits(evaluation: StoredEvaluation, class_names: Sequence[str], most: int = 3) -> dict[str, list[Exhibit]]:
+    """Returns the first images that each attack broke, by a caption such as "PGD-20, Linf at 8/255"."""
+    try:
+        by_column = evaluation.folder.read_samples(evaluation.results)
+    except DamagedError as error:
+        logger.warning("%s The report does without those pictures.", error)
+        return {}
+    labels = evaluation.verdicts.labels
     found: dict[str, list[Exhibit]] = {}
-    for column in (column for column in results["accuracy"] if f"{column}.example" in samples):
-        fields = [samples[f"{column}.{name}"][:most] for name in ("example", "answer", "original", "adversarial")]
-        shown = found[" at ".join(describe_column(column, results["eps"]))] = []
-        for example, answer, original, adversarial in zip(*fields, strict=True):
+    for column, samples in by_column.items():
+        shown = found[" at ".join(describe_column(column, evaluation.results))] = []
+        for example, original, adversarial, answer in zip(*(field[:most] for field in samples), strict=True):
             change = adversarial - original
             pictures = _png(original), _png(adversarial), _png(0.5 + change / (2 * np.abs(change).max() + 1e-12))
             shown.append(Exhibit(int(example), class_names[labels[example]], class_names[answer], pictures))

@@ -1,4 +1,4 @@
-"""The figures of one run."""
+"""Draws the figures of a single run's page."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from arobust.report.captions import KINDS, NORMS
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
+from arobust.runs.records import Histogram, RadiusCurve
 
 KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
 
@@ -33,17 +34,17 @@ def training_curves(records: list[dict[str, Any]]) -> Figure:
 
 
 @embedded
-def radius_curves(curves: dict[str, Any]) -> Figure | None:
+def radius_curves(curves: dict[str, RadiusCurve]) -> Figure | None:
     if not curves:
         return None
     figure = Figure(figsize=(3.2 * len(curves), 2.8))
     for axes, curve in zip(radius_panels(figure, list(curves)), curves.values(), strict=True):
-        axes.plot(curve["eps"], curve["accuracy"], color=BLUE, marker="o", clip_on=False)
+        axes.plot(curve.eps, curve.accuracy, color=BLUE, marker="o", clip_on=False)
     return figure
 
 
 @embedded
-def weight_distribution(histogram: dict[str, Any]) -> Figure:
+def weight_distribution(histogram: Histogram) -> Figure:
     figure = Figure(figsize=(6, 2.6))
     draw_histogram(axes := figure.subplots(), histogram)
     axes.set(xlabel="weight", ylabel="density")
@@ -52,6 +53,7 @@ def weight_distribution(histogram: dict[str, Any]) -> Figure:
 
 
 def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
+    """Adds an empty panel of accuracy against radius for each norm, and returns them."""
     panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
     for axes, norm in zip(panels, norms, strict=True):
         axes.set(title=NORMS[norm], xlabel="radius", ylim=(0, 1.02), xmargin=0)
@@ -60,10 +62,10 @@ def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
     return panels
 
 
-def draw_histogram(axes: Axes, histogram: dict[str, Any]) -> None:
-    """Each kind of weight at unit area, so that a small kind is still seen."""
-    for kind, counts in histogram["counts"].items():
-        edges = np.linspace(-histogram["limit"], histogram["limit"], len(counts) + 1)
+def draw_histogram(axes: Axes, histogram: Histogram) -> None:
+    """Draws the density of each kind of weight, each with area 1, so that a kind with few weights is still seen."""
+    for kind, counts in histogram.counts.items():
+        edges = np.linspace(-histogram.limit, histogram.limit, len(counts) + 1)
         # A few hundred weights would show only the noise of counting them.
         smooth = ndimage.gaussian_filter1d(np.array(counts, float), min(100 / max(sum(counts), 1) ** 0.5, 4))
         density, color = smooth / max(sum(counts), 1) / (edges[1] - edges[0]), KIND_COLORS[kind]

@@ -1,4 +1,4 @@
-"""The look of every figure, and its way into a page."""
+"""The colours and style that all figures share, and how a figure is embedded in a page."""
 
 import base64
 import functools
@@ -37,7 +37,7 @@ _STYLE: Any = {
 
 
 def embedded(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
-    """Makes a function that draws a figure, or finds nothing to draw, give the source of an `<img>`."""
+    """Wraps a function that draws a figure, so that it returns an SVG data URL for an `<img>`. None stays None."""
 
     @functools.wraps(draw)
     def as_source(*arguments: P.args, **keywords: P.kwargs) -> str | None:
@@ -56,5 +56,6 @@ def as_percent(axes: Axes, axis: str = "y") -> None:
 
 
 def shorten(label: str, most: int = 34) -> str:
+    """Cuts the middle out of a label that is longer than `most` characters, and blanks what cannot be printed."""
     label = "".join(character if character.isprintable() else " " for character in label)
     return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"

@@ -1,13 +1,15 @@
-"""The HTML pages, of one run and of many. Each needs no other file and no network."""
+"""Fills in the HTML pages for one run and for many. A page needs no other file and no network."""
 
+import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import jinja2
 
 from arobust.report import captions, tables
 from arobust.report.comparison import Comparison
 from arobust.report.plots import comparison_plots, gallery, run_plots
+from arobust.report.stored_run import read_run
+from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
 
 _TEMPLATES = jinja2.Environment(
@@ -20,24 +22,20 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals |= {"gallery": gallery, "captions": captions, "tables": tables}
 
 
-def write_run_page(run: Path) -> None:
-    def optional(name: str) -> dict | None:
-        return files.read_json(run / name) if (run / name).exists() else None
-
-    evaluations = [(path.parent, files.read_json(path)) for path in sorted(run.glob("evaluations/*/results.json"))]
-    own, records = optional("results.json"), files.read_json_lines(run / "metrics.jsonl")
+def write_run_page(directory: RunDirectory) -> None:
+    """Writes a run's own report.html, with all of its evaluations, its weights, its training curves and its config."""
+    run = read_run(directory, directory.path.resolve().name)
+    titles = captions.distinct_titles([(each.results, run.settings) for each in run.evaluations])
     page = _TEMPLATES.get_template("run.html").render(
-        name=run.resolve().name,
-        config=files.read_json(run / "config.json"),
-        facts=files.read_json(run / "run.json"),
-        analysis=optional("analysis.json"),
-        evaluations=sorted(evaluations, key=lambda pair: pair[1] != own),
-        records=records,
+        run=run,
+        evaluations=zip(titles, run.evaluations, strict=True),
+        config=dataclasses.asdict(run.settings),
         plots=run_plots,
     )
-    files.write_atomically(run / "report.html", page)
+    files.write_atomically(directory.report, page)
 
 
 def comparison_page(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
+    """Returns the joint report's page. `left_out` has a sentence for each run or file that could not be shown."""
     template = _TEMPLATES.get_template("comparison.html")
     return template.render(comparisons=comparisons, left_out=left_out, plots=comparison_plots)

@@ -1,7 +1,6 @@
-"""Results as tables for the terminal."""
+"""Prints results as tables on standard output."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -9,24 +8,25 @@ from rich.table import Table
 
 from arobust.report import captions, tables
 from arobust.report.comparison import Comparison
+from arobust.runs.records import NO_TRAINING, Analysis, Results
 
 
-def print_results(results: dict[str, Any]) -> None:
+def print_results(results: Results) -> None:
     rows = [
-        (row.title, row.radius, f"{row.accuracy:.1%}", f"{100 * row.low:.1f} to {100 * row.high:.1f}")
-        for row in captions.accuracy_lines(results)
+        (line.title, line.radius, f"{line.accuracy:.1%}", f"{100 * line.low:.1f} to {100 * line.high:.1f}")
+        for line in captions.accuracy_lines(results)
     ]
-    title = "{model} ({method}) on {examples} test images of {dataset}".format(**results)
-    notes = [captions.describe_corruptions(results["corruptions"])] if "corruptions" in results else []
-    notes += [f"Warning: {warning}" for warning in (*results["warnings"], *results["data_notes"])]
+    method = "not trained here" if results.method == NO_TRAINING else results.method
+    title = f"{results.model} ({method}) on {results.examples} test images of {results.dataset}"
+    notes = [captions.describe_corruptions(results.corruptions)] if results.corruptions else []
+    notes += captions.upper_bound_notes(results)
+    notes += [f"Warning: {warning}" for warning in (*results.all_warnings, *results.data_notes)]
     _print(title, ("Attack", "Radius", "Accuracy", "95% interval"), rows, notes)
 
 
-def print_analysis(analysis: dict[str, Any]) -> None:
-    rows = [
-        captions.measures(captions.KINDS.get(kind, "All"), summary) for kind, summary in analysis["summary"].items()
-    ]
-    notes = [captions.describe_theorem(analysis["theorem1"])] if "theorem1" in analysis else []
+def print_analysis(analysis: Analysis) -> None:
+    rows = [captions.measures(captions.KINDS.get(kind, "All"), summary) for kind, summary in analysis.summary.items()]
+    notes = [captions.describe_theorem(analysis.theorem1)] if analysis.theorem1 else []
     _print("Sparsity (higher is sparser), and norms", ("Kind", *captions.MEASURES), rows, notes)
 
 
@@ -35,8 +35,9 @@ def print_comparison(comparison: Comparison) -> None:
         (line[0].text, row.label, line[-len(comparison.columns)].text, line[-1].text)
         for row, line in zip(comparison.rows, tables.ranking(comparison).rows, strict=True)
     ]
-    notes = [tables.finding(comparison), *(f"Warning: {warning}" for warning in tables.warnings(comparison))]
-    _print(tables.title(comparison), ("Rank", "Run", "Clean, %", "Worst case, %"), rows, notes, text_columns=2)
+    notes = [tables.finding(comparison), *captions.upper_bound_notes(comparison.first_results)]
+    notes += [f"Warning: {warning}" for warning in tables.warnings(comparison)]
+    _print(comparison.title, ("Rank", "Run", "Clean, %", "Worst case, %"), rows, notes, text_columns=2)
 
 
 def _print(

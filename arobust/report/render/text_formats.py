@@ -1,4 +1,4 @@
-"""Tables as Markdown, LaTeX and CSV. Whatever a run or class is called, its name stays text."""
+"""Writes a report's tables as Markdown, LaTeX and CSV. Users' names are escaped, so that they stay text."""
 
 import csv
 import html
@@ -11,6 +11,7 @@ from typing import Any
 from arobust.report import statistics, tables
 from arobust.report.comparison import Comparison
 from arobust.report.tables import Cell, Table
+from arobust.runs.records import NO_TRAINING, as_fields
 
 _LATEX_ROWS = 20  # a float cannot break across pages
 _LATEX = str.maketrans(
@@ -31,7 +32,7 @@ def latex_text(text: str) -> str:
 
 
 def csv_value(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    """Puts an apostrophe before text that starts like a formula, which a spreadsheet would otherwise run."""
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
 
@@ -42,7 +43,7 @@ def markdown(comparisons: Sequence[Comparison]) -> str:
 
     blocks = ["# Robustness report"]
     for comparison in comparisons:
-        blocks += [f"## {markdown_text(tables.title(comparison))}", markdown_text(tables.finding(comparison))]
+        blocks += [f"## {markdown_text(comparison.title)}", markdown_text(tables.finding(comparison))]
         blocks += [f"**Warning.** {markdown_text(warning)}" for warning in tables.warnings(comparison)]
         for table in tables.all_tables(comparison):
             rule = "|" + " --- |" * table.text_columns + " --: |" * (len(table.headers) - table.text_columns)
@@ -57,7 +58,7 @@ def latex(comparisons: Sequence[Comparison]) -> str:
         for index, table in enumerate(tables.all_tables(comparison)):
             notes = table.notes + ([] if index else tables.warnings(comparison))
             for start in range(0, len(table.rows), _LATEX_ROWS):
-                title = f"{table.title}{', continued' * (start > 0)}. {tables.title(comparison)}."
+                title = f"{table.title}{', continued' * (start > 0)}. {comparison.title}."
                 lines += _latex_table(table._replace(title=title, rows=table.rows[start:][:_LATEX_ROWS], notes=notes))
     return "\n".join(lines) + "\n"
 
@@ -81,17 +82,22 @@ def _latex_table(table: Table) -> Iterator[str]:
 
 
 def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
-    """A line for each figure, unrounded and with its own data set and radius."""
+    """Returns a CSV line for each accuracy of each row, unrounded, with its data set and radius."""
     header = "table dataset examples suite run model family method seeds best_rank worst_rank column eps accuracy low"
     lines: list[list[Any]] = [f"{header} high seed_deviation paper departures warnings".split()]
     for number, comparison in enumerate(comparisons, start=1):
-        protocol = comparison.protocol
+        shared = comparison.first_results
         for index, row in enumerate(comparison.rows):
-            start = [number, protocol["dataset"], protocol["examples"], protocol["suite"], row.label]
-            start += [row.run.training_keys["model.name"], row.run.family, row.method, len(row.members)]
+            start = [number, shared.dataset, shared.examples, shared.suite, row.label]
+            start += [
+                row.run.settings.model.name,
+                row.run.family,
+                "untrained here" if row.method == NO_TRAINING else row.method,
+                len(row.members),
+            ]
             start += statistics.possible_ranks(comparison.p_values, index)
             for column, correct in row.correct.items():
-                eps, paper = protocol["eps"].get(column.rpartition("_")[2]), row.published(column)
+                eps, paper = shared.radius(column), row.published(column)
                 figures = [
                     *statistics.accuracy(correct),
                     statistics.seed_deviation(correct),
@@ -102,19 +108,21 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
 
 
 def measures_csv(comparisons: Sequence[Comparison]) -> str:
-    """Corruptions and sparsity, for each run by itself."""
+    """Returns a CSV line for each corruption accuracy and each weight measure of each run, not averaged over seeds."""
     lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value"]]
     for number, comparison in enumerate(comparisons, start=1):
         for member in (member for row in comparison.rows for member in row.members):
-            start, scores = [number, member.run.name, member.results["seed"]], member.results.get("corruptions", {})
-            for name, levels in scores.get("accuracy", {}).items():
-                lines += [[*start, "accuracy", name, n, scores["source"], x] for n, x in enumerate(levels, start=1)]
-            for kind, summary in member.analysis().get("summary", {}).items():
-                lines += [[*start, measure, kind, None, None, value] for measure, value in summary.items()]
+            start = [number, member.run.name, member.results.seed]
+            if scores := member.results.corruptions:
+                for name, levels in scores.accuracy.items():
+                    lines += [[*start, "accuracy", name, n, scores.source, x] for n, x in enumerate(levels, start=1)]
+            for kind, summary in member.analysis.summary.items() if member.analysis else ():
+                lines += [[*start, measure, kind, None, None, value] for measure, value in as_fields(summary).items()]
     return _csv(lines)
 
 
 def tests_csv(comparisons: Sequence[Comparison]) -> str:
+    """Returns a CSV line for each pair of rows, with their difference and its adjusted p-value."""
     lines: list[list[Any]] = [["table", "first", "second", "worst_case_difference", "adjusted_p", "significant"]]
     for number, comparison in enumerate(comparisons, start=1):
         for (i, first), (j, second) in itertools.combinations(enumerate(comparison.rows), 2):

@@ -1,0 +1,20 @@
+"""The `analyze` command: measures the sparsity and norms of a saved run's weights."""
+
+from collections.abc import Mapping
+
+from arobust.analysis.run_analysis import analyze_run
+from arobust.commands import job as jobs
+from arobust.report.render import pages, terminal
+from arobust.runs.directory import RunDirectory
+from arobust.weights import networks
+
+
+def main(workdir: str, overrides: Mapping[str, str]) -> None:
+    run = RunDirectory.open(workdir)
+    settings = jobs.with_overrides(run.read_settings(), overrides, ("data.dir", "eval.eps.linf", "eval.examples"))
+    model, step = networks.restore(run)
+    with run.locked():
+        analysis = analyze_run(run, settings, model, step)
+        pages.write_run_page(run)
+    terminal.print_analysis(analysis)
+    print("Layer by layer:", run.shown(run.analysis), "and", run.report.name, "beside it")

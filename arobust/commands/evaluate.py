@@ -1,0 +1,56 @@
+"""The `eval` command: attacks a saved run's network, and updates the run's analysis and report."""
+
+import json
+from collections.abc import Mapping
+
+from arobust.analysis.run_analysis import analyze_run
+from arobust.commands import job as jobs
+from arobust.commands.job import Job
+from arobust.config import keys, parsing
+from arobust.evaluation.run_evaluation import evaluate_run
+from arobust.report.render import pages, terminal
+from arobust.runs.directory import RunDirectory
+from arobust.runs.records import Results
+from arobust.runtime import hosts
+from arobust.weights import networks
+
+
+def main(workdir: str, overrides: Mapping[str, str]) -> None:
+    run = hosts.on_each(lambda: RunDirectory.open(workdir))
+    stored = parsing.to_settings(json.loads(hosts.from_leader(lambda: json.dumps(keys.values(run.read_settings())))))
+    class_names = hosts.from_leader(lambda: run.read_facts().class_names)
+
+    def prepare() -> Job:
+        settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
+        model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test")
+        jobs.check_classes(test, class_names)
+        return Job(run, settings, model, None, test)
+
+    job = hosts.on_each(prepare)
+    jobs.check_hosts_agree(job)
+    step = jobs.restore_weights(job)
+    with run.locked():
+        results = evaluate_and_report(job, step)
+    show(run, results)
+
+
+def evaluate_and_report(job: Job, step: int) -> Results:
+    """Evaluates the job's network, which holds the weights of `step`. The run must be locked."""
+    results = evaluate_run(job.run, job.settings, job.model, step, job.test)
+
+    def report() -> None:
+        # The analysis belongs to the run, so it follows the stored settings and not this command's overrides.
+        own = parsing.override(job.run.read_settings(), {"data.dir": job.settings.data.dir})
+        analyze_run(job.run, own, job.model, step)
+        pages.write_run_page(job.run)
+
+    hosts.from_leader(report)
+    return results
+
+
+def show(run: RunDirectory, results: Results) -> None:
+    """Prints the results as a table, and where they are stored."""
+    if hosts.is_leader():
+        terminal.print_results(results)
+        print("Results:", run.shown(run.evaluation(results.evaluation).results))
+        print("Report: ", run.shown(run.report))

@@ -1,0 +1,92 @@
+"""What the commands that use a network share: its run, settings and data, checked on every host."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from flax import nnx
+
+from arobust import data
+from arobust.config import keys, parsing, validation
+from arobust.config.schema import Settings
+from arobust.data.split import SplitName
+from arobust.errors import UserError
+from arobust.evaluation import suites
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import hosts
+from arobust.weights import networks
+
+logger = logging.getLogger(__name__)
+
+_KEYS_OF_EACH_HOST = ("data.dir", "data.workers", "eval.corruptions_dir")
+
+
+class Job(NamedTuple):
+    """A run with its network and data in memory. `train` is None if there is nothing to train."""
+
+    run: RunDirectory
+    settings: Settings
+    model: nnx.Module
+    train: data.Split | None
+    test: data.Split
+
+
+def check_settings(settings: Settings) -> None:
+    """Raises for any mistake that shows without loading the data, importing a factory or using a device."""
+    validation.check_ranges(settings)
+    suites.find(settings.eval.suite)
+
+
+def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tuple[str, ...]) -> Settings:
+    """Returns a saved run's settings with the command line's overrides, each of which must be among `allowed`."""
+    settings = parsing.override(stored, overrides)
+    validation.check_overrides(overrides, allowed)
+    check_settings(settings)
+    return with_absolute_data_dir(settings)
+
+
+def with_absolute_data_dir(settings: Settings) -> Settings:
+    """Returns the settings with `data.dir` made absolute, so that later commands find the data from any folder."""
+    if not settings.data.dir:
+        return settings
+    place = str(Path(settings.data.dir).expanduser().absolute())
+    return dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
+
+
+def load_split(settings: Settings, name: SplitName) -> data.Split:
+    """Loads a split of the config's data set, and logs its notes."""
+    split = data.load_split(settings.data.name, settings.data.dir, name)
+    for note in split.notes:
+        logger.warning("%s", note)
+    return split
+
+
+def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
+    """Raises unless the test set has the classes of the training set, in the same order."""
+
+    def some(names: Sequence[str]) -> str:
+        return ", ".join(names[:4]) + (f", ...: {len(names)} in all" if len(names) > 4 else "")
+
+    if list(test.class_names) != list(trained_on):
+        raise UserError(
+            f"The test set's class names ({some(test.class_names)}) are not those of the training set "
+            f"({some(trained_on)}).\nCheck data.dir."
+        )
+
+
+def check_hosts_agree(job: Job) -> None:
+    """Raises unless every host has the same settings and the same data. Every host must call it."""
+    if hosts.count() > 1:
+        shared = {key: value for key, value in keys.values(job.settings).items() if key not in _KEYS_OF_EACH_HOST}
+        splits = {"the training data": job.train, "the test data": job.test}
+        hosts.check_same(shared | {name: split.fingerprint() for name, split in splits.items() if split})
+
+
+def restore_weights(job: Job) -> int:
+    """Gives the job's network the run's newest weights, and returns their step. Every host must call it."""
+    step = hosts.from_leader(lambda: networks.restore(job.run, job.model)[1])
+    networks.copy_leaders_weights(job.model)
+    job.model.eval()
+    return step

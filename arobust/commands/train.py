@@ -1,0 +1,192 @@
+"""The `train` command, and `arobust.train`: starts or resumes the training of a run."""
+
+import dataclasses
+import functools
+import json
+import logging
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from arobust import data
+from arobust.commands import job as jobs
+from arobust.commands.job import Job
+from arobust.config import config_files, parsing, validation
+from arobust.config.schema import Settings
+from arobust.evaluation import run_evaluation, suites
+from arobust.evaluation.api import run_columns, threat_models
+from arobust.runs import checkpoint_files, records
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import devices, hosts, modules
+from arobust.training import loop
+from arobust.training.plan import TrainingPlan
+from arobust.weights import loading, networks
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigDict | Mapping[str, Any],
+    workdir: str | os.PathLike[str],
+    *,
+    model: nnx.Module | None = None,
+) -> nnx.Module:
+    """Trains a network, or resumes its training. After `jax.distributed.initialize`, call it on every host.
+
+    Args:
+        config: A config from `get_config` or `recipe`, or a nested dictionary with the same keys.
+        workdir: The run directory, which gets the checkpoints and the log. It may be a `gs://` path.
+        model: Your own NNX module, from NHWC pixels in [0, 1] to logits. It is trained in place, instead of the
+            network that `config.model.name` names.
+
+    Returns:
+        The trained network, in evaluation mode.
+
+    Example:
+        >>> import tempfile, arobust
+        >>> config = arobust.get_config("digits_two_block:vanilla")
+        >>> config.train.epochs, config.train.monitor_every_epochs = 1, 0
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     model = train(config, workdir)
+        ...     sorted(os.listdir(f"{workdir}/checkpoints"))
+        ['21']
+    """
+    job = prepare(parsing.to_settings(config), workdir, model)
+    with job.run.locked():
+        fit(job)
+    return job.model
+
+
+def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
+    settings, workdir = resolve(config, workdir, overrides)
+    if dry_run:
+        print_config(settings)
+        return
+    job = prepare(settings, workdir)
+    with job.run.locked():
+        fit(job)
+    if hosts.is_leader():
+        print(f"Training is finished. Evaluate it with: arobust eval --workdir={shlex.quote(workdir)}")
+
+
+def resolve(config: str, workdir: str | None, overrides: Mapping[str, str]) -> tuple[Settings, str]:
+    """Returns the settings that the flags ask for, and the workdir, which by default is named after the config."""
+    settings = parsing.override(config_files.load_settings(config), overrides)
+    name = "-".join(config_files.name_parts(config)) + (f"-seed{settings.seed}" if settings.seed else "")
+    return settings, workdir or str(Path("runs", name))
+
+
+def print_config(settings: Settings) -> None:
+    """Checks the settings as far as is possible without their data or a device, and prints them as JSON."""
+    if not networks.is_factory(settings.model.name):
+        networks.check_name(settings.model.name)
+    jobs.check_settings(settings)
+    print(json.dumps(dataclasses.asdict(settings), indent=2))
+
+
+def prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None = None) -> Job:
+    """Checks the settings, loads the data and builds the network. It writes nothing. Every host must call it."""
+    job = hosts.on_each(lambda: _prepare_this_host(settings, workdir, model))
+    jobs.check_hosts_agree(job)
+    networks.copy_leaders_weights(job.model)
+    return job
+
+
+def _prepare_this_host(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> Job:
+    # The quickest checks come first.
+    if model is None:
+        networks.check_name(settings.model.name)
+    elif not networks.is_factory(settings.model.name):
+        settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
+    jobs.check_settings(settings)
+    validation.check_training(settings, _mesh(settings).size)
+    settings, run = jobs.with_absolute_data_dir(settings), RunDirectory.open(workdir)
+    if hosts.is_leader():
+        run.check_belongs(settings)
+
+    test = jobs.load_split(settings, "test")
+    train = None  # Evaluating existing weights needs no training images.
+    if settings.train.epochs:
+        train = jobs.load_split(settings, "train").first(settings.data.train_examples or 0)
+        jobs.check_classes(test, train.class_names)
+    classes = len(test.class_names)
+    model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
+    networks.check_output(model, settings, classes)
+    if settings.model.weights and hosts.is_leader() and not checkpoint_files.saved_steps(run.checkpoints):
+        loading.start_from(model, settings.model.weights, test.class_names, will_train=train is not None)
+    return Job(run, settings, model, train, test)
+
+
+def make_plan(job: Job) -> TrainingPlan:
+    settings = job.settings
+    steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
+    return TrainingPlan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+
+
+def fit(job: Job) -> None:
+    """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
+    run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
+    facts = records.RunFacts(
+        class_names=list(job.test.class_names),
+        train_examples=len(job.train or ()),
+        train_data_sha256=job.train.fingerprint() if job.train else None,
+        data_notes=list(job.train.notes if job.train else ()),
+        total_steps=plan.total_steps,
+        parameters=modules.count_parameters(job.model),
+        versions=records.library_versions(),
+        devices=devices.describe(mesh),
+    )
+    hosts.from_leader(lambda: run.claim(settings, facts))
+    if hosts.from_leader(lambda: loop.is_finished(plan, run)):
+        logger.info("Training in %s is already finished.", run)
+        jobs.restore_weights(job)
+        return
+    network = f"{settings.model.name} ({facts.parameters:,} parameters)"
+    if settings.train.epochs:
+        how = f"on {settings.data.name}, method {settings.train.method}, with {facts.devices}"
+        logger.info("Training %s %s, in %s", network, how, run)
+    else:
+        logger.info("Saving %s in %s without training it, since train.epochs is 0.", network, run)
+    loop.fit(job.model, plan, mesh, functools.partial(_batches, job), functools.partial(_monitor, job), run)
+    job.model.eval()
+
+
+def _mesh(settings: Settings) -> Mesh:
+    return devices.mesh_for(settings.data.image_size, settings.train.batch_size // settings.train.accumulation_steps)
+
+
+def _batches(job: Job, start_step: int) -> Any:
+    assert job.train is not None
+    return data.training_batches(
+        job.train,
+        image_size=job.settings.data.image_size,
+        augmentation=job.settings.data.augmentation,
+        batch_size=job.settings.train.batch_size,
+        seed=job.settings.seed,
+        start_step=start_step,
+        process_index=hosts.index(),
+        process_count=hosts.count(),
+        workers=job.settings.data.workers,
+    )
+
+
+def _monitor(job: Job, model: nnx.Module) -> dict[str, float]:
+    """Measures clean and PGD accuracy on unaugmented training and test images, at the training radius."""
+    settings, values = job.settings, {}
+    threats = threat_models({settings.attack.norm: settings.attack.eps})
+    for name, split in (("train", job.train), ("test", job.test)):
+        assert split is not None
+        subset = split.first(settings.train.monitor_examples)
+        evaluator = run_evaluation.start_evaluator(model, subset, settings, show_progress=False)
+        found = run_columns(evaluator, suites.find("pgd").columns_for(threats, evaluator.classes))
+        values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
+        values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]
+        for warning in found.warnings:
+            logger.warning("On the %s images, %s", name, warning)
+    return values

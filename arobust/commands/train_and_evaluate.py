@@ -1,0 +1,28 @@
+"""The main command, which has no name: trains a run, evaluates it, analyses its weights and writes its report."""
+
+import os
+from collections.abc import Mapping
+
+from arobust.commands import evaluate, train
+from arobust.config.schema import Settings
+from arobust.evaluation import run_corruptions
+from arobust.runs.directory import RunDirectory
+from arobust.runs.records import Results
+from arobust.runtime import hosts
+
+
+def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
+    settings, workdir = train.resolve(config, workdir, overrides)
+    if dry_run:
+        train.print_config(settings)
+    else:
+        evaluate.show(*train_and_evaluate(settings, workdir))
+
+
+def train_and_evaluate(settings: Settings, workdir: str | os.PathLike[str]) -> tuple[RunDirectory, Results]:
+    """Does whatever is left to do of the run, and returns it with its results. Every host must call it."""
+    job = train.prepare(settings, workdir)
+    hosts.on_each(lambda: run_corruptions.find(job.settings, job.test))  # Missing files show before training.
+    with job.run.locked():
+        train.fit(job)
+        return job.run, evaluate.evaluate_and_report(job, train.make_plan(job).total_steps)

@@ -1,0 +1,54 @@
+"""Views of the schema by dotted key, such as "attack.eps"."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from arobust.config.ranges import Range
+from arobust.config.schema import MAY_CHANGE, Settings
+
+
+class Key(NamedTuple):
+    """What the schema says about one config key."""
+
+    type: Any
+    ranges: tuple[Range, ...]
+    may_change: bool
+
+
+def _keys(section: Any, prefix: str = "", section_may_change: bool = False) -> Iterator[tuple[str, Key]]:
+    for field in dataclasses.fields(section):
+        hint: Any = field.type
+        kind, *marks = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
+        may_change = section_may_change or MAY_CHANGE in marks
+        if dataclasses.is_dataclass(kind):
+            yield from _keys(kind, f"{prefix}{field.name}.", may_change)
+        else:
+            yield prefix + field.name, Key(kind, tuple(mark for mark in marks if callable(mark)), may_change)
+
+
+KEYS = dict(_keys(Settings))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the leaves of nested dictionaries, by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def values(settings: Settings) -> dict[str, Any]:
+    """Returns the value of every key."""
+    return flatten(dataclasses.asdict(settings))
+
+
+def fixed_values(settings: Settings) -> dict[str, Any]:
+    """Returns the values that affect the trained weights, which must stay the same when a run resumes."""
+    return {key: value for key, value in values(settings).items() if not KEYS[key].may_change}
+
+
+def training_values(settings: Settings) -> dict[str, Any]:
+    """Returns the fixed values but for the seed. Runs that agree in these are repetitions of one experiment."""
+    return {key: value for key, value in fixed_values(settings).items() if key != "seed"}

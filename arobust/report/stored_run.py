@@ -1,0 +1,72 @@
+"""Reads all that a report shows of one run, so that a damaged file is noticed before anything is drawn."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from arobust.config import keys, paper
+from arobust.config.schema import Settings
+from arobust.errors import DamagedError
+from arobust.runs.directory import RunDirectory
+from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
+from arobust.runs.records import Analysis, Results, RunFacts
+
+
+class StoredEvaluation(NamedTuple):
+    """One finished evaluation of a run."""
+
+    folder: EvaluationFolder
+    results: Results
+    verdicts: Verdicts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredRun:
+    """A run, as read from its directory.
+
+    Attributes:
+        name: What the report calls it.
+        evaluations: The finished evaluations that could be read, with the config's own first.
+        damage: A sentence for each file that could not be read, and that the report does without.
+    """
+
+    name: str
+    settings: Settings
+    facts: RunFacts
+    metrics: list[dict[str, float]]
+    analysis: Analysis | None
+    evaluations: list[StoredEvaluation]
+    damage: list[str]
+
+    @functools.cached_property
+    def training_values(self) -> dict[str, Any]:
+        return keys.training_values(self.settings)
+
+    @functools.cached_property
+    def counterpart(self) -> paper.Counterpart:
+        return paper.counterpart(self.settings)
+
+    @property
+    def family(self) -> str:
+        return paper.family(self.settings)
+
+
+def read_run(run: RunDirectory, name: str) -> StoredRun:
+    """Reads a run. It raises a UserError only if the config or run.json cannot be read, or a format is too new."""
+    settings, facts, analysis, main = (
+        run.read_settings(),
+        run.read_facts(),
+        run.read_analysis(),
+        run.read_main_results(),
+    )
+    evaluations, damage = [], []
+    for folder in filter(EvaluationFolder.is_finished, run.evaluations()):
+        try:
+            results = folder.read_results()
+            evaluations.append(StoredEvaluation(folder, results, folder.read_verdicts(results)))
+        except DamagedError as error:
+            damage.append(f"{error} That evaluation is left out; `arobust eval` does it again.")
+    if analysis is None and run.analysis.exists():
+        damage.append(f"{run.analysis} is damaged, so those weights are not shown; `arobust analyze` rebuilds it.")
+    evaluations.sort(key=lambda each: main is None or each.results.evaluation != main.evaluation)
+    return StoredRun(name, settings, facts, run.read_metrics(), analysis, evaluations, damage)

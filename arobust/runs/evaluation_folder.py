@@ -1,0 +1,132 @@
+"""The files of one evaluation, in a folder under a run's evaluations/."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from arobust.errors import DamagedError
+from arobust.runs import records
+from arobust.runs.records import EvaluationInputs, Results
+from arobust.runtime import files
+
+
+class Verdicts(NamedTuple):
+    """Each test image's label, and for "clean" and each column whether the image was classified correctly."""
+
+    labels: np.ndarray
+    correct: dict[str, np.ndarray]
+
+
+class Samples(NamedTuple):
+    """The first few images that one column broke, kept so that a report needs neither the data nor the model."""
+
+    example: np.ndarray  # their indices in the test set
+    original: np.ndarray
+    adversarial: np.ndarray
+    answer: np.ndarray  # the wrong class that the model chose
+
+
+class EvaluationFolder:
+    """Names, reads and writes the files of one evaluation. It is finished once results.json exists."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results = path / "results.json"
+        self._inputs = path / "settings.json"
+        self._verdicts = path / "verdicts.npz"
+        self._samples = path / "samples.npz"
+        self._curves = path / "curves.npz"
+        self._progress = path / "progress"
+
+    def is_started(self) -> bool:
+        return self._inputs.exists()
+
+    def is_finished(self) -> bool:
+        return self.results.exists()
+
+    def start(self, inputs: EvaluationInputs) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        records.write(self._inputs, inputs)
+
+    def read_inputs(self) -> EvaluationInputs:
+        return records.read(self._inputs, EvaluationInputs)
+
+    def write_results(self, results: Results) -> None:
+        records.write(self.results, results)
+
+    def read_results(self) -> Results:
+        return records.read_results(self.results)
+
+    def write_verdicts(self, verdicts: Verdicts) -> None:
+        files.write_arrays(self._verdicts, {"label": verdicts.labels, **verdicts.correct})
+
+    def read_verdicts(self, results: Results) -> Verdicts:
+        """Returns the verdicts. Raises DamagedError unless there is one for each image and column of `results`."""
+        arrays, names = files.read_arrays(self._verdicts), ["clean", *results.columns]
+        if set(arrays) != {"label", *names} or any(array.shape != (results.examples,) for array in arrays.values()):
+            raise DamagedError(f"{self._verdicts} does not hold the images and columns of the results beside it.")
+        return Verdicts(arrays["label"], {name: arrays[name] for name in names})
+
+    def write_samples(self, by_column: Mapping[str, Samples]) -> None:
+        arrays = {
+            f"{column}.{field}": value for column, each in by_column.items() for field, value in each._asdict().items()
+        }
+        files.write_arrays(self._samples, arrays)
+
+    def read_samples(self, results: Results) -> dict[str, Samples]:
+        """Returns the samples of each column that broke any image."""
+        arrays = files.read_arrays(self._samples)
+        whole = [name for name in results.columns if all(f"{name}.{field}" in arrays for field in Samples._fields)]
+        return {name: Samples(*(arrays[f"{name}.{field}"] for field in Samples._fields)) for name in whole}
+
+    def images(self, column: str) -> Path:
+        """Returns the path of a column's adversarial images, which are in the order of the test set."""
+        return self.path / "adversarial" / f"{column}.npy"
+
+    def write_examples(self, column: str, examples: list[int]) -> None:
+        """Records which test image each of the column's adversarial images was made from."""
+        np.save(self._examples(column), np.array(examples, np.int64))
+
+    def read_images(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a column's adversarial images, as a memory map, and their indices in the test set."""
+        try:
+            return np.load(self.images(column), mmap_mode="r"), np.load(self._examples(column))
+        except (OSError, ValueError, EOFError) as error:
+            raise DamagedError(f"the images of {column} are missing or damaged") from error
+
+    def write_curves(self, by_norm: dict[str, np.ndarray]) -> None:
+        files.write_arrays(self._curves, by_norm)
+
+    def read_curves(self) -> dict[str, np.ndarray]:
+        """Returns each norm's verdicts, by (radius, image)."""
+        return files.read_arrays(self._curves)
+
+    def write_corruptions(self, source: str, by_corruption: dict[str, np.ndarray]) -> None:
+        files.write_arrays(self._corruptions(source), by_corruption)
+
+    def read_corruptions(self, source: str) -> dict[str, np.ndarray]:
+        """Returns the verdicts by (severity, image) of each corruption that has been scored so far."""
+        path = self._corruptions(source)
+        return files.read_arrays(path) if path.exists() else {}
+
+    def ledger(self, column: str) -> Path:
+        """Returns the path at which an unfinished column saves its progress."""
+        return self._progress / f"{column}.npz"
+
+    def unsorted_images(self, column: str) -> Path:
+        """Returns the path at which an unfinished column collects its adversarial images."""
+        return self._progress / f"{column}.npy"
+
+    def clear_progress(self, *, keep_curves: bool) -> None:
+        """Deletes what was saved for resuming, unless `keep_curves` is set and a curve is unfinished."""
+        if not (keep_curves and any(self._progress.glob("curve_*"))):
+            shutil.rmtree(self._progress, ignore_errors=True)
+
+    def _examples(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}_examples.npy"
+
+    def _corruptions(self, source: str) -> Path:
+        return self.path / f"corruptions_{source.split()[0]}.npz"
