@@ -67,7 +67,7 @@ def _parse(words: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str,
     """Returns the flags, the command's name followed by the other plain words, and the config overrides."""
     parsed = usage.define_flags()
     try:
-        rest, overrides = _take_overrides(parsed.read_flags_from_files(list(words), force_gnu=True))
+        rest, overrides = _take_overrides(_with_flagfiles(parsed, words))
         plain = parsed(["arobust", *rest])[1:]
     except flags.UnrecognizedFlagError as error:
         known = [f"--{flag}" for flag in parsed if len(flag) > 1]
@@ -80,6 +80,17 @@ def _parse(words: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str,
         if isinstance(value, str) and value in rest and value.startswith("--"):  # absl takes any next word as the value
             raise UserError(f"--{flag} needs a value, but {value} follows it.\n{usage.SEE_HELP}")
     return parsed, plain or [""], overrides
+
+
+def _with_flagfiles(parsed: flags.FlagValues, words: Sequence[str]) -> list[str]:
+    """Replaces each --flagfile by the flags in it."""
+    expanded = []
+    for word in parsed.read_flags_from_files(list(words), force_gnu=True):
+        # absl leaves the byte order mark of some Windows editors on a file's first line, even if that is a comment.
+        line = word.removeprefix("\ufeff")
+        if line == word or (line and not line.startswith(("#", "//"))):
+            expanded.append(line)
+    return expanded
 
 
 def _take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:

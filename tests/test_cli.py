@@ -85,6 +85,13 @@ def test_train_then_eval_gives_the_main_commands_results(finished_run, tmp_path)
     assert (tmp_path / "results.json").read_text() == (finished_run / "results.json").read_text()
 
 
+def test_a_piped_log_gets_a_line_for_each_epoch_and_attack(tmp_path, capsys):
+    assert main([*TINY, f"--workdir={tmp_path}"]) == 0
+    log = capsys.readouterr().err
+    assert re.findall(r"^Epoch (\d) of 2: .*loss \d", log, re.MULTILINE) == ["1", "2"]
+    assert re.search(r"^pgd_linf\b.*%", log, re.MULTILINE) and "\r" not in log
+
+
 def assert_refused(arguments, message, capsys):
     assert main(arguments) == 2
     error = capsys.readouterr().err

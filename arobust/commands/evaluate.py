@@ -1,18 +1,22 @@
 """The `eval` command: attacks a saved run's network, and updates the run's analysis and report."""
 
 import json
+import logging
 from collections.abc import Mapping
 
 from arobust.analysis.run_analysis import analyze_run
 from arobust.commands import job as jobs
 from arobust.commands.job import Job
-from arobust.config import keys, parsing
+from arobust.config import keys, parsing, unused
+from arobust.errors import UserError
 from arobust.evaluation.run_evaluation import evaluate_run
 from arobust.report.render import pages, terminal
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
 from arobust.runtime import hosts
-from arobust.weights import networks
+from arobust.weights import networks, origin
+
+logger = logging.getLogger(__name__)
 
 
 def main(workdir: str, overrides: Mapping[str, str]) -> None:
@@ -24,7 +28,11 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
         settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
         model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test")
         jobs.check_classes(test, class_names)
-        return Job(run, settings, model, None, test)
+        job = Job(run, settings, model, None, test)
+        unused.warn(settings, overrides, jobs.unused_counts(job))
+        if hosts.is_leader() and not settings.train.epochs:
+            _warn_if_weights_were_replaced(job)
+        return job
 
     job = hosts.on_each(prepare)
     jobs.check_hosts_agree(job)
@@ -32,6 +40,14 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     with run.locked():
         results = evaluate_and_report(job, step)
     show(run, results)
+
+
+def _warn_if_weights_were_replaced(job: Job) -> None:
+    """Warns if `model.weights` is no longer what the run stored, since it is the stored copy that is evaluated."""
+    try:
+        origin.start(job.model, job.run, job.settings, job.test.class_names)
+    except UserError as error:
+        logger.warning("%s\nWhat follows is of the weights that the run has stored.", error)
 
 
 def evaluate_and_report(job: Job, step: int) -> Results:

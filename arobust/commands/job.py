@@ -17,6 +17,7 @@ from arobust.evaluation import suites
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import hosts
 from arobust.weights import networks
+from arobust.weights.loading import Origin
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +25,17 @@ _KEYS_OF_EACH_HOST = ("data.dir", "data.workers", "eval.corruptions_dir")
 
 
 class Job(NamedTuple):
-    """A run with its network and data in memory. `train` is None if there is nothing to train."""
+    """A run with its network and data in memory. `train` is None if there is nothing to train.
+
+    `origin` describes the weights that the network started with. Only the leading host knows it.
+    """
 
     run: RunDirectory
     settings: Settings
     model: nnx.Module
     train: data.Split | None
     test: data.Split
+    origin: Origin = Origin()
 
 
 def check_settings(settings: Settings) -> None:
@@ -74,6 +79,19 @@ def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
             f"The test set's class names ({some(test.class_names)}) are not those of the training set "
             f"({some(trained_on)}).\nCheck data.dir."
         )
+
+
+def unused_counts(job: Job) -> dict[str, str]:
+    """Returns the keys that ask for more images than there are, each with the reason that it has no effect."""
+    asked = {
+        "eval.examples": (job.settings.eval.examples, job.test),
+        "data.train_examples": (job.settings.data.train_examples, job.train),
+    }
+    return {
+        key: f"there are only {len(split):,} images"
+        for key, (count, split) in asked.items()
+        if count and split and count > len(split)
+    }
 
 
 def check_hosts_agree(job: Job) -> None:

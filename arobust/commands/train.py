@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from arobust import data
 from arobust.commands import job as jobs
 from arobust.commands.job import Job
-from arobust.config import config_files, parsing, validation
+from arobust.config import config_files, parsing, unused, validation
 from arobust.config.schema import Settings
 from arobust.evaluation import run_evaluation, suites
 from arobust.evaluation.api import run_columns, threat_models
@@ -26,7 +26,7 @@ from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules
 from arobust.training import loop
 from arobust.training.plan import TrainingPlan
-from arobust.weights import loading, networks
+from arobust.weights import loading, networks, origin
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +66,9 @@ def train(
 def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
     settings, workdir = resolve(config, workdir, overrides)
     if dry_run:
-        print_config(settings)
+        print_config(settings, overrides)
         return
-    job = prepare(settings, workdir)
+    job = prepare(settings, workdir, overridden=overrides)
     with job.run.locked():
         fit(job)
     if hosts.is_leader():
@@ -82,23 +82,36 @@ def resolve(config: str, workdir: str | None, overrides: Mapping[str, str]) -> t
     return settings, workdir or str(Path("runs", name))
 
 
-def print_config(settings: Settings) -> None:
+def print_config(settings: Settings, overridden: Collection[str]) -> None:
     """Checks the settings as far as is possible without their data or a device, and prints them as JSON."""
     if not networks.is_factory(settings.model.name):
         networks.check_name(settings.model.name)
     jobs.check_settings(settings)
+    unused.warn(settings, unused.chosen_keys(settings, overridden))
     print(json.dumps(dataclasses.asdict(settings), indent=2))
 
 
-def prepare(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None = None) -> Job:
-    """Checks the settings, loads the data and builds the network. It writes nothing. Every host must call it."""
-    job = hosts.on_each(lambda: _prepare_this_host(settings, workdir, model))
+def prepare(
+    settings: Settings,
+    workdir: str | os.PathLike[str],
+    model: nnx.Module | None = None,
+    *,
+    overridden: Collection[str] = (),
+) -> Job:
+    """Checks the settings, loads the data and builds the network. It writes nothing. Every host must call it.
+
+    `overridden` are the keys that flags have set, so that the user is told if one of them has no effect.
+    """
+    job = hosts.on_each(lambda: _prepare_this_host(settings, workdir, model, overridden))
     jobs.check_hosts_agree(job)
     networks.copy_leaders_weights(job.model)
     return job
 
 
-def _prepare_this_host(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None) -> Job:
+def _prepare_this_host(
+    settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None, overridden: Collection[str]
+) -> Job:
+    is_given = model is not None
     # The quickest checks come first.
     if model is None:
         networks.check_name(settings.model.name)
@@ -118,9 +131,16 @@ def _prepare_this_host(settings: Settings, workdir: str | os.PathLike[str], mode
     classes = len(test.class_names)
     model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
     networks.check_output(model, settings, classes)
-    if settings.model.weights and hosts.is_leader() and not checkpoint_files.saved_steps(run.checkpoints):
-        loading.start_from(model, settings.model.weights, test.class_names, will_train=train is not None)
-    return Job(run, settings, model, train, test)
+    start = origin.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
+    job = Job(run, settings, model, train, test, start)
+
+    reasons = networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
+    if start.has_normalisation:
+        reasons |= dict.fromkeys(("data.mean", "data.std"), "model.weights brings its own normalisation")
+    unused.warn(settings, unused.chosen_keys(settings, overridden), reasons)
+    for note in start.notes:
+        logger.warning("%s", note)
+    return job
 
 
 def make_plan(job: Job) -> TrainingPlan:
@@ -136,13 +156,16 @@ def fit(job: Job) -> None:
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
         train_data_sha256=job.train.fingerprint() if job.train else None,
-        data_notes=list(job.train.notes if job.train else ()),
+        data_notes=[*(job.train.notes if job.train else ()), *job.origin.notes],
         total_steps=plan.total_steps,
         parameters=modules.count_parameters(job.model),
         versions=records.library_versions(),
         devices=devices.describe(mesh),
+        initial_weights_sha256=job.origin.sha256,
     )
-    hosts.from_leader(lambda: run.claim(settings, facts))
+    hosts.from_leader(
+        lambda: run.claim(settings, facts, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
+    )
     if hosts.from_leader(lambda: loop.is_finished(plan, run)):
         logger.info("Training in %s is already finished.", run)
         jobs.restore_weights(job)

@@ -1,7 +1,7 @@
 """The main command, which has no name: trains a run, evaluates it, analyses its weights and writes its report."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from arobust.commands import evaluate, train
 from arobust.config.schema import Settings
@@ -14,14 +14,16 @@ from arobust.runtime import hosts
 def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
     settings, workdir = train.resolve(config, workdir, overrides)
     if dry_run:
-        train.print_config(settings)
+        train.print_config(settings, overrides)
     else:
-        evaluate.show(*train_and_evaluate(settings, workdir))
+        evaluate.show(*train_and_evaluate(settings, workdir, overrides))
 
 
-def train_and_evaluate(settings: Settings, workdir: str | os.PathLike[str]) -> tuple[RunDirectory, Results]:
+def train_and_evaluate(
+    settings: Settings, workdir: str | os.PathLike[str], overridden: Collection[str]
+) -> tuple[RunDirectory, Results]:
     """Does whatever is left to do of the run, and returns it with its results. Every host must call it."""
-    job = train.prepare(settings, workdir)
+    job = train.prepare(settings, workdir, overridden=overridden)
     hosts.on_each(lambda: run_corruptions.find(job.settings, job.test))  # Missing files show before training.
     with job.run.locked():
         train.fit(job)

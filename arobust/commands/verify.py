@@ -1,6 +1,7 @@
 """The `verify` command: derives a run's figures again from its weights, its data and its stored images."""
 
 import math
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from arobust.commands.job import Job
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
 from arobust.evaluation import run_evaluation, verification
+from arobust.evaluation.signature import Signer
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder
@@ -55,6 +57,9 @@ def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None
     results = folder.read_results()
     if results.step < step and results.weights_sha256 != modules.fingerprint(job.model):
         return f"it is of step {results.step} and training went on"
+    signature, test = folder.read_signature(), job.test.first(results.examples)
+    if signature and signature.data_dir != job.settings.data.dir and results.data_sha256 != test.fingerprint():
+        return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
     return None
 
 
@@ -63,6 +68,9 @@ def _evaluation_problems(job: Job, folder: EvaluationFolder, step: int) -> Itera
     test = job.test.first(results.examples)
     if results.weights_sha256 != modules.fingerprint(job.model) or results.data_sha256 != test.fingerprint():
         yield "the weights or the test images are not those that were evaluated"
+        return
+    if (signature := folder.read_signature()) and not Signer(job.model).matches(signature):
+        yield "the network no longer computes what it did when it was evaluated"
         return
     expected = {
         "model": settings.model.name,

@@ -76,7 +76,7 @@ def counterpart(settings: Settings) -> Counterpart:
         for experiment, theirs in (_experiments(dataset) if dataset in _TEST_EXAMPLES else {}).items()
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
-    if not candidates:
+    if not candidates or not settings.train.epochs:
         return Counterpart("", ("it has no counterpart there",))
 
     def differences(experiment: str) -> tuple[str, ...]:

@@ -1,5 +1,10 @@
 """Scores a run's network on the common corruptions, and stores the verdicts in an evaluation's folder."""
 
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+
 from arobust import data
 from arobust.config.schema import Settings
 from arobust.data import corruptions
@@ -9,6 +14,8 @@ from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runs.records import CorruptionScores
 from arobust.runtime import hosts
 from arobust.runtime.progress import progress_bar
+
+_HASHED_IMAGES = 16  # of each corruption and severity; hashing all would take as long as classifying them
 
 
 def find(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
@@ -26,19 +33,31 @@ def find(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
     )
 
 
-def are_current(scores: CorruptionScores | None, corrupted: corruptions.Corrupted) -> bool:
-    """Returns whether stored scores were measured on these corrupted images."""
-    return scores is not None and scores.source == corrupted.source
+def score(
+    driver: Callable[[], Driver], corrupted: corruptions.Corrupted, folder: EvaluationFolder, dataset: str
+) -> CorruptionScores:
+    """Returns the scores, and classifies the corruptions that have no stored verdicts yet.
 
+    The verdicts are saved after each corruption, so a stopped evaluation resumes there.
+    """
 
-def score(driver: Driver, corrupted: corruptions.Corrupted, folder: EvaluationFolder, dataset: str) -> CorruptionScores:
-    """Classifies every corruption. The verdicts are saved after each one, so a stopped evaluation resumes there."""
-    correct, levels = hosts.from_leader(lambda: folder.read_corruptions(corrupted.source)), len(corruptions.SEVERITIES)
+    def stored_verdicts() -> dict[str, np.ndarray]:
+        # Regenerated images follow from the test images and the seed, which name the folder.
+        if corrupted.source != "regenerated":
+            folder.forget_other_corruptions(corrupted.source, _fingerprint(corrupted))
+        return folder.read_corruptions(corrupted.source)
+
+    correct, levels = hosts.from_leader(stored_verdicts), len(corruptions.SEVERITIES)
     total, done = levels * len(corruptions.NAMES), levels * len(correct)
     with progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar:
         for name in corruptions.NAMES[len(correct) :]:
-            correct[name] = scoring.judge(driver, corrupted, name)
+            correct[name] = scoring.judge(driver(), corrupted, name)
             hosts.from_leader(lambda: folder.write_corruptions(corrupted.source, correct))
             bar.update(levels)
     scores = scoring.scores(correct, on_imagenet=dataset == "imagenet")
     return CorruptionScores(source=corrupted.source, edition=corrupted.edition, **scores)
+
+
+def _fingerprint(corrupted: corruptions.Corrupted) -> str:
+    splits = (corrupted.split(name, level) for name in corruptions.NAMES for level in corruptions.SEVERITIES)
+    return hashlib.sha256("".join(split.first(_HASHED_IMAGES).fingerprint() for split in splits).encode()).hexdigest()

@@ -8,7 +8,7 @@ import numpy as np
 
 from arobust import data
 from arobust.config.schema import EvalSettings, Settings
-from arobust.evaluation import run_corruptions, suites
+from arobust.evaluation import outdated, run_corruptions, signature, suites
 from arobust.evaluation.api import run_columns, threat_models
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
@@ -30,7 +30,7 @@ _SAMPLES_PER_COLUMN = 6
 def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> Results:
     """Evaluates `model`, which holds the run's weights of `step`, as `settings.eval` says. Every host must call it.
 
-    Whatever is already stored for these inputs is reused, and an interrupted evaluation resumes.
+    What is stored is reused, or resumed, if the weights, the computation, the images and the settings are the same.
     """
     options, subset = settings.eval, test.first(settings.eval.examples or 0)
     corrupted = run_corruptions.find(settings, test)
@@ -50,7 +50,7 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, t
         hosts.from_leader(lambda: folder.write_results(results))
         return results
 
-    if hosts.from_leader(lambda: _open(folder, inputs)):
+    if hosts.from_leader(lambda: _open(run, settings, inputs, model, step, test)):
         results = records.from_leader(folder.read_results, Results)
     else:
         training_notes = hosts.from_leader(lambda: run.read_facts().data_notes)
@@ -58,9 +58,9 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, t
         results = store(_attack(evaluator(), settings, run, inputs, step, notes))
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
-    if corrupted and not run_corruptions.are_current(results.corruptions, corrupted):
-        scores = run_corruptions.score(evaluator().driver, corrupted, folder, settings.data.name)
-        results = store(records.replace(results, corruptions=scores))
+    if corrupted:
+        scores = run_corruptions.score(lambda: evaluator().driver, corrupted, folder, settings.data.name)
+        results = results if scores == results.corruptions else store(records.replace(results, corruptions=scores))
     if hosts.is_leader():
         folder.clear_progress(keep_curves=not options.curves)
         _update_main_results(run, settings, results)
@@ -81,16 +81,29 @@ def start_evaluator(model: Any, split: data.Split, settings: Settings, *, show_p
     )
 
 
-def _open(folder: EvaluationFolder, inputs: EvaluationInputs) -> bool:
-    """Starts the folder if it is new, and returns whether its evaluation is finished."""
-    if folder.is_finished():
-        logger.info("This evaluation is already finished: %s", folder.path.name)
-        return True
-    if folder.is_started():
-        folder.read_inputs()  # Checks the format version, which is also that of the saved progress.
-        logger.info("Resuming the evaluation %s", folder.path.name)
-    folder.start(inputs)
-    return False
+def _open(
+    run: RunDirectory, settings: Settings, inputs: EvaluationInputs, model: Any, step: int, test: data.Split
+) -> bool:
+    """Sets outdated evaluations aside, starts this one's folder if it is new, and returns whether it is finished."""
+    folder, signer, options = run.evaluation(inputs.folder_name), signature.Signer(model), settings.data
+    outdated.review(run, inputs, step, signer, test, options.dir)
+    if not (folder.is_started() or folder.is_finished()):
+        view = data.EvaluationImages(test.first(inputs.examples), options.image_size, options.test_crop_fraction)
+        folder.start(
+            inputs, signer.sign(signature.choose_images(view), with_gradients=bool(inputs.eps), data_dir=options.dir)
+        )
+        return False
+    state = "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation"
+    logger.info("%s %s", state, inputs.folder_name)
+    stored = folder.read_signature()
+    if stored and stored.data_dir != options.dir:
+        folder.write_signature(stored._replace(data_dir=options.dir))
+    elif not stored and ":" in settings.model.name:
+        logger.warning(
+            "It has no record of what the network computed then. If you have edited %s since, remove %s.",
+            *(settings.model.name, run.shown(folder.path)),
+        )
+    return folder.is_finished()
 
 
 def _attack(

@@ -166,4 +166,6 @@ def _is_tie(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns whether the label and its best rival are so close that other hardware may put either one ahead."""
     own = np.arange(logits.shape[1]) == labels[:, None]
     scale = np.where(np.isfinite(logits), np.abs(logits), 0).max(1)
-    return np.abs(np.where(own, -np.inf, logits).max(1) - logits[own]) <= DECISIVE_MARGIN * scale
+    return (
+        np.abs(np.where(own, -np.inf, logits).max(1) - np.where(own, logits, -np.inf).max(1)) <= DECISIVE_MARGIN * scale
+    )

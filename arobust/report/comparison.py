@@ -183,10 +183,13 @@ def _rows(members: list[Member]) -> list[Row]:
     repeats: Counter[Any] = Counter()
     for member in members:
         run, results = member.run, member.results
-        training = json.dumps([run.training_values, results.step, run.facts.train_data_sha256], sort_keys=True)
-        # A second run with the same seed is no new sample, so it gets a row of its own.
-        repeats[training, results.seed] += 1
-        rows.setdefault((training, repeats[training, results.seed]), Row([])).members.append(member)
+        start = run.facts.train_data_sha256, run.facts.initial_weights_sha256, run.facts.parameters
+        # Given weights that were only evaluated are one network, whatever the seed of the attacks.
+        given = results.weights_sha256 if results.method == NO_TRAINING else None
+        training = json.dumps([run.training_values, results.step, start, given], sort_keys=True)
+        # A second run with the same seed or the same weights is no new sample, so it gets a row of its own.
+        repeats[training, given or results.seed] += 1
+        rows.setdefault((training, repeats[training, given or results.seed]), Row([])).members.append(member)
     return list(rows.values())
 
 

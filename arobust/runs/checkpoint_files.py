@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,12 +20,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from arobust.errors import DamagedError, UserError
+from arobust.runs.plain_paths import plain_path
 from arobust.runtime import failures, files, hosts
 
 logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
+_INDEX = "manifest.ocdbt"  # of the arrays in an item's folder
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
@@ -34,6 +37,37 @@ def saved_steps(directory: Path) -> list[int]:
 
 
 def write(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[str, Any]) -> None:
+    """Saves a checkpoint and reads it back. If either fails, it raises and leaves no checkpoint of this step."""
+    _save(directory, step, tables, progress)
+    try:
+        for name in tables:  # One at a time, to save memory.
+            read(directory, step, [name])
+    except DamagedError as error:
+        _discard(directory, step)
+        raise UserError(
+            f"The checkpoint of step {step} was written but cannot be read back ({failures.quote(error)})\n"
+            "The earlier ones are kept. Check the disk, or move the run to another --workdir."
+        ) from error
+
+
+def check_writable(directory: Path) -> None:
+    """Saves and reads a tiny checkpoint, so that a path or file system that cannot hold one shows before training."""
+    trial = directory / f"trial{_UNFINISHED}"
+    try:
+        write(trial, 0, {"weights": {"trial": np.ones(1000)}}, {})
+    except UserError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise UserError(
+            f"Checkpoints cannot be stored in {directory}: {failures.quote(error)}\n"
+            "Choose a --workdir with a plainer name, or on another file system."
+        ) from error
+    finally:
+        remove_unfinished(directory)
+
+
+def _save(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[str, Any]) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
     checksums = {name: _checksum(table) for name, table in tables.items()}
     items = {name: ocp.args.PyTreeSave(table) for name, table in tables.items()}
     items["progress"] = ocp.args.JsonSave({"format_version": files.FORMAT_VERSION, "crc32": checksums, **progress})
@@ -44,8 +78,8 @@ def write(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[
     composite = ocp.CompositeOptions(**_alone())
     handler = ocp.CompositeCheckpointHandler(handler_registry=registry, composite_options=composite)
     try:
-        with ocp.Checkpointer(handler, **_alone()) as checkpointer:
-            checkpointer.save(directory.resolve() / str(step), args=ocp.args.Composite(**items))
+        with plain_path(directory) as plain, ocp.Checkpointer(handler, **_alone()) as checkpointer:
+            checkpointer.save(plain / str(step), args=ocp.args.Composite(**items))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         remove_unfinished(directory)
         if not (code := re.search(r"(?:os_error_code='|Errno )(\d+)", str(error))):
@@ -58,19 +92,38 @@ def write(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[
 
 def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
     """Returns the named tables and `progress`. It writes nothing, so it is safe beside a running trainer."""
-    folder = epath.Path(directory.resolve() / str(step))
-    with _as_damage(folder):
-        progress = ocp.JsonCheckpointHandler(**_alone()).restore(folder / "progress")
+    folder = directory / str(step)
+    with _as_damage(folder), plain_path(folder) as plain:
+        progress = ocp.JsonCheckpointHandler(**_alone()).restore(epath.Path(plain / "progress"))
         version = progress.pop("format_version")
     files.check_version(version, folder)
     items = {"progress": progress}
     with _as_damage(folder), contextlib.closing(ocp.PyTreeCheckpointHandler(**_alone())) as reader:
         for name in tables:
-            as_numpy = {path: ocp.RestoreArgs(np.ndarray) for path in reader.metadata(folder / name).tree}
-            items[name] = reader.restore(folder / name, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+            with _readable(folder / name) as item:
+                as_numpy = {path: ocp.RestoreArgs(np.ndarray) for path in reader.metadata(item).tree}
+                items[name] = reader.restore(item, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
             if "crc32" in progress and _checksum(items[name]) != progress["crc32"][name]:
                 raise ValueError(f"its {name} do not match their checksum")
     return items
+
+
+@contextlib.contextmanager
+def _readable(item: Path) -> Iterator[epath.Path]:
+    """Yields a path at which Orbax can read one table of a checkpoint.
+
+    Under a path with brackets, arobust 0.1 saved the arrays of its one process but not the index that Orbax merges
+    from them. That process's own index serves as well.
+    """
+    parts = list(item.glob("ocdbt.process_*"))
+    if (item / _INDEX).exists() or len(parts) != 1:
+        with plain_path(item) as plain:
+            yield epath.Path(plain)
+        return
+    with tempfile.TemporaryDirectory(prefix="arobust-") as scratch:
+        for path in (item / "_METADATA", *parts[0].iterdir()):
+            Path(scratch, path.name).symlink_to(path.resolve())
+        yield epath.Path(scratch)
 
 
 def read_newest(directory: Path, tables: Sequence[str]) -> dict[str, Any]:
@@ -131,7 +184,7 @@ def _checksum(table: Arrays) -> int:
 
 
 @contextlib.contextmanager
-def _as_damage(folder: Path | epath.Path) -> Iterator[None]:
+def _as_damage(folder: Path) -> Iterator[None]:
     """Turns a failure to read the checkpoint in `folder` into a DamagedError."""
     try:
         yield

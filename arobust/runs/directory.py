@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import time
@@ -42,6 +43,7 @@ class RunDirectory:
         self._facts = path / "run.json"
         self._results = path / "results.json"
         self._evaluations = path / "evaluations"
+        self._outdated = self._evaluations / "outdated"
         self._sweeps = path / "sweeps.json"
         self._products = (self.metrics, self._evaluations, self._results, self.analysis, self.report)
 
@@ -86,6 +88,12 @@ class RunDirectory:
         except DamagedError as error:
             raise DamagedError(f"{error}\nTo rebuild it, run the command that started this run again.") from error
 
+    def known_class_names(self) -> list[str] | None:
+        """Returns the run's classes in the order of its logits, or None if it has no readable run.json."""
+        with contextlib.suppress(DamagedError, NotADirectoryError):
+            return records.read(self._facts, RunFacts).class_names
+        return None
+
     def read_metrics(self) -> list[dict[str, float]]:
         """Returns the training log, a record for each logged step."""
         return files.read_json_lines(self.metrics)
@@ -106,6 +114,18 @@ class RunDirectory:
         """Returns the folders of all evaluations, finished or not."""
         folders = map(EvaluationFolder, sorted(self._evaluations.glob("*")))
         return [folder for folder in folders if folder.is_started() or folder.is_finished()]
+
+    def set_aside(self, folder: EvaluationFolder) -> Path:
+        """Moves an evaluation to where reports do not see it, and returns its new path."""
+        if (main := self.read_main_results()) and main.evaluation == folder.path.name:
+            self.set_main_results(None)
+        self._outdated.mkdir(exist_ok=True)
+        places = (self._outdated / f"{folder.path.name}-{number}" for number in itertools.count(1))
+        return folder.path.rename(next(place for place in places if not place.exists()))
+
+    def set_aside_evaluations(self, name: str) -> list[EvaluationFolder]:
+        """Returns the evaluations that had this name before they were set aside."""
+        return [EvaluationFolder(path) for path in sorted(self._outdated.glob(f"{name}-*"))]
 
     def has_main_results(self) -> bool:
         return self._results.exists()
@@ -154,7 +174,7 @@ class RunDirectory:
                 "Choose another --workdir, or resume with that run's settings."
             )
 
-    def claim(self, settings: Settings, facts: RunFacts) -> None:
+    def claim(self, settings: Settings, facts: RunFacts, *, has_checkpoints: bool) -> None:
         """Records a new run, or confirms that the stored one has these settings and this training data."""
         self.check_belongs(settings)
         if self.is_started():
@@ -162,7 +182,7 @@ class RunDirectory:
             if self.has_main_results():
                 # The top results.json answers the stored `eval` section, so that section stays.
                 settings = dataclasses.replace(settings, eval=self.read_settings().eval)
-        else:
+        if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
             records.write(self._facts, facts)
         if not self.is_started() or settings != self.read_settings():
             files.write_json(self._config, dataclasses.asdict(settings))

@@ -29,6 +29,15 @@ class Samples(NamedTuple):
     answer: np.ndarray  # the wrong class that the model chose
 
 
+class Signature(NamedTuple):
+    """What an evaluation ran on, beyond its settings: the network's response to a few images, and the `data.dir`."""
+
+    images: np.ndarray
+    logits: np.ndarray
+    gradients: np.ndarray
+    data_dir: str
+
+
 class EvaluationFolder:
     """Names, reads and writes the files of one evaluation. It is finished once results.json exists."""
 
@@ -36,6 +45,7 @@ class EvaluationFolder:
         self.path = path
         self.results = path / "results.json"
         self._inputs = path / "settings.json"
+        self._signature = path / "signature.npz"
         self._verdicts = path / "verdicts.npz"
         self._samples = path / "samples.npz"
         self._curves = path / "curves.npz"
@@ -47,9 +57,21 @@ class EvaluationFolder:
     def is_finished(self) -> bool:
         return self.results.exists()
 
-    def start(self, inputs: EvaluationInputs) -> None:
+    def start(self, inputs: EvaluationInputs, signature: Signature) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        self.write_signature(signature)
         records.write(self._inputs, inputs)
+
+    def write_signature(self, signature: Signature) -> None:
+        files.write_arrays(self._signature, {name: np.asarray(value) for name, value in signature._asdict().items()})
+
+    def read_signature(self) -> Signature | None:
+        """Returns the signature, or None if it is damaged or the evaluation is from arobust 0.1, which took none."""
+        try:
+            arrays = files.read_arrays(self._signature)
+            return Signature(arrays["images"], arrays["logits"], arrays["gradients"], str(arrays["data_dir"]))
+        except (DamagedError, KeyError):
+            return None
 
     def read_inputs(self) -> EvaluationInputs:
         return records.read(self._inputs, EvaluationInputs)
@@ -108,9 +130,25 @@ class EvaluationFolder:
         files.write_arrays(self._corruptions(source), by_corruption)
 
     def read_corruptions(self, source: str) -> dict[str, np.ndarray]:
-        """Returns the verdicts by (severity, image) of each corruption that has been scored so far."""
-        path = self._corruptions(source)
-        return files.read_arrays(path) if path.exists() else {}
+        """Returns the verdicts by (severity, image) of each corruption scored so far, if they can be read."""
+        try:
+            return files.read_arrays(self._corruptions(source))
+        except DamagedError:
+            return {}
+
+    def forget_other_corruptions(self, source: str, sha256: str) -> None:
+        """Records the hash of the corrupted images, and deletes any verdicts on ones that had another hash."""
+        path = self._corruptions(source).with_suffix(".sha256")
+        if path.exists() and path.read_bytes() == sha256.encode():
+            return
+        if path.exists():
+            self._corruptions(source).unlink(missing_ok=True)
+        files.write_atomically(path, sha256)
+
+    def check_progress(self) -> None:
+        """Raises DamagedError if a ledger that an unfinished evaluation would resume from cannot be read."""
+        for path in self._progress.glob("*.npz"):
+            files.read_arrays(path)
 
     def ledger(self, column: str) -> Path:
         """Returns the path at which an unfinished column saves its progress."""

@@ -27,8 +27,9 @@ def set_up(verbosity: int) -> None:
     libraries = logging.getLogger("absl")
     libraries.handlers, libraries.propagate = logger.handlers, False
     libraries.setLevel(logging.INFO if verbosity > 0 else logging.CRITICAL)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name may hold any bytes.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A file's name may hold any bytes.
 
 
 def print_error(text: str) -> None:

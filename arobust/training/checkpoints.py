@@ -66,6 +66,7 @@ class Checkpoints:
     def _read_newest(self) -> dict[str, Any] | None:
         checkpoint_files.remove_unfinished(self._directory)
         if not checkpoint_files.saved_steps(self._directory):
+            checkpoint_files.check_writable(self._directory)
             return None
         items = checkpoint_files.read_newest(self._directory, ("weights", "optimizer"))
         checkpoint_files.set_aside(self._directory, items["step"])

@@ -17,6 +17,7 @@ from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runs.metrics import MetricsLog
+from arobust.runs.plain_paths import plain_path
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
 from arobust.training.checkpoints import Checkpoints
@@ -131,7 +132,8 @@ class _Trainer:
                 batch = devices.put_shares(next(stream), mesh)  # while the step runs
                 metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
                 if step == start + 1 and plan.train.profile_steps and hosts.is_leader():  # skips the first step
-                    profiling.enter_context(jax.profiler.trace(traces, create_perfetto_trace=True))
+                    folder = profiling.enter_context(plain_path(traces))
+                    profiling.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
                 elif step == start + 1 + plan.train.profile_steps:
                     profiling.close()
                 self.after_step(state, step, metrics)

@@ -1,19 +1,22 @@
 """Loads existing weights into a network, from a run, an export or a PyTorch model."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.models import pytorch, zoo
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
-from arobust.weights import networks, weight_files
+from arobust.weights import networks, preprocessing, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,20 @@ _IMAGENETTE = {
     "n03445777": 574,
     "n03888257": 701,
 }
+
+
+class Origin(NamedTuple):
+    """What a run records of the weights that it started from. The defaults stand for random ones.
+
+    Attributes:
+        sha256: A hash of the source's tensors.
+        notes: What users should know of their preprocessing.
+        has_normalisation: Whether they brought their own input mean and deviation.
+    """
+
+    sha256: str | None = None
+    notes: tuple[str, ...] = ()
+    has_normalisation: bool = False
 
 
 def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head: bool = False) -> nnx.Module:
@@ -55,16 +72,21 @@ def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head:
         ...     load_weights(two_classes, workdir, new_head=True) is two_classes
         True
     """
-    _assign(model, _read(model, source), source, new_head=new_head)
+    stored = _read(model, source)
+    _assign(model, stored, source, new_head=new_head)
+    if not stored.is_ours:
+        logger.warning("%s", preprocessing.describe(model, stored.timm))
     return model
 
 
-def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, will_train: bool) -> None:
-    """Loads a config's `model.weights` into a network for the classes `class_names`.
+def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str], *, offline: bool = False) -> Origin:
+    """Loads `settings.model.weights` into a network for the classes `class_names`.
 
     If the weights are for other classes, the network keeps its own head for training, and evaluation is refused.
     """
-    stored = _read(model, source)
+    source, will_train = settings.model.weights, settings.train.epochs > 0
+    stored = _read(model, source, offline)
+    sha256 = _fingerprint(stored)
     head = _names(model, stored).get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
     same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
@@ -81,14 +103,29 @@ def start_from(model: nnx.Module, source: str, class_names: Sequence[str], *, wi
     elif not same_classes:
         logger.info("%s was trained on other classes, so the network gets a new head.", source)
     _assign(model, stored, source, new_head=will_train and not same_classes)
+    notes = () if stored.is_ours else (preprocessing.describe(model, stored.timm, settings.data),)
+    return Origin(sha256, notes, has_normalisation=bool(stored.timm) or "mean" in stored.tensors)
 
 
-def _read(model: nnx.Module, source: str | os.PathLike[str]) -> weight_files.StoredWeights:
+def class_names_of(source: str) -> list[str] | None:
+    """Returns the classes, in order, that a local run or export was trained on. None for any other source."""
+    path = Path(source).expanduser()
+    return RunDirectory(path).known_class_names() or weight_files.class_names(path)
+
+
+def _fingerprint(stored: weight_files.StoredWeights) -> str:
+    digest = hashlib.sha256(repr(stored.timm and stored.timm[:2]).encode())
+    for name, tensor in sorted(stored.tensors.items()):
+        digest.update(name.encode() + tensor.tobytes())
+    return digest.hexdigest()
+
+
+def _read(model: nnx.Module, source: str | os.PathLike[str], offline: bool = False) -> weight_files.StoredWeights:
     """Returns the source's tensors under their own names, transposed to the layouts that `model` uses."""
     run = RunDirectory.open(source, weights_only=True)
     if run.looks_like_a_run():
         return weight_files.StoredWeights(networks.read_weights(run)[0], True, run.read_facts().class_names)
-    stored = weight_files.read(source)
+    stored = weight_files.read(source, offline=offline)
     if stored.is_ours:
         return stored
     renames = _twin_names(model)
@@ -121,9 +158,8 @@ def _assign(model: nnx.Module, stored: weight_files.StoredWeights, source: objec
             tensors.pop(names.pop(path), None)
     modules.check_fit({name: current[path] for path, name in names.items()}, tensors, source)
     values: dict[str, Any] = {path: tensors[name] for path, name in names.items()}
-    if stored.statistics:
-        values["mean"], values["std"] = stored.statistics
-        logger.info("Normalising as %s was trained: mean %s, deviation %s.", source, *stored.statistics)
+    if stored.timm:
+        values["mean"], values["std"] = stored.timm.mean, stored.timm.std
     arrays = {path: np.array(value, current[path].dtype, order="C") for path, value in values.items()}
     for path, array in arrays.items():
         if np.isnan(array).any():

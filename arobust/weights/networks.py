@@ -67,20 +67,40 @@ def _create(settings: Settings, num_classes: int) -> nnx.Module:
     options |= {"mean": data.mean, "std": data.std, "dtype": settings.model.dtype}
     if not is_factory(name):
         return zoo.create_model(name, **options)
-    factory = _import_factory(name)
-    options["rngs"] = nnx.Rngs(settings.seed)
-    # An NNX class hides its constructor's signature behind its metaclass.
-    signature = inspect.signature(partial(factory.__init__, None) if inspect.isclass(factory) else factory)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    # A factory that passes **options on to `create_model` must not be handed `rngs`.
-    given = {
-        key: value for key, value in options.items() if key in signature.parameters or (takes_any and key != "rngs")
-    }
+    factory, options["rngs"] = _import_factory(name), nnx.Rngs(settings.seed)
+    given = {key: value for key, value in options.items() if _takes(factory, key)}
     try:
-        signature.bind(**given)
+        _signature(factory).bind(**given)
     except TypeError as error:
         raise UserError(f"The factory {name} is {error}. It may ask for: {', '.join(options)}.") from error
     return factory(**given)
+
+
+def _signature(factory: Callable[..., nnx.Module]) -> inspect.Signature:
+    # An NNX class hides its constructor's signature behind its metaclass.
+    return inspect.signature(partial(factory.__init__, None) if inspect.isclass(factory) else factory)
+
+
+def _takes(factory: Callable[..., nnx.Module], option: str) -> bool:
+    parameters = _signature(factory).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    # A factory that passes **options on to `create_model` must not be handed `rngs`.
+    return option in parameters or (takes_any and option != "rngs")
+
+
+def unused_keys(model: nnx.Module, settings: Settings, *, is_given: bool) -> dict[str, str]:
+    """Returns the config keys that do not reach this network, each with the reason.
+
+    `is_given` says that the network was passed to `train` as an object.
+    """
+    name, options = settings.model.name, {"model.dtype": "dtype", "data.mean": "mean", "data.std": "std"}
+    reasons = {}
+    if is_given:
+        reasons = dict.fromkeys(options, "the network was passed in as an object, already built")
+    elif is_factory(name):
+        refused = {key: option for key, option in options.items() if not _takes(_import_factory(name), option)}
+        reasons = {key: f"the factory {name} takes no argument `{option}`" for key, option in refused.items()}
+    return reasons
 
 
 def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> None:

@@ -17,6 +17,20 @@ _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 _HUB_FILE = "model.safetensors"
 
 
+class MissingWeightsError(UserError):
+    """The weights are not at the path or under the name that was given."""
+
+
+class TimmPreprocessing(NamedTuple):
+    """How timm prepares a model's test images, as the model's config.json says."""
+
+    mean: list[float]
+    std: list[float]
+    image_size: int
+    interpolation: str
+    crop_fraction: float
+
+
 class StoredWeights(NamedTuple):
     """Weights as they were read.
 
@@ -24,13 +38,13 @@ class StoredWeights(NamedTuple):
         tensors: The arrays, under the names that their source gives them.
         is_ours: Whether arobust wrote them. If not, they are in PyTorch's layouts.
         class_names: The classes that they were trained on, which only arobust's own weights record.
-        statistics: The mean and standard deviation of their input, if a timm config gave them.
+        timm: Their preprocessing, if timm's config.json lies beside them.
     """
 
     tensors: dict[str, np.ndarray]
     is_ours: bool
     class_names: list[str] | None = None
-    statistics: tuple[Any, Any] | None = None
+    timm: TimmPreprocessing | None = None
 
 
 def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, class_names: list[str]) -> None:
@@ -52,22 +66,25 @@ def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, clas
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
 
 
-def read(source: str | os.PathLike[str]) -> StoredWeights:
-    """Reads a safetensors file, a folder with a model.safetensors, or a model on Hugging Face."""
-    path = _locate(os.fspath(source))
+def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeights:
+    """Reads a safetensors file, a folder with a model.safetensors, or a model on Hugging Face.
+
+    With `offline`, such a model is looked for only among those that were downloaded before.
+    """
+    path = _locate(os.fspath(source), offline)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}).\nDownload or export it again.") from error
     if "arobust" not in metadata:
-        return StoredWeights(tensors, is_ours=False, statistics=_timm_statistics(path))
+        return StoredWeights(tensors, is_ours=False, timm=_timm_preprocessing(path))
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
     return StoredWeights(tensors, is_ours=True, class_names=about["class_names"])
 
 
-def _locate(source: str) -> Path:
+def _locate(source: str, offline: bool) -> Path:
     path, name = Path(source).expanduser(), re.sub(r"^hf[-_]hub:", "", source)
     if path.suffix in _PICKLES:
         raise UserError(
@@ -77,29 +94,42 @@ def _locate(source: str) -> Path:
     if path.exists():
         return path / _HUB_FILE if path.is_dir() else path
     if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
-        raise UserError(f"There are no weights at {source}. Give a safetensors file, a run, or a Hugging Face name.")
-    return _download(name)
+        raise MissingWeightsError(
+            f"There are no weights at {source}. Give a safetensors file, a run, or a Hugging Face name."
+        )
+    return _download(name, offline)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, offline: bool) -> Path:
     import huggingface_hub
 
     try:
-        path = huggingface_hub.hf_hub_download(name, _HUB_FILE)
+        path = huggingface_hub.hf_hub_download(name, _HUB_FILE, local_files_only=offline)
         if name.startswith("timm/"):
-            huggingface_hub.hf_hub_download(name, "config.json")  # lands beside the weights
+            huggingface_hub.hf_hub_download(name, "config.json", local_files_only=offline)  # lands beside the weights
     except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
-        raise UserError(
+        raise MissingWeightsError(
             f"{name} is not a local path, and its {_HUB_FILE} could not be downloaded from Hugging Face "
             f"({failures.first_line(error)}).\nCheck the name, or download the file and give its path."
         ) from error
     return Path(path)
 
 
-def _timm_statistics(path: Path) -> tuple[Any, Any] | None:
-    """Returns the input mean and deviation from the config.json that timm keeps beside a model.safetensors."""
+def _timm_preprocessing(path: Path) -> TimmPreprocessing | None:
     try:
         config = json.loads(path.with_name("config.json").read_bytes())["pretrained_cfg"]
-        return (config["mean"], config["std"]) if path.name == _HUB_FILE else None
-    except (OSError, ValueError, KeyError, TypeError):
+        # What is left out takes timm's defaults.
+        size, crop = config.get("input_size", [224])[-1], config.get("crop_pct") or 0.875
+        found = TimmPreprocessing(config["mean"], config["std"], size, config.get("interpolation", "bicubic"), crop)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return found if path.name == _HUB_FILE else None
+
+
+def class_names(path: Path) -> list[str] | None:
+    """Returns the classes of an export without reading its tensors, or None if `path` is no readable export."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return json.loads(file.metadata()["arobust"])["class_names"]
+    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
         return None

@@ -1,4 +1,4 @@
-"""Evaluations in a run directory: what is stored, resuming, and `verify`."""
+"""Evaluations in a run directory: what is stored, and resuming."""
 
 import shutil
 import subprocess
@@ -41,39 +41,6 @@ def test_a_fresh_process_verifies_the_stored_images(evaluated):
     )
     assert done.returncode == 0, done.stderr
     assert broken > 2 and f"{broken} of {broken} adversarial images" in done.stdout
-
-
-def change_first_image(change):
-    def tamper(folder):
-        images = np.load(folder / "adversarial/fast_linf.npy")
-        example = np.load(folder / "adversarial/fast_linf_examples.npy")[0]
-        original = data.load_split("digits", "", "test").images[example].astype(np.float32) / 255
-        images[0] = change(images[0], original)
-        np.save(folder / "adversarial/fast_linf.npy", images)
-
-    return tamper
-
-
-def change_results(folder, **fields):
-    files.write_json(folder / "results.json", files.read_json(folder / "results.json") | fields)
-
-
-@pytest.mark.parametrize(
-    ("tamper", "message"),
-    [
-        (change_first_image(lambda found, original: original), "is not misclassified"),
-        (change_first_image(lambda found, original: 1 - original), "is outside the radius"),
-        (change_first_image(lambda found, original: found + 1e-5 * (original - found)), "have changed"),
-        (lambda folder: (folder / "adversarial/fast_linf.npy").unlink(), "missing"),
-        (lambda folder: change_results(folder, accuracy={"clean": 1.0}), "do not match"),
-        (lambda folder: change_results(folder, weights_sha256="0"), "weights or the test images"),
-    ],
-)
-def test_verify_notices_a_change(evaluated, tmp_path, tamper, message, capsys):
-    run = shutil.copytree(evaluated, tmp_path / "run")
-    tamper(results_and_folder(run)[1])
-    assert main(["verify", f"--workdir={run}"]) == 2
-    assert message in capsys.readouterr().err
 
 
 def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, tmp_path, monkeypatch):

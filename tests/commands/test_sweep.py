@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import re
@@ -10,10 +11,12 @@ import pytest
 
 import arobust
 from arobust.cli import main
-from arobust.commands.sweep import selection
-from arobust.config import paper
+from arobust.commands.sweep import receipts, selection
+from arobust.commands.train_and_evaluate import train_and_evaluate
+from arobust.config import paper, parsing
 from arobust.report import published
-from tests.helpers import ROOT, TINY_RUN
+from tests.commands.helpers import UNTRAINED, write_digits
+from tests.helpers import ROOT, TINY_RUN, tiny_config
 
 TWENTY = [name.removeprefix("cifar10_") for name in arobust.list_configs() if re.match("cifar10_(?!fast)", name)]
 STUDIES = {
@@ -91,8 +94,38 @@ def test_a_mistake_is_refused_before_any_run(flags, message, tmp_path, capsys):
     assert not (tmp_path / "new").exists()
 
 
+def test_a_finished_run_is_looked_at_again_once_its_data_may_have_changed(tmp_path, one_device):
+    overrides = {
+        "model.name": "two_block",
+        "train.method": "vanilla",
+        "data.name": "custom",
+        "data.dir": tmp_path / "d.npz",
+    }
+    settings = parsing.to_settings(tiny_config(**overrides))
+    write_digits(tmp_path / "d.npz")
+    run, results = train_and_evaluate(settings, tmp_path / "run", ())
+    receipts.write(run, settings, results)
+    doubts = []
+    for shifts in ({"test_shift": 1}, {"train_shift": 1}, {}):
+        write_digits(tmp_path / "d.npz", **shifts)
+        doubts.append(receipts.needs_another_look(run, settings, receipts.hash_data))
+    run.analysis.write_text("")
+    assert [*doubts, receipts.needs_another_look(run, settings, receipts.hash_data)] == [True, True, False, True]
+
+
+@pytest.mark.slow
+def test_a_sweep_follows_its_test_images(tmp_path, capsys):
+    words = ["sweep", *UNTRAINED[1:], "--configs=quickstart", f"--workdir={tmp_path / 'sweep'}"]
+    clean = []
+    for shift in (0, 1):
+        assert main([*words, *write_digits(tmp_path / "d.npz", test_shift=shift)]) == 0
+        lines = csv.DictReader((tmp_path / "sweep/report.csv").open())
+        clean += [float(line["accuracy"]) for line in lines if line["column"] == "clean"]
+    assert len(clean) == 2 and clean[0] > 0.7 > 0.2 > clean[1]
+
+
 def start(workdir, *flags, platform="cpu"):
-    options = TINY_RUN | {"train.epochs": 8, "train.checkpoint_every_epochs": 1}
+    options = TINY_RUN | {"model.name": "small_cnn", "train.epochs": 8, "train.checkpoint_every_epochs": 1}
     command = [sys.executable, ROOT / "launch.py", "sweep", f"--workdir={workdir}"]
     command += [*(f"--config.{key}={value}" for key, value in options.items()), "--configs=quickstart", *flags]
     environment = os.environ | {"JAX_PLATFORMS": platform}

@@ -113,6 +113,14 @@ def test_unlike_radii_and_data_sets_never_share_a_table(add_run, tmp_path):
     assert with_papers == ["clean", "pgd_l2", "dense_pgd_l1"]
 
 
+def test_unlike_tables_never_share_a_title(add_run, tmp_path):
+    add_run("usual", 10)
+    add_run("enlarged", 10, **{"data.image_size": 64})
+    report(tmp_path)
+    titles = re.findall(r"^## .*", (tmp_path / "runs/report.md").read_text(), re.MULTILINE)
+    assert sorted(title.rpartition("(")[2] for title in titles) == ["at 32 px)", "at 64 px)"]
+
+
 def test_a_repeated_seed_is_not_taken_for_a_second_one(add_run, tmp_path):
     add_run("monday/run", 10)
     add_run("tuesday/run", 10)

@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -10,7 +11,7 @@ from arobust.config.schema import OptimizerSettings
 from arobust.runtime import devices, modules
 from arobust.training import schedules, step
 from tests.helpers import TinyNet, relative_error
-from tests.training.helpers import IMAGES, PLAIN_SGD, make_plan, take_steps
+from tests.training.helpers import IMAGES, LABELS, PLAIN_SGD, make_plan, take_steps
 
 
 def gradients(model, state):
@@ -47,6 +48,30 @@ def test_a_pgd_step_updates_the_statistics_exactly_once(mode):
     state, _ = take_steps(model, make_plan(eps=0.0, mode=mode))
     features = model.conv.conv(IMAGES[0].astype(np.float32) / 255)
     np.testing.assert_allclose(state.buffers["conv.norm.mean"], 0.1 * features.mean(axis=(0, 1, 2)), rtol=1e-4)
+
+
+class Contrary(nnx.Module):
+    """Linear, with a slope whose sign depends on the mode. It counts its passes in training mode."""
+
+    def __init__(self):
+        self.slope, self.passes, self.deterministic = nnx.Param(jnp.float32(0.01)), nnx.BatchStat(jnp.zeros(())), True
+
+    def __call__(self, images):
+        if not self.deterministic:
+            self.passes[...] += 1
+        lead = (-1 if self.deterministic else 1) * self.slope[...] * images.sum(axis=(1, 2, 3))
+        return lead[:, None] * (jnp.arange(10) == 0)
+
+
+@pytest.mark.parametrize(("mode", "direction"), [("train", 1), ("eval", -1)])
+def test_the_attack_sees_the_network_in_its_mode(mode, direction):
+    """In training mode the worst change darkens the images of class 0 and brightens all others."""
+    state, [metrics] = take_steps(Contrary(), make_plan(eps=0.05, steps=5, mode=mode))
+    is_first = LABELS[0] == 0
+    worst = np.clip(IMAGES[0] / 255 + direction * np.where(is_first, -0.05, 0.05)[:, None, None, None], 0, 1)
+    lead = 0.01 * worst.sum(axis=(1, 2, 3))
+    assert metrics["loss"] == pytest.approx((np.log(np.exp(lead) + 9) - is_first * lead).mean(), rel=1e-5)
+    assert state.buffers["passes"] == 1
 
 
 def test_accumulation_gives_the_whole_batchs_gradient():

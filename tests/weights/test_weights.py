@@ -8,12 +8,19 @@ from safetensors.numpy import load_file, save_file
 
 import arobust
 from arobust.cli import main
+from arobust.config import parsing
 from arobust.models import pytorch, resnet
 from arobust.runtime import modules
 from arobust.weights import loading
 from tests.helpers import tiny_config
 
 IMAGENETTE = "n01440764 n02102040 n02979186 n03000684 n03028079 n03394916 n03417042 n03425413 n03445777 n03888257"
+
+
+def start_from(model, source, class_names, *, epochs):
+    return loading.start_from(
+        model, parsing.to_settings({"model.weights": source, "train.epochs": epochs}), class_names
+    )
 
 
 def small_cnn(classes=10):
@@ -72,22 +79,22 @@ def test_other_class_names_get_a_new_head_or_are_refused(exported):
     model, trained = small_cnn(), arobust.load_model(exported[0])
     fresh_head = np.array(model.network.head.kernel[...])
     with pytest.raises(arobust.UserError, match="class names differ"):
-        loading.start_from(model, str(exported[1]), list("abcdefghij"), will_train=False)
-    loading.start_from(model, str(exported[1]), list("abcdefghij"), will_train=True)
+        start_from(model, exported[1], list("abcdefghij"), epochs=0)
+    start_from(model, exported[1], list("abcdefghij"), epochs=1)
     np.testing.assert_array_equal(model.network.head.kernel[...], fresh_head)
     np.testing.assert_array_equal(model.network.hidden.kernel[...], trained.network.hidden.kernel[...])
 
 
 def test_pytorch_weights_are_fine_tuned_under_a_new_head(torch_file):
     model = resnet18(3)
-    loading.start_from(model, torch_file, list("abc"), will_train=True)
+    start_from(model, torch_file, list("abc"), epochs=1)
     assert (model.network.stem.conv.kernel[...] == 0.5).all()
     assert abs(model.network.head.kernel[...]).max() < 0.1
 
 
 def test_an_imagenet_head_is_cut_down_to_evaluate_on_imagenette(torch_file):
     model = resnet18()
-    loading.start_from(model, torch_file, IMAGENETTE.split(), will_train=False)
+    start_from(model, torch_file, IMAGENETTE.split(), epochs=0)
     assert model.network.head.kernel[0].tolist() == [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
 
 
@@ -113,7 +120,7 @@ def test_bfloat16_weights_saved_from_data_parallel_load(torch_tensors, tmp_path)
 
 
 def test_a_hub_name_brings_its_normalisation(torch_file, tmp_path, monkeypatch):
-    def download(name, file):
+    def download(name, file, local_files_only):
         if name != "timm/known":
             raise OSError("404")
         (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}))
@@ -123,6 +130,23 @@ def test_a_hub_name_brings_its_normalisation(torch_file, tmp_path, monkeypatch):
     assert arobust.load_weights(resnet18(1000), "timm/known").std[...].tolist() == [0.25] * 3
     with pytest.raises(arobust.UserError, match="Hugging Face"):
         arobust.load_weights(small_cnn(), "timm/unknown")
+
+
+def test_foreign_weights_are_always_told_their_preprocessing(torch_file, tmp_path, caplog):
+    model = resnet18(1000)
+    arobust.load_weights(model, torch_file)
+    assert "mean 0.485, 0.456, 0.406 and deviation 0.229, 0.224, 0.225, from create_model's" in caplog.text
+    timm = {
+        "mean": [0.5] * 3,
+        "std": [0.25] * 3,
+        "input_size": [3, 224, 224],
+        "interpolation": "bicubic",
+        "crop_pct": 0.95,
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": timm}))
+    [note] = start_from(model, torch_file, list("abc"), epochs=1).notes
+    assert "mean 0.5, 0.5, 0.5" in note and "32 px with bilinear resizing and crop fraction 1." in note
+    assert "timm tests them at 224 px with bicubic resizing and crop fraction 0.95" in note
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def main(
     if dry_run:
         print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
         return
-    failed, elsewhere, finished = sweep.run()
+    failed, elsewhere, finished = sweep.run([*overrides, *["train.method"] * bool(methods)])
     if finished:
         with sweep.reporting():
             report.compare_and_show([sweep.path], sweep.path)

@@ -1,13 +1,23 @@
-"""Lets a sweep skip its finished runs without building their networks. Each run keeps a receipt for that."""
+"""Tells which runs a sweep can skip, without building their networks. Each finished run keeps a receipt for that."""
 
 import hashlib
 import json
+import logging
+from collections.abc import Callable
 
+from arobust import data
 from arobust.config import keys
 from arobust.config.schema import Settings
+from arobust.data.split import SplitName
 from arobust.errors import UserError
+from arobust.evaluation import suites
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
+from arobust.weights import networks
+
+logger = logging.getLogger(__name__)
+
+DataHash = Callable[..., str]  # `hash_data`, behind a cache
 
 
 def write(run: RunDirectory, settings: Settings, results: Results) -> None:
@@ -22,6 +32,42 @@ def finished_results(run: RunDirectory, settings: Settings) -> Results | None:
         return run.evaluation(name).read_results() if name else None
     except UserError:  # The run's own process will rebuild the file, or say what is wrong with it.
         return None
+
+
+def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHash) -> bool:
+    """Returns whether a finished run's figures may be outdated, or one of its derived files is damaged.
+
+    The run's own process then decides, and does again only what it must. A user's code, weights or corruption files
+    can be checked only there.
+    """
+    results = finished_results(run, settings)
+    if results is None or networks.is_factory(settings.model.name) or settings.model.weights:
+        return True
+    if results.corruptions and results.corruptions.source != "regenerated":
+        return True
+    revisions = [(each.suite, each.suite_revision) for each in (results, *(results.curves or {}).values())]
+    if any(suites.find(name).revision != revision for name, revision in revisions):
+        return True
+    try:
+        facts = run.read_facts()
+        run.evaluation(results.evaluation).read_verdicts(results)
+        if run.read_analysis() is None or run.read_main_results() is None:
+            return True
+    except UserError:
+        return True
+    place, classes = (settings.data.name, settings.data.dir), tuple(facts.class_names)
+    try:
+        test = data_hash(*place, "test", classes, settings.eval.examples)
+        train = data_hash(*place, "train", classes, settings.data.train_examples) if settings.train.epochs else None
+    except UserError as error:
+        logger.warning("%s counts as finished, but its data cannot be checked: %s", run.path.name, error)
+        return False
+    return (train, test) != (facts.train_data_sha256, results.data_sha256)
+
+
+def hash_data(name: str, directory: str, split: SplitName, classes: tuple[str, ...], examples: int | None) -> str:
+    """Returns the hash of a split's first `examples` as they are now. Callers cache it, since runs share their data."""
+    return data.load_split(name, directory, split).first(examples or 0).fingerprint()
 
 
 def _hash(settings: Settings) -> str:

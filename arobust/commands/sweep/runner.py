@@ -5,9 +5,10 @@ would keep the GPU or TPU from its runs.
 """
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -66,12 +67,20 @@ class Sweep:
             return "finished"
         return "started" if run.is_started() else "new"
 
-    def run(self) -> Outcome:
-        """Does every run that is neither finished nor held by another copy of the sweep."""
+    def run(self, overridden: Collection[str]) -> Outcome:
+        """Does every run that is neither finished nor held by another copy of the sweep.
+
+        `overridden` are the keys that flags have set, so that each run can say if one of them has no effect.
+        """
         self._claims.mkdir(parents=True, exist_ok=True)
         failed, earlier = dict(self.refused), {name: self._failure(name) for name in self.runs}
         waiting = [name for name in self.runs if self.status(name) in ("new", "started")]
         logger.info("%d of %d runs remain.", len(waiting), len(self.runs))
+        if doubtful := self._finished_but_doubtful():
+            logger.info(
+                "%d finished runs are checked again, in case their code, weights or data changed.", len(doubtful)
+            )
+        waiting += doubtful
         # Another pass takes over from a copy that has died meanwhile.
         while True:
             elsewhere = []
@@ -79,10 +88,10 @@ class Sweep:
                 with self._claim(name) as claimed:
                     if not claimed:
                         elsewhere.append(name)
-                    elif self.status(name) != "finished":
+                    elif name in doubtful or self.status(name) != "finished":
                         # A failure from before this sweep began is tried again. Another copy's fresh one is not.
                         if self._failure(name) == earlier[name]:
-                            self._run_one(name)
+                            self._run_one(name, overridden)
                         if failure := self._failure(name):
                             failed[name] = failure["reason"]
             if elsewhere == waiting or not elsewhere:
@@ -95,6 +104,15 @@ class Sweep:
         with filelock.FileLock(self._claims / "report.lock"):
             yield
 
+    def _finished_but_doubtful(self) -> list[str]:
+        data_hash = functools.cache(receipts.hash_data)
+        return [
+            name
+            for name, settings in self.runs.items()
+            if self.status(name) == "finished"
+            and receipts.needs_another_look(RunDirectory(self.path / name), settings, data_hash)
+        ]
+
     @contextlib.contextmanager
     def _claim(self, name: str) -> Iterator[bool]:
         """Tries to lock a run without waiting, and yields whether it could."""
@@ -106,10 +124,10 @@ class Sweep:
         finally:
             lock.release()
 
-    def _run_one(self, name: str) -> None:
+    def _run_one(self, name: str, overridden: Collection[str]) -> None:
         logger.info("\nRun %d of %d: %s", list(self.runs).index(name) + 1, len(self.runs), name)
         record = self._claims / f"{name}.failure.json"
-        if reason := worker.run_in_new_process(self.path / name, self.runs[name]):
+        if reason := worker.run_in_new_process(self.path / name, self.runs[name], overridden):
             logger.warning("%s failed: %s", name, reason)
             files.write_json(record, {"reason": reason, "attempt": os.urandom(8).hex()})
         else:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 
 from arobust.commands.sweep import receipts
@@ -19,14 +20,14 @@ from arobust.runtime import failures, files, logs, stopping
 _START = f"from arobust.runtime import tuning; tuning.turn_on(); from {__name__} import work; raise SystemExit(work())"
 
 
-def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
+def run_in_new_process(workdir: Path, settings: Settings, overridden: Collection[str]) -> str | None:
     """Trains and evaluates one run, and waits for it. Returns why it failed, or None if it did not."""
     with tempfile.TemporaryDirectory() as scratch:
         reason = Path(scratch, "reason")
-        paths = {"workdir": str(workdir), "reason": str(reason)}
-        order = json.dumps(paths | {"settings": keys.values(settings), "verbosity": logs.verbosity()})
+        context = {"workdir": str(workdir), "reason": str(reason), "verbosity": logs.verbosity()}
+        order = json.dumps(context | {"settings": keys.values(settings), "overridden": list(overridden)})
         # The child must import the same modules, even from a checkout that is not installed.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | {"PYTHONPATH": os.contextep.join(sys.path)}
         with subprocess.Popen(
             [sys.executable, "-P", "-c", _START, order], stdin=subprocess.PIPE, env=environment
         ) as child:
@@ -63,7 +64,7 @@ def work() -> int:
     logs.set_up(order["verbosity"])
     settings = parsing.to_settings(order["settings"])
     try:
-        run, results = train_and_evaluate(settings, order["workdir"])
+        run, results = train_and_evaluate(settings, order["workdir"], order["overridden"])
         receipts.write(run, settings, results)
     except KeyboardInterrupt as stop:
         return stopping.exit_status(stop)

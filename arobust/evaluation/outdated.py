@@ -1,0 +1,87 @@
+"""Keeps a stored evaluation from being shown once the network or the test images are no longer what it measured.
+
+Nothing is deleted. Such an evaluation moves to evaluations/outdated/, and comes back if it becomes valid again.
+"""
+
+import functools
+import logging
+
+from arobust import data
+from arobust.errors import DamagedError
+from arobust.evaluation.signature import Signer
+from arobust.runs.directory import RunDirectory
+from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runs.records import EvaluationInputs
+
+logger = logging.getLogger(__name__)
+
+
+def review(
+    run: RunDirectory, wanted: EvaluationInputs, step: int, signer: Signer, test: data.Split, data_dir: str
+) -> None:
+    """Sets aside each of the run's evaluations that is outdated or damaged, before `wanted` is evaluated.
+
+    `signer` holds the network with the weights of `step`, and `test` is the whole test set, read from `data_dir`.
+    """
+    fingerprint = functools.cache(lambda examples: test.first(examples).fingerprint())
+
+    def why_outdated(folder: EvaluationFolder) -> str | None:
+        inputs, signature = _read_and_mend(run, folder), folder.read_signature()
+        if inputs.weights_sha256 != wanted.weights_sha256:
+            is_same_step = folder.is_finished() and folder.read_results().step == step
+            return "the weights of its step have changed" if is_same_step else None
+        if signature and not signer.matches(signature):
+            return "the network computes something else now: its code, or something that the code reads, has changed"
+        # An evaluation on another data.dir is of another test set, and stays valid.
+        is_same_place = signature.data_dir == data_dir if signature else _is_main(run, folder, data_dir)
+        if is_same_place and inputs.data_sha256 != fingerprint(inputs.examples):
+            return "the test images have changed"
+        return None
+
+    for folder in run.evaluations():
+        try:
+            reason = why_outdated(folder)
+        except DamagedError as error:
+            reason = str(error).rstrip(".")
+        if reason:
+            place = run.shown(run.set_aside(folder))
+            logger.warning(
+                "The evaluation %s no longer holds, since %s. It is kept as %s.", folder.path.name, reason, place
+            )
+    if not run.evaluation(wanted.folder_name).path.exists():
+        _bring_back(run, wanted, signer)
+
+
+def _read_and_mend(run: RunDirectory, folder: EvaluationFolder) -> EvaluationInputs:
+    """Returns what the folder evaluates. Raises DamagedError if a file that it needs cannot be read or restored."""
+    if not folder.is_finished():
+        folder.check_progress()
+        return folder.read_inputs()
+    try:
+        results = folder.read_results()
+    except DamagedError:
+        if (results := run.read_main_results()) is None or results.evaluation != folder.path.name:
+            raise
+        folder.write_results(results)
+    if results.folder_name != folder.path.name:
+        raise DamagedError("its results were edited")
+    folder.read_verdicts(results)
+    return results
+
+
+def _is_main(run: RunDirectory, folder: EvaluationFolder, data_dir: str) -> bool:
+    main = run.read_main_results()
+    return main is not None and main.evaluation == folder.path.name and run.read_settings().data.dir == data_dir
+
+
+def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer) -> None:
+    for folder in run.set_aside_evaluations(wanted.folder_name):
+        try:
+            results, signature = folder.read_results(), folder.read_signature()
+            folder.read_verdicts(results)
+        except DamagedError:
+            continue
+        if results.folder_name == wanted.folder_name and signature and signer.matches(signature):
+            folder.path.rename(run.evaluation(wanted.folder_name).path)
+            logger.info("The evaluation %s holds again, and is brought back.", wanted.folder_name)
+            return

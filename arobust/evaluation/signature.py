@@ -1,0 +1,84 @@
+"""Recognises a network's computation by what it does, since its code and library versions may change harmlessly.
+
+A signature is the logits and input gradients on a few fixed images. Editing the forward pass changes them, even if
+the weights stay the same. Another JAX version or device changes them only by rounding, which is tolerated.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from arobust import data
+from arobust.runs.evaluation_folder import Signature
+from arobust.runtime import modules
+
+# How much noise each image gets. Noise moves pixels off the 8-bit grid, where rounding would go unseen.
+_NOISE = np.concatenate([np.zeros(4), np.geomspace(1 / 255, 0.25, 20)])
+_BATCH = 4  # Fixed, so that a signature does not depend on eval.batch_size.
+_GRADIENT_SUMS = 32  # A gradient is stored as this many sums of its entries, with random factors.
+_LOGIT_TOLERANCE = 2e-4
+_GRADIENT_TOLERANCE = 5e-2  # Rounding flips ReLUs, which moves a deep network's gradient by up to 1e-2.
+
+
+def choose_images(images: data.EvaluationImages) -> np.ndarray:
+    """Returns the test images for a new signature, as uint8. They are spread evenly, since test sets may be sorted."""
+    places = np.linspace(0, len(images) - 1, len(_NOISE)).round().astype(int)
+    return np.rint(255 * images[places]).astype(np.uint8)
+
+
+class Signer:
+    """Takes and checks the signatures of one network, with a program that is compiled for it alone."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self._classifier = modules.as_classifier(modules.in_float32(model))
+
+        @jax.default_matmul_precision("highest")
+        def respond(classifier: modules.Classifier, points: jax.Array, with_gradients: bool) -> tuple[jax.Array, ...]:
+            def score(points: jax.Array) -> tuple[jax.Array, jax.Array]:
+                logits = classifier(points).astype(jnp.float32)
+                return (jnp.where(jnp.isfinite(logits), logits, 0) * _factors(logits.shape[1])).sum(), logits
+
+            if not with_gradients:
+                return score(points)[1], jnp.zeros_like(points)
+            gradients, logits = jax.grad(score, has_aux=True)(points)
+            return logits, gradients
+
+        self._respond = jax.jit(respond, static_argnums=2)
+
+    def sign(self, images: np.ndarray, *, with_gradients: bool, data_dir: str) -> Signature:
+        """Returns the signature on these images. An evaluation with no attack takes no gradients, as none may exist."""
+        # RandomState, since NumPy promises that its numbers will never change.
+        noise = np.random.RandomState(0).uniform(-1, 1, images.shape) * _NOISE[:, None, None, None]
+        points = np.float32(1 - np.abs(1 - np.abs(images / 255 + noise)))  # Reflected at 0 and 1, to avoid ties.
+        parts = [
+            self._respond(self._classifier, part, with_gradients) for part in np.split(points, len(points) // _BATCH)
+        ]
+        logits, gradients = (np.concatenate(field) for field in zip(*parts, strict=True))
+        # At the images without noise, flat regions give ties in pooling that libraries break differently.
+        flat = gradients.reshape(len(points), -1)[_NOISE > 0] * _factors(images[0].size)
+        sums = np.stack([flat[:, start::_GRADIENT_SUMS].sum(1) for start in range(_GRADIENT_SUMS)], axis=1)
+        return Signature(images, logits, sums if with_gradients else sums[:0], data_dir)
+
+    def matches(self, stored: Signature) -> bool:
+        """Returns whether the network still computes what it did when `stored` was taken."""
+        found = self.sign(stored.images, with_gradients=len(stored.gradients) > 0, data_dir="")
+        return _agree(found.logits, stored.logits, _LOGIT_TOLERANCE) and _agree(
+            found.gradients, stored.gradients, _GRADIENT_TOLERANCE
+        )
+
+
+def _factors(count: int) -> np.ndarray:
+    """Returns fixed factors of mixed sign and size, so that no change cancels out in a sum."""
+    return np.random.RandomState(1).standard_normal(count).astype(np.float32)
+
+
+def _agree(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
+    """Compares two arrays row by row, by relative error. Non-finite entries must be in the same places."""
+    if first.shape != second.shape or not np.array_equal(np.isfinite(first), np.isfinite(second)):
+        return False
+    first, second = (np.where(np.isfinite(array), array, 0).astype(np.float64) for array in (first, second))
+    sizes = np.linalg.norm(second, axis=1)
+    # A row near zero is mostly rounding, so it is measured against the others.
+    allowed = tolerance * np.maximum(sizes, 0.1 * sizes.max(initial=0))
+    return bool((np.linalg.norm(first - second, axis=1) <= allowed).all())

@@ -1,0 +1,106 @@
+"""`verify` must notice any edit of what a report shows, or name it as unchecked."""
+
+import numpy as np
+import pytest
+
+from arobust.cli import main
+from arobust.evaluation.results import Evaluation
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import files
+from tests.commands.helpers import digits, edit, read
+from tests.helpers import results_and_folder
+
+
+def change_first_image(change):
+    def tamper(folder):
+        images = np.load(folder / "adversarial/pgd_linf.npy")
+        example = np.load(folder / "adversarial/pgd_linf_examples.npy")[0]
+        images[0] = change(images[0], digits("test")[0][example].astype(np.float32) / 255)
+        np.save(folder / "adversarial/pgd_linf.npy", images)
+
+    return tamper
+
+
+def change_results(**fields):
+    return lambda folder: edit(folder / "results.json", **fields)
+
+
+def change_field(name, **entries):
+    return lambda folder: edit(folder / "results.json", **{name: read(folder / "results.json")[name] | entries})
+
+
+def empty_the_images(folder):
+    for path in folder.glob("adversarial/*.npy"):
+        np.save(path, np.load(path)[:0])
+    entry = {"images": 0, "sha256": files.sha256(folder / "adversarial/pgd_linf.npy"), "omitted": 0}
+    edit(folder / "results.json", stored={"pgd_linf": entry})
+
+
+def call_everything_robust(folder):
+    """A forgery in which all the files agree with each other."""
+    empty_the_images(folder)
+    verdicts = files.read_arrays(folder / "verdicts.npz")
+    files.write_arrays(folder / "verdicts.npz", verdicts | {"pgd_linf": verdicts["clean"]})
+    files.write_arrays(folder / "samples.npz", {})
+    forged = Evaluation(dict.fromkeys(("clean", "pgd_linf"), verdicts["clean"]), None, [], 0, 0)
+    edit(folder / "results.json", accuracy=forged.accuracy, intervals=forged.intervals)
+
+
+def change_sample(field):
+    def tamper(folder):
+        samples = files.read_arrays(folder / "samples.npz")
+        files.write_arrays(folder / "samples.npz", samples | {f"pgd_linf.{field}": 1 - samples[f"pgd_linf.{field}"]})
+
+    return tamper
+
+
+def change_gini(folder):
+    summary = read(folder.parents[1] / "analysis.json")["summary"]
+    edit(folder.parents[1] / "analysis.json", summary=summary | {"all": summary["all"] | {"gini": 0.99}})
+
+
+EDITS = {
+    "is not misclassified": change_first_image(lambda found, original: original),
+    "is outside the radius": change_first_image(lambda found, original: 1 - original),
+    "have changed": change_first_image(lambda found, original: found + 1e-5 * (original - found)),
+    "missing or damaged": lambda folder: (folder / "adversarial/pgd_linf.npy").unlink(),
+    "missing from the results": change_results(stored={}),
+    "not those of its broken examples": empty_the_images,
+    "images that the results count as robust": call_everything_robust,
+    "accuracies are not those": change_field("accuracy", pgd_linf=1.0),
+    "intervals are not those": change_field("intervals", pgd_linf=[0.9, 1.0]),
+    "eps are not those": change_results(eps={"linf": 0.3}),
+    "suite are not those": change_results(suite="autoattack"),
+    "columns are not those": change_field("columns", pgd_linf={"attack": "autoattack", "norm": "linf"}),
+    "model is 'resnet50'": change_results(model="resnet50"),
+    "step is 5": change_results(step=5),
+    "weights or the test images": change_results(weights_sha256="0"),
+    "pictures that reports show": change_sample("original"),
+    "answers that reports show": change_sample("answer"),
+    "does not come out again from the weights": change_gini,
+    "parameters, not 5": lambda folder: edit(folder.parents[1] / "run.json", parameters=5),
+}
+
+
+@pytest.mark.parametrize("message", EDITS)
+def test_an_edit_is_noticed(finished, message, capsys):
+    folder = results_and_folder(finished)[1]
+    EDITS[message](folder)
+    (finished / "results.json").write_bytes((folder / "results.json").read_bytes())
+    assert main(["verify", f"--workdir={finished}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_an_edit_of_the_top_results_alone_is_noticed(finished, capsys):
+    edit(finished / "results.json", eps={"linf": 0.3})
+    assert main(["verify", f"--workdir={finished}"]) == 2
+    assert "top results.json" in capsys.readouterr().err
+
+
+def test_a_sound_run_passes_and_what_is_unchecked_is_named(finished, capsys):
+    results = RunDirectory(finished).read_main_results()
+    broken = round(32 * (results.accuracy["clean"] - results.accuracy["pgd_linf"]))
+    assert main(["verify", f"--workdir={finished}"]) == 0
+    output = capsys.readouterr().out
+    assert broken > 3 and f"{broken} of {broken} adversarial images" in output
+    assert "analysis.json: verified" in output and "Not checked: the warnings" in output
