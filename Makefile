@@ -13,7 +13,7 @@ INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 .PHONY: quickstart fast study test test-core test-slow lint install
 
 quickstart: install
-	$(VENV)/bin/python launch.py --config=configs/quickstart.py
+	$(VENV)/bin/python launch.py --config=configs/quickstart.py --config.eval.suite=fast
 
 fast: install
 	$(VENV)/bin/python launch.py --config=configs/cifar10_fast.py
