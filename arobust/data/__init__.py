@@ -3,9 +3,17 @@
 Importing this package is cheap: grain, TFDS and scikit-learn are imported where they are used.
 """
 
-from arobust.data.augmentation import AUGMENTATIONS
+from arobust.data.datasets.catalog import DATASETS, load_split, resolve_directory
 from arobust.data.pipeline import EvaluationImages, training_batches
-from arobust.data.sources import DATASETS, load_split
 from arobust.data.split import Split
+from arobust.data.transforms.augmentation import AUGMENTATIONS
 
-__all__ = ["AUGMENTATIONS", "DATASETS", "EvaluationImages", "Split", "load_split", "training_batches"]
+__all__ = [
+    "AUGMENTATIONS",
+    "DATASETS",
+    "EvaluationImages",
+    "Split",
+    "load_split",
+    "resolve_directory",
+    "training_batches",
+]

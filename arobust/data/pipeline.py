@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from arobust.data.augmentation import steps_for
-from arobust.data.geometry import central_square
 from arobust.data.split import Split
+from arobust.data.transforms.augmentation import steps_for
+from arobust.data.transforms.resize_and_crop import central_square
 from arobust.errors import UserError
 from arobust.runtime.tuning import usable_cores
 

@@ -2,7 +2,7 @@
 Corruptions and Perturbations" (2019): read from the official files, or regenerated.
 """
 
-from arobust.data.corruptions.sources import Corrupted, find
-from arobust.data.corruptions.table import NAMES, SEVERITIES
+from arobust.data.corruptions.loading import Corrupted, find
+from arobust.data.corruptions.severities import NAMES, SEVERITIES
 
 __all__ = ["NAMES", "SEVERITIES", "Corrupted", "find"]

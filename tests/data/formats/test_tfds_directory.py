@@ -10,8 +10,9 @@ import time
 import numpy as np
 import pytest
 
-from arobust.data import cifar_tfds, download, load_split
-from arobust.data.cifar import CIFAR10
+from arobust.data import load_split
+from arobust.data.datasets import cifar_tfds, download
+from arobust.data.datasets.cifar import CIFAR10
 from arobust.errors import UserError
 from tests.data.helpers import (
     ARCHIVE,

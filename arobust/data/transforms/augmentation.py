@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from arobust.data.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, autoaugment
-from arobust.data.geometry import central_square, random_resized_crop
+from arobust.data.transforms.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, autoaugment
+from arobust.data.transforms.resize_and_crop import central_square, random_resized_crop
 from arobust.errors import unknown
 
 Augmentation = Callable[[np.ndarray, np.random.Generator], np.ndarray]

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from arobust.data import records
-from arobust.data.download import Download, DownloadError, fetch
+from arobust.data.datasets.download import Download, DownloadError, fetch
+from arobust.data.formats import tfds_records
 from arobust.errors import UserError
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def describe(version: Path, name: str, split: str) -> tuple[dict[Path, int], tup
 def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int, T]:
     """By position, `decode` of each example's features. TFDS stores examples in a shuffled order."""
     with _blame(shard, shard.parent):
-        examples = {position: decode(_features(record)) for position, record in records.scan(shard)}
+        examples = {position: decode(_features(record)) for position, record in tfds_records.scan(shard)}
         if len(examples) != length:
             raise ValueError(f"it has {len(examples):,} of its {length:,} examples")
     return examples
@@ -64,7 +64,7 @@ def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int
 
 def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
     with _blame(shard, shard.parent):
-        return decode(_features(records.read(shard, position)))
+        return decode(_features(tfds_records.read(shard, position)))
 
 
 def image_and_label(features: Any, classes: int) -> tuple[bytes, int]:

@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 import arobust
 from arobust import data
 from arobust.data import corruptions
-from arobust.data.corruptions import NAMES, SEVERITIES, blur, digital, table
+from arobust.data.corruptions import NAMES, SEVERITIES, blur, digital, severities
 from arobust.evaluation.corruptions import scores
 
 PHOTOGRAPH = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((336, 224)))[:, 56:280]
@@ -46,7 +46,7 @@ def features(image):
 @pytest.mark.parametrize("name", DETERMINISTIC)
 def test_deterministic_corruptions_are_the_references(reference, name):
     for severity in SEVERITIES:
-        ours = table.corrupt(PHOTOGRAPH, name, severity, None).astype(float)
+        ours = severities.corrupt(PHOTOGRAPH, name, severity, None).astype(float)
         # The reference truncates without a nudge, and takes the corner of a zoom that comes out a pixel too large.
         assert np.abs(ours - by_reference(reference, name, severity, 0)).mean() < (1.5 if name == "zoom_blur" else 0.5)
 
@@ -55,7 +55,7 @@ def test_deterministic_corruptions_are_the_references(reference, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in (*DETERMINISTIC, "elastic_transform")])
 def test_random_corruptions_have_the_references_distribution(reference, name, severity):
     draws = range(4 if "noise" in name or name == "glass_blur" else 40)
-    ours = np.array([features(table.corrupt(PHOTOGRAPH, name, severity, np.random.default_rng(n))) for n in draws])
+    ours = np.array([features(severities.corrupt(PHOTOGRAPH, name, severity, np.random.default_rng(n))) for n in draws])
     theirs = np.array([features(by_reference(reference, name, severity, n)) for n in draws])
     errors = np.sqrt((ours.var(axis=0) + theirs.var(axis=0)) / len(draws))
     assert (np.abs(ours.mean(0) - theirs.mean(0)) < 4 * errors + 0.02 * theirs.mean(0)).all()
@@ -83,7 +83,7 @@ def test_the_elastic_transform_moves_pixels_as_far_as_its_parameters_say():
 
 @pytest.mark.parametrize(("size", "sigma"), [(32, 0.10), (224, 0.38)])
 def test_each_size_has_its_own_table(size, sigma):
-    noisy = table.corrupt(np.full((size, size, 3), 128, np.uint8), "gaussian_noise", 5, np.random.default_rng(0))
+    noisy = severities.corrupt(np.full((size, size, 3), 128, np.uint8), "gaussian_noise", 5, np.random.default_rng(0))
     assert np.subtract(*np.percentile(noisy, [75, 25])) / 255 / 1.349 == pytest.approx(sigma, rel=0.06)
 
 
@@ -100,7 +100,7 @@ def test_regenerated_images_depend_on_the_seed_and_not_on_the_batch(size):
 def test_large_images_pass_through_jpeg():
     corrupted = find(split_of(PHOTOGRAPH[None]))
     assert corrupted[:2] == ("regenerated", 224)
-    plain = table.corrupt(PHOTOGRAPH, "contrast", 1, None)
+    plain = severities.corrupt(PHOTOGRAPH, "contrast", 1, None)
     assert np.array_equal(corrupted.split("contrast", 1).images[0], digital.through_jpeg(plain, 85))
 
 

@@ -12,10 +12,10 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from arobust.data import cache
-from arobust.data.files import MAX_FILE_BYTES
-from arobust.data.images import is_hidden, is_image
-from arobust.data.streamed import StreamedImages, index_rows
+from arobust.data.formats import index_cache
+from arobust.data.formats.folder_or_archive import MAX_FILE_BYTES
+from arobust.data.formats.image_decoding import is_hidden, is_image
+from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
 
 # An image in an archive is read whole to check it, so fewer are checked than in folders. All of Imagenette is.
@@ -47,7 +47,7 @@ def read(archives: Sequence[Path]) -> StreamedImages:
             file.seek(entry["position"])
             return io.BytesIO(file.read(entry["size"]))
 
-    return StreamedImages(archives, cache.index(archives, scan), open_member)
+    return StreamedImages(archives, index_cache.index(archives, scan), open_member)
 
 
 def inner_archives(archive: Path) -> list[str]:
@@ -76,11 +76,11 @@ def _seekable(archive: Path) -> Path:
     with archive.open("rb") as file:
         if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
             return archive
-    plain = cache.path_for([archive], ".tar")
+    plain = index_cache.path_for([archive], ".tar")
     if not plain.is_file():
         print(f"Decompressing {archive} into {plain.parent}. This is done once.", file=sys.stderr)
         try:
-            with cache.writing(plain) as draft:
+            with index_cache.writing(plain) as draft:
                 inflate(archive, draft)
         except OSError as error:
             raise UserError(

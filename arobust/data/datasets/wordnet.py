@@ -6,16 +6,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from arobust.data import folders
+from arobust.data.formats import class_folders
+from arobust.data.formats.image_index import StreamedImages, labelled
 from arobust.data.split import Split, SplitName, size_notes
-from arobust.data.streamed import StreamedImages, labelled
 from arobust.errors import UserError
 
 WORDNET_ID = re.compile(r"n\d{8}")
 # The labelled images that both publishers hold out are called validation images. ImageNet's test images have no labels.
 FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
-    "train": folders.TRAIN_NAMES,
-    "test": folders.VALIDATION_NAMES + folders.TEST_NAMES,
+    "train": class_folders.TRAIN_NAMES,
+    "test": class_folders.VALIDATION_NAMES + class_folders.TEST_NAMES,
 }
 
 
@@ -56,7 +56,7 @@ class WordNetSet:
 
 def refuse_split_folder(path: Path) -> None:
     """A folder of classes is one level too deep. Taking it for an empty one would start a download into it."""
-    if any(WORDNET_ID.fullmatch(folder.name) for folder in folders.subfolders(path)):
+    if any(WORDNET_ID.fullmatch(folder.name) for folder in class_folders.subfolders(path)):
         raise UserError(
             f"{path} holds class folders, so it is one split.\n"
             "Point --config.data.dir at the folder that holds train/ and val/."

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from arobust.data import folders, images, load_split, streamed
+from arobust.data import load_split
+from arobust.data.formats import class_folders, image_decoding, image_index
 from arobust.errors import UserError
 from tests.data.helpers import IMAGES, encode, flat, shades, write_folder
 
@@ -179,13 +180,13 @@ def test_the_fingerprint_follows_content_not_place_or_time(tmp_path, change):
 
 def test_a_large_set_is_sampled_and_never_decoded(tmp_path, monkeypatch):
     write_folder(tmp_path, {f"train/{n % 2}/{n:02d}.jpg": flat(n) for n in range(40)})
-    opened, real_open = [], folders._open
-    monkeypatch.setattr(folders, "_open", lambda *entry: opened.append(entry) or real_open(*entry))
-    monkeypatch.setattr(folders, "CHECKED_FILES", 10)
-    monkeypatch.setattr(streamed, "_SPOT_CHECKED_FILES", 3)
-    monkeypatch.setattr(streamed, "_HASHED_FILES", 2)
+    opened, real_open = [], class_folders._open
+    monkeypatch.setattr(class_folders, "_open", lambda *entry: opened.append(entry) or real_open(*entry))
+    monkeypatch.setattr(class_folders, "CHECKED_FILES", 10)
+    monkeypatch.setattr(image_index, "_SPOT_CHECKED_FILES", 3)
+    monkeypatch.setattr(image_index, "_HASHED_FILES", 2)
     with monkeypatch.context() as patch:
-        patch.delattr(images, "decode")
+        patch.delattr(image_decoding, "decode")
         data = load(tmp_path)
         assert data.fingerprint() != data.first(4).fingerprint()
     assert len(opened) == 3 + 2 + 2

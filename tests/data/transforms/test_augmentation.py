@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from arobust.data import AUGMENTATIONS, EvaluationImages, Split, load_split
-from arobust.data.augmentation import JITTERS, steps_for
-from arobust.data.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, OPERATIONS, autoaugment
-from arobust.data.geometry import random_box
+from arobust.data.transforms.augmentation import JITTERS, steps_for
+from arobust.data.transforms.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, OPERATIONS, autoaugment
+from arobust.data.transforms.resize_and_crop import random_box
 
 # Low in contrast, so that autocontrast has something to do, and not square, so that axes cannot be swapped.
 IMAGE = np.random.default_rng(0).integers(20, 230, size=(32, 40, 3), dtype=np.uint8)

@@ -2,25 +2,25 @@
 
 from pathlib import Path
 
-from arobust.data import folders
-from arobust.data.arrays import read_arrays
-from arobust.data.images import is_hidden
+from arobust.data.formats import class_folders
+from arobust.data.formats.image_decoding import is_hidden
+from arobust.data.formats.image_index import labelled
+from arobust.data.formats.npz import read_arrays
 from arobust.data.split import Split, SplitName
-from arobust.data.streamed import labelled
 from arobust.errors import UserError
 
 LAYOUTS = "a folder with train/ and val/, validation/ or test/, each of class folders, or at an .npz file"
 
 _FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
-    "train": folders.TRAIN_NAMES,
-    "test": folders.TEST_NAMES + folders.VALIDATION_NAMES,
+    "train": class_folders.TRAIN_NAMES,
+    "test": class_folders.TEST_NAMES + class_folders.VALIDATION_NAMES,
 }
 
 
 def load_custom(path: Path, split: SplitName) -> Split:
     if path.is_file():
         return read_arrays(path, split)
-    if folders.named(path, folders.SPLIT_NAMES):
+    if class_folders.named(path, class_folders.SPLIT_NAMES):
         return _read_folders(path, split)
     files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npz" and not is_hidden(file.name))
     if len(files) > 1:
@@ -36,11 +36,11 @@ def load_custom(path: Path, split: SplitName) -> Split:
 
 
 def _read_folders(root: Path, split: SplitName) -> Split:
-    candidates = folders.named(root, _FOLDER_NAMES[split])
+    candidates = class_folders.named(root, _FOLDER_NAMES[split])
     if not candidates:
         wanted = "train/" if split == "train" else "val/, validation/ or test/"
         raise UserError(f"{root} has no {wanted} folder.\nAdd one, with a folder of images for each class.")
     # A competition's test folder is often flat and unlabelled, beside a labelled validation folder.
-    found = folders.read_classes(next(filter(folders.has_classes, candidates), candidates[0]))
-    found.check(folders.CHECKED_FILES)
-    return labelled(found, folders.training_classes(root) or found.class_names())
+    found = class_folders.read_classes(next(filter(class_folders.has_classes, candidates), candidates[0]))
+    found.check(class_folders.CHECKED_FILES)
+    return labelled(found, class_folders.training_classes(root) or found.class_names())

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from arobust.data import EvaluationImages, arrays, load_split
+from arobust.data import EvaluationImages, load_split
+from arobust.data.formats import npz
 from arobust.errors import UserError
 from tests.data.helpers import IMAGES
 
@@ -98,6 +99,6 @@ def test_damaged_and_oversized_files(tmp_path, monkeypatch):
         file.write_bytes(content)
         with pytest.raises(UserError, match=message):
             load_split("custom", str(file), "test")
-    monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 400)
+    monkeypatch.setattr(npz, "MAX_ARRAY_BYTES", 400)
     with pytest.raises(UserError, match="x_test has 488 bytes"):
         load(tmp_path)

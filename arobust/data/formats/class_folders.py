@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from arobust.data.images import is_hidden, is_image
-from arobust.data.streamed import StreamedImages, canonical, index_rows
+from arobust.data.formats.image_decoding import is_hidden, is_image
+from arobust.data.formats.image_index import StreamedImages, canonical, index_rows
 from arobust.errors import UserError
 
 TRAIN_NAMES = ("train", "training")

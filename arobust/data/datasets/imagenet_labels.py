@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from arobust.data.files import read_files
-from arobust.data.streamed import StreamedImages, index_rows
-from arobust.data.wordnet import WORDNET_ID, tfds_table
+from arobust.data.datasets.wordnet import WORDNET_ID, tfds_table
+from arobust.data.formats.folder_or_archive import read_files
+from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
 
 _SOLUTION = "LOC_val_solution.csv"

@@ -4,11 +4,11 @@ import contextlib
 import functools
 from pathlib import Path
 
-from arobust.data import folders, prepared, shards, tars
-from arobust.data.imagenet_labels import with_classes
+from arobust.data.datasets.imagenet_labels import with_classes
+from arobust.data.datasets.wordnet import FOLDER_NAMES, WORDNET_ID, WordNetSet, refuse_split_folder, tfds_table
+from arobust.data.formats import class_folders, tar_images, tfds_directory, tfds_images
+from arobust.data.formats.image_index import StreamedImages
 from arobust.data.split import Split, SplitName
-from arobust.data.streamed import StreamedImages
-from arobust.data.wordnet import FOLDER_NAMES, WORDNET_ID, WordNetSet, refuse_split_folder, tfds_table
 from arobust.errors import UserError
 
 IMAGENET = WordNetSet(
@@ -38,12 +38,12 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
                 "Give the archive its official name, or point --config.data.dir at a folder."
             )
         return _read(path.parent, split, path if path.stem == _OFFICIAL_NAMES[split] else None)
-    roots = [base / inner for base in (*folders.named(path, _OWN_FOLDERS), path) for inner in _INNER_FOLDERS]
+    roots = [base / inner for base in (*class_folders.named(path, _OWN_FOLDERS), path) for inner in _INNER_FOLDERS]
     for root in roots:
         if _source(root, split):
             return _read(root, split)
-    if version := prepared.find(path, _TFDS_NAME):
-        return shards.read(version, _TFDS_NAME, split)
+    if version := tfds_directory.find(path, _TFDS_NAME):
+        return tfds_images.read(version, _TFDS_NAME, split)
     refuse_split_folder(path)
     raise UserError(
         f"{path} lacks ImageNet's {FOLDER_NAMES[split][0]} images, and they cannot be downloaded without an account.\n"
@@ -55,14 +55,18 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
 def _source(root: Path, split: SplitName) -> Path | None:
     """The folder or archive in `root` that holds a split."""
     official = _OFFICIAL_NAMES[split]
-    unpacked = [folder for folder in folders.named(root, (*FOLDER_NAMES[split], official.lower())) if _is_used(folder)]
+    unpacked = [
+        folder for folder in class_folders.named(root, (*FOLDER_NAMES[split], official.lower())) if _is_used(folder)
+    ]
     archive = [root / f"{official}.tar"] if (root / f"{official}.tar").is_file() else []
     return next(iter(unpacked + archive), None)
 
 
 def _is_used(folder: Path) -> bool:
     """A flat test folder holds the challenge's unlabelled images."""
-    return folders.has_classes(folder) if folder.name.lower() in folders.TEST_NAMES else any(folder.iterdir())
+    return (
+        class_folders.has_classes(folder) if folder.name.lower() in class_folders.TEST_NAMES else any(folder.iterdir())
+    )
 
 
 def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
@@ -72,7 +76,7 @@ def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
     found, checked = _list_images(source)
     if not len(found):
         raise IMAGENET.missing(source, split)
-    if split == "test" and not (source.is_dir() and folders.has_classes(source)):
+    if split == "test" and not (source.is_dir() and class_folders.has_classes(source)):
         found = with_classes(found, [source, root, *root.parents[:_KAGGLE_DEPTH]])
     elif found.class_names() in (("",), (source.stem,)):
         raise UserError(f"The images in {source} are not sorted by class.\nPut each in a folder named by WordNet id.")
@@ -83,15 +87,15 @@ def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
 def _list_images(source: Path) -> tuple[StreamedImages, int]:
     """The images, and up to how many it is cheap to check them all."""
     if archives := [source] if source.is_file() else _class_archives(source):
-        return tars.read(archives), tars.CHECKED_FILES
-    read = folders.read_classes if folders.has_classes(source) else folders.read_flat
-    return read(source), folders.CHECKED_FILES
+        return tar_images.read(archives), tar_images.CHECKED_FILES
+    read = class_folders.read_classes if class_folders.has_classes(source) else class_folders.read_flat
+    return read(source), class_folders.CHECKED_FILES
 
 
 def _class_archives(folder: Path) -> list[Path]:
     """What unpacking the training archive once leaves, unless the folders unpacked from them are to be read."""
     archives = {path.stem: path for path in sorted(folder.glob("n*.tar")) if WORDNET_ID.fullmatch(path.stem)}
-    unpacked = {each.name for each in folders.subfolders(folder) if WORDNET_ID.fullmatch(each.name)}
+    unpacked = {each.name for each in class_folders.subfolders(folder) if WORDNET_ID.fullmatch(each.name)}
     if unpacked >= archives.keys():
         return []
     if unpacked - archives.keys():
@@ -107,6 +111,6 @@ def _training_classes(root: Path) -> tuple[str, ...]:
     # Evaluation has no reason to stop for a training set that is still being downloaded or unpacked.
     with contextlib.suppress(UserError):
         if source.is_file():
-            return tuple(sorted(tars.inner_archives(source)))
-        return tuple(archive.stem for archive in _class_archives(source)) or folders.classes_in(source)
+            return tuple(sorted(tar_images.inner_archives(source)))
+        return tuple(archive.stem for archive in _class_archives(source)) or class_folders.classes_in(source)
     return ()

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arobust.data import folders
-from arobust.data.corruptions import digital, table, weather
-from arobust.data.corruptions.table import NAMES, SEVERITIES
-from arobust.data.geometry import central_square
+from arobust.data.corruptions import digital, severities, weather
+from arobust.data.corruptions.severities import NAMES, SEVERITIES
+from arobust.data.formats import class_folders
+from arobust.data.formats.image_index import labelled
 from arobust.data.split import Images, Split
-from arobust.data.streamed import labelled
+from arobust.data.transforms.resize_and_crop import central_square
 from arobust.errors import UserError
 
 OFFICIAL_FILES, REGENERATED = "official files", "regenerated"
@@ -44,7 +44,7 @@ def find(
         def regenerate(name: str, severity: int) -> Split:
             return dataclasses.replace(test, images=_Regenerated(test.images, view, name, severity, seed))
 
-        return Corrupted(REGENERATED, table.edition_for(image_size), regenerate)
+        return Corrupted(REGENERATED, severities.edition_for(image_size), regenerate)
     edition, read = (224, _read_folders) if dataset == "imagenet" else (32, _read_arrays)
 
     def official(name: str, severity: int) -> Split:
@@ -76,8 +76,8 @@ class _Regenerated:
 
     def __getitem__(self, index: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, NAMES.index(self.name), self.severity, index])
-        image = table.corrupt(self.view(self.clean[index]), self.name, self.severity, rng)
-        return image if table.edition_for(len(image)) == 32 else digital.through_jpeg(image, _STORED_QUALITY)
+        image = severities.corrupt(self.view(self.clean[index]), self.name, self.severity, rng)
+        return image if severities.edition_for(len(image)) == 32 else digital.through_jpeg(image, _STORED_QUALITY)
 
 
 def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None:
@@ -89,7 +89,7 @@ def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None
     given = Path(directory or data_dir).expanduser()
     places = [given] if directory else [given, given.parent] if data_dir else []
     for place in places:
-        if found := folders.named(place, [title.lower()]):
+        if found := class_folders.named(place, [title.lower()]):
             return found[0]
     for archive in (given, *(place / f"{title}.tar" for place in places)):
         if archive.name == f"{title}.tar" and archive.is_file():
@@ -127,7 +127,7 @@ def _memory_map(path: Path) -> np.ndarray:
 
 def _read_folders(root: Path, name: str, severity: int, class_names: tuple[str, ...]) -> Split:
     """ImageNet's layout: <corruption>/<severity>/<class>/, perhaps inside a folder for each archive, such as blur/."""
-    for parent in (root, *folders.subfolders(root)):
+    for parent in (root, *class_folders.subfolders(root)):
         if all((parent / name / str(level)).is_dir() for level in SEVERITIES):
-            return labelled(folders.read_classes(parent / name / str(severity)), class_names)
+            return labelled(class_folders.read_classes(parent / name / str(severity)), class_names)
     raise _missing(root, f"the folders {name}/1 to {name}/5")

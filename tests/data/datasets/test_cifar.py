@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from arobust.data import files, load_split
-from arobust.data.cifar import CIFAR10, departures
+from arobust.data import load_split
+from arobust.data.datasets.cifar import CIFAR10, departures
+from arobust.data.formats import folder_or_archive
 from arobust.errors import UserError
 from tests.data.helpers import (
     ARCHIVE,
@@ -143,7 +144,7 @@ def test_a_bad_archive_is_named(tmp_path, damage):
 
 
 def test_an_oversized_member_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(folder_or_archive, "MAX_FILE_BYTES", 10_000)
     write_folder(tmp_path, {ARCHIVE: archive_bytes(binary_files())})
     with pytest.raises(UserError, match=r"test_batch\.bin has 36,876 bytes"):
         load_test(tmp_path)

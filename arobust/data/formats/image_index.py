@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from arobust.data import images
+from arobust.data.formats import image_decoding
 from arobust.data.split import Split
 from arobust.errors import UserError
 
@@ -51,8 +51,8 @@ class StreamedImages:
         return len(self.index)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        with images.blame(self.where(row)), self.open(row) as file:
-            return images.decode(file)
+        with image_decoding.blame(self.where(row)), self.open(row) as file:
+            return image_decoding.decode(file)
 
     def open(self, row: int) -> BinaryIO:
         return self.opener(self.containers[self.index[row]["container"]], self.index[row])
@@ -73,8 +73,8 @@ class StreamedImages:
     def check(self, all_up_to: int) -> None:
         """Looks for unreadable files: in all if there are at most `all_up_to`, and else in an even sample."""
         for row in self._spread(all_up_to if len(self) <= all_up_to else _SPOT_CHECKED_FILES):
-            with images.blame(self.where(row)), self.open(row) as file:
-                images.check(file)
+            with image_decoding.blame(self.where(row)), self.open(row) as file:
+                image_decoding.check(file)
 
     def signature(self) -> bytes:
         """A digest of every name, and of the sizes and the bytes of even samples. It is the same in any container."""
@@ -82,11 +82,11 @@ class StreamedImages:
         for row in self._spread(_SIZED_FILES):
             size = self.index[row]["size"]
             if size < 0:
-                with images.blame(path := self.where(row)):
+                with image_decoding.blame(path := self.where(row)):
                     size = path.stat().st_size
             digest.update(b"\0%d" % size)
         for row in self._spread(_HASHED_FILES):
-            with images.blame(self.where(row)), self.open(row) as file:
+            with image_decoding.blame(self.where(row)), self.open(row) as file:
                 while chunk := file.read(2**20):
                     digest.update(chunk)
         return digest.digest()

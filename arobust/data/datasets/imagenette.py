@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from arobust.data import folders, prepared, shards, tars
-from arobust.data.download import Download
+from arobust.data.datasets.download import Download
+from arobust.data.datasets.wordnet import FOLDER_NAMES, WordNetSet, refuse_split_folder, tfds_table
+from arobust.data.formats import class_folders, tar_images, tfds_directory, tfds_images
+from arobust.data.formats.image_index import StreamedImages
 from arobust.data.split import Split, SplitName
-from arobust.data.streamed import StreamedImages
-from arobust.data.wordnet import FOLDER_NAMES, WordNetSet, refuse_split_folder, tfds_table
 from arobust.errors import UserError
 
 IMAGENETTE = WordNetSet(
@@ -43,33 +43,33 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
     if path.is_file():
         return _read_archive(path, split)
     for root in (*(path / name for name in _EDITIONS), path):
-        if folders.named(root, folders.SPLIT_NAMES):
+        if class_folders.named(root, class_folders.SPLIT_NAMES):
             return _read_folder(root, split)
     for archive in (path / f"{name}{suffix}" for name in _EDITIONS for suffix in (".tgz", ".tar.gz", ".tar")):
         if archive.is_file():
             return _read_archive(archive, split)
-    version = prepared.find(path, _TFDS_NAME, _TFDS_CONFIGS)
+    version = tfds_directory.find(path, _TFDS_NAME, _TFDS_CONFIGS)
     if version is None:
         refuse_split_folder(path)
-        version = prepared.download_and_prepare(IMAGENETTE.title, DOWNLOAD, path, _read_download)
-    return shards.read(version, _TFDS_NAME, split)
+        version = tfds_directory.download_and_prepare(IMAGENETTE.title, DOWNLOAD, path, _read_download)
+    return tfds_images.read(version, _TFDS_NAME, split)
 
 
 def _read_folder(root: Path, split: SplitName) -> Split:
-    candidates = folders.named(root, FOLDER_NAMES[split])
+    candidates = class_folders.named(root, FOLDER_NAMES[split])
     if not candidates:
         raise IMAGENETTE.missing(root, split)
-    found = folders.read_classes(candidates[0])
-    found.check(folders.CHECKED_FILES)
-    return IMAGENETTE.label(found, folders.training_classes(root))
+    found = class_folders.read_classes(candidates[0])
+    found.check(class_folders.CHECKED_FILES)
+    return IMAGENETTE.label(found, class_folders.training_classes(root))
 
 
 def _read_archive(archive: Path, split: SplitName) -> Split:
-    everything = tars.read([archive])
+    everything = tar_images.read([archive])
     found = _select(everything, split)
     if not len(found):
         raise IMAGENETTE.missing(archive, split)
-    found.check(tars.CHECKED_FILES)
+    found.check(tar_images.CHECKED_FILES)
     return IMAGENETTE.label(found, _select(everything, "train").class_names())
 
 
@@ -85,18 +85,18 @@ def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
     return found
 
 
-def _read_download(archive: Path) -> prepared.BuilderFactory:
+def _read_download(archive: Path) -> tfds_directory.BuilderFactory:
     # Decompressed in place, among the download's scratch files, so that no copy stays in the cache.
     plain = archive.with_suffix(".tar")
-    tars.inflate(archive, plain)
-    everything = tars.read([plain.replace(archive)])
-    splits = {split: _select(everything, split) for split in shards.TFDS_SPLITS}
+    tar_images.inflate(archive, plain)
+    everything = tar_images.read([plain.replace(archive)])
+    splits = {split: _select(everything, split) for split in tfds_images.TFDS_SPLITS}
     for split, found in splits.items():
         if not len(found):
             raise IMAGENETTE.missing(archive, split)
         if foreign := set(found.class_names()) - set(IMAGENETTE.class_names()):
             raise UserError(f"{archive} has the class {min(foreign)}, which is not one of Imagenette's.")
-        found.check(tars.CHECKED_FILES)
+        found.check(tar_images.CHECKED_FILES)
     return functools.partial(_builder, splits)
 
 
@@ -124,7 +124,9 @@ def _builder(splits: Mapping[SplitName, StreamedImages], data_dir: Path) -> Any:
                 )
 
             def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-                return {shards.TFDS_SPLITS[split]: self._generate_examples(found) for split, found in splits.items()}
+                return {
+                    tfds_images.TFDS_SPLITS[split]: self._generate_examples(found) for split, found in splits.items()
+                }
 
             def _generate_examples(self, found: StreamedImages) -> Iterator[tuple[str, dict[str, Any]]]:
                 seen = set()

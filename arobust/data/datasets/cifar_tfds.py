@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from arobust.data import prepared
-from arobust.data.cifar import IMAGE_SHAPE, Cifar, read_cifar
+from arobust.data.datasets.cifar import IMAGE_SHAPE, Cifar, read_cifar
+from arobust.data.formats import tfds_directory
 from arobust.data.split import Split, SplitName
 
 
 def read(cifar: Cifar, version: Path, split: SplitName) -> Split:
     """A split of a prepared directory, put back in the official order."""
-    shards, _ = prepared.describe(version, cifar.tfds_name, split)
+    shards, _ = tfds_directory.describe(version, cifar.tfds_name, split)
     decode = functools.partial(_decode, cifar)
-    examples = [each for shard in shards for each in prepared.read_shard(shard, shards[shard], decode).values()]
+    examples = [each for shard in shards for each in tfds_directory.read_shard(shard, shards[shard], decode).values()]
     _, images, labels = zip(*sorted(examples, key=lambda example: example[0]), strict=True)
-    return Split(np.stack(images), np.array(labels, np.int32), cifar.class_names, prepared.read_notes(version))
+    return Split(np.stack(images), np.array(labels, np.int32), cifar.class_names, tfds_directory.read_notes(version))
 
 
 def download_and_prepare(cifar: Cifar, root: Path) -> Path:
     """Prepares the data set under `root` as the stock builder would, and returns its version's folder."""
 
-    def read_archive(archive: Path) -> prepared.BuilderFactory:
+    def read_archive(archive: Path) -> tfds_directory.BuilderFactory:
         return functools.partial(_builder, cifar, {split: read_cifar(cifar, archive, split) for split in cifar.batches})
 
-    return prepared.download_and_prepare(cifar.title, cifar.download, root, read_archive)
+    return tfds_directory.download_and_prepare(cifar.title, cifar.download, root, read_archive)
 
 
 def _decode(cifar: Cifar, features: Any) -> tuple[int, np.ndarray, int]:
@@ -37,7 +37,7 @@ def _decode(cifar: Cifar, features: Any) -> tuple[int, np.ndarray, int]:
     if "id" not in features:
         raise ValueError("its examples lack an id")
     position = int(features["id"].bytes_list.value[0].rpartition(b"_")[2])
-    content, label = prepared.image_and_label(features, len(cifar.class_names))
+    content, label = tfds_directory.image_and_label(features, len(cifar.class_names))
     with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
         if image.size != IMAGE_SHAPE[:2]:
             raise ValueError(f"it has an image of {image.width}x{image.height} pixels")

@@ -3,7 +3,8 @@ import io
 import numpy as np
 import pytest
 
-from arobust.data import cache, load_split, tars
+from arobust.data import load_split
+from arobust.data.formats import index_cache, tar_images
 from arobust.errors import UserError
 from tests.data.helpers import archive_bytes, convert_to_tfrecord, flat, shades, write_folder
 
@@ -109,11 +110,11 @@ def test_mistakes(tmp_path, files, split, message):
 
 
 def test_a_large_archive_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "MIN_SOURCE_BYTES", 0)
+    monkeypatch.setattr(index_cache, "MIN_SOURCE_BYTES", 0)
     root = write_folder(tmp_path / "data", LAYOUTS["archives"])
     first = load(root, "train").fingerprint()
     with monkeypatch.context() as patch:
-        patch.delattr(tars, "_scan")
+        patch.delattr(tar_images, "_scan")
         assert load(root, "train").fingerprint() == first
     next((tmp_path / "cache").rglob("*.npy")).write_bytes(b"damaged")
     assert load(root, "train").fingerprint() == first

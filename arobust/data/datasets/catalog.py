@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from arobust.data import cifar_tfds, prepared
-from arobust.data.cifar import CIFAR10, CIFAR100, Cifar, departures, read_cifar
-from arobust.data.custom import LAYOUTS, load_custom
-from arobust.data.digits import load_digits
-from arobust.data.imagenet import load_imagenet
-from arobust.data.imagenette import load_imagenette
+from arobust.data.datasets import cifar_tfds
+from arobust.data.datasets.cifar import CIFAR10, CIFAR100, Cifar, departures, read_cifar
+from arobust.data.datasets.custom import LAYOUTS, load_custom
+from arobust.data.datasets.digits import load_digits
+from arobust.data.datasets.imagenet import load_imagenet
+from arobust.data.datasets.imagenette import load_imagenette
+from arobust.data.formats import tfds_directory
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError, unknown
 
@@ -77,7 +78,7 @@ def _find_and_read_cifar(cifar: Cifar, path: Path, split: SplitName) -> Split:
     for name in cifar.archives:
         if (path / name).is_file():
             return read_cifar(cifar, path / name, split)
-    if version := prepared.find(path, cifar.tfds_name):
+    if version := tfds_directory.find(path, cifar.tfds_name):
         return cifar_tfds.read(cifar, version, split)
     # Part of a copy is a mistake to report (reading it names the missing files), not a reason to download.
     files = [name for each in _SPLITS for names in cifar.editions(each) for name in names]

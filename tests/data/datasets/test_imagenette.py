@@ -4,8 +4,10 @@ import tarfile
 
 import pytest
 
-from arobust.data import download, imagenette, load_split, tars
-from arobust.data.cifar import CIFAR100
+from arobust.data import load_split
+from arobust.data.datasets import download, imagenette
+from arobust.data.datasets.cifar import CIFAR100
+from arobust.data.formats import tar_images
 from arobust.errors import UserError
 from tests.data.helpers import archive_bytes, convert_to_tfrecord, flat, shades, write_folder
 
@@ -145,7 +147,7 @@ def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
         with pytest.raises(UserError, match=r"imagenette2\.tgz is truncated"):
             load(tmp_path)
     archive.write_bytes(good)
-    monkeypatch.setattr(tars, "MAX_INFLATED_BYTES", 1000)
+    monkeypatch.setattr(tar_images, "MAX_INFLATED_BYTES", 1000)
     with pytest.raises(UserError, match="holds more than 1,000 bytes"):
         load(tmp_path)
     assert not any((tmp_path / "cache/arobust/data").iterdir())

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from arobust.data import Split, load_split
-from arobust.data.cifar import CIFAR100, departures
+from arobust.data.datasets.cifar import CIFAR100, departures
 from tests.data.helpers import IMAGES, archive_bytes, write_folder
 
 # Image, coarse label and fine label: an apple, a worm, a beaver and a tank.

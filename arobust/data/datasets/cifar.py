@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from arobust.data import pickles
-from arobust.data.download import Download
-from arobust.data.files import read_files
+from arobust.data.datasets.download import Download
+from arobust.data.formats import safe_pickle
+from arobust.data.formats.folder_or_archive import read_files
 from arobust.data.split import Split, SplitName, size_notes
 from arobust.errors import UserError
 
@@ -170,7 +170,7 @@ def _parse_binary(cifar: Cifar, content: bytes) -> tuple[np.ndarray, np.ndarray]
 
 
 def _parse_python(cifar: Cifar, content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    batch = pickles.load_dict(content)
+    batch = safe_pickle.load_dict(content)
     pixels, labels = batch.get("data"), batch.get(cifar.label_key)
     if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (_PIXEL_BYTES,):
         raise ValueError(f"its 'data' is not a uint8 array with rows of {_PIXEL_BYTES:,}")
