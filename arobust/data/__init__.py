@@ -1,4 +1,7 @@
-"""Data sets, their augmentation, and the batches that training and evaluation consume.
+"""Loads data sets, and turns them into the batches that training and evaluation consume.
+
+`datasets/` finds each data set's files, `formats/` reads them into a `Split`, and `pipeline.py` makes batches of it
+with the help of `transforms/`. `corruptions/` provides corrupted test sets.
 
 Importing this package is cheap: grain, TFDS and scikit-learn are imported where they are used.
 """

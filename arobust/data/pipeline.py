@@ -1,4 +1,4 @@
-"""From a split to what a model sees: augmented training batches, and the plain view for evaluation."""
+"""Turns a split into what a model sees: augmented batches for training, and plain images for evaluation."""
 
 import contextlib
 import sys
@@ -35,11 +35,11 @@ def training_batches(
     process_count: int = 1,
     workers: int | None = None,
 ) -> Generator[Batch, None, None]:
-    """Endless batches of uint8 NHWC images and int32 labels, prefetched until the generator is closed.
+    """Returns endless batches of uint8 NHWC images and int32 labels, prefetched until the generator is closed.
 
-    The passes over `split`, each in a new order, form one stream that is cut into batches of `batch_size`, so
-    a batch can span passes. Batch k depends on `seed` and k alone. Each process gets its contiguous share.
-    `workers` threads read and augment the images; None chooses their number.
+    The passes over `split`, each in a new order, form one stream that is cut into batches of `batch_size`, so a batch
+    can span passes. Batch k depends on `seed` and k alone. Each process gets its contiguous share. `workers` threads
+    read and augment the images; None chooses their number.
     """
     import grain
 
@@ -66,7 +66,10 @@ def training_batches(
 
 
 def _stream(examples: Any, starts: range, share: int, workers: int) -> Generator[Batch, None, None]:
-    """Kept apart so that `training_batches` reports bad arguments at the call, not at the first batch."""
+    """Yields the `share` examples that begin at each of `starts` as a batch.
+
+    It is a separate generator so that `training_batches` reports bad arguments at the call, not at the first batch.
+    """
     import grain
 
     with _mapper(workers) as map_in_order:
@@ -83,7 +86,7 @@ def _stream(examples: Any, starts: range, share: int, workers: int) -> Generator
 
 
 class EvaluationImages:
-    """A split's images as float32 in [0, 1], indexed like an NHWC array but converted only when asked for.
+    """Presents a split's images as a float32 NHWC array in [0, 1], converting only those that are indexed.
 
     The short side is resized to `image_size / crop_fraction`, and the central `image_size` square is kept.
     """
@@ -120,7 +123,7 @@ def _choose_workers(split: Split, image_size: int) -> int:
 
 @contextlib.contextmanager
 def _mapper(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` that spreads its calls over `workers` threads."""
+    """Provides a replacement for `map` that spreads its calls over `workers` threads."""
     if workers <= 1:
         yield map
         return

@@ -1,4 +1,4 @@
-"""What every data set is loaded into, whichever files it came from."""
+"""Defines `Split`, the labelled images that every data set is loaded into, whichever files they came from."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,7 @@ SplitName = Literal["train", "test"]
 
 
 class Images(Protocol):
-    """uint8 RGB images of shape (height, width, 3): one array, or something that reads them on demand."""
+    """A sequence of uint8 RGB images of shape (height, width, 3). It may be an array, or read them on demand."""
 
     def __len__(self) -> int: ...
 
@@ -19,7 +19,7 @@ class Images(Protocol):
 
 @runtime_checkable
 class StoredImages(Images, Protocol):
-    """Images in files, too many to decode just to pick some of them or to recognise them."""
+    """Images that stay in files, and that can be subset and hashed without being decoded."""
 
     def take(self, indices: np.ndarray, /) -> Images: ...
 
@@ -28,9 +28,9 @@ class StoredImages(Images, Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    """Labelled images in their publisher's order.
+    """The training or the test images of a data set, with their labels.
 
-    `labels` are int32 indices into `class_names`. `notes` are the ways in which this is not the official
+    `labels` are int32 indices into `class_names`. `notes` are sentences about anything suspect or unofficial in the
     data, to be shown as warnings and stored with the run.
     """
 
@@ -43,7 +43,7 @@ class Split:
         return len(self.labels)
 
     def first(self, n: int) -> "Split":
-        """The first `n` examples, or all for 0. If they are sorted by class, the first few of each class."""
+        """Returns the first `n` examples, or all for 0. A split sorted by class gives the first few of each."""
         if n < 0:
             raise ValueError(f"Cannot take the first {n} examples.")
         if n == 0 or n >= len(self):
@@ -62,9 +62,9 @@ class Split:
         return dataclasses.replace(self, images=images, labels=self.labels[indices])
 
     def fingerprint(self) -> str:
-        """The SHA-256 of labels, image sizes and pixels, in order. Runs store it, so it must not change.
+        """Returns the SHA-256 of the labels, image sizes and pixels. Runs store it, so its definition must not change.
 
-        For images in files, their signature stands in for sizes and pixels.
+        For images in files, it covers the file names and a sample of the files instead of the pixels.
         """
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
         if isinstance(self.images, StoredImages):
@@ -78,7 +78,7 @@ class Split:
 
 
 def size_notes(title: str, split: SplitName, examples: int, official: int) -> tuple[str, ...]:
-    """A note if a published data set's split has another number of examples than it should."""
+    """Returns a note if a split of a published data set does not have the official number of examples."""
     if examples == official:
         return ()
     return (f"This {title} {split} split has {examples:,} images, not the official {official:,}.",)
@@ -86,7 +86,7 @@ def size_notes(title: str, split: SplitName, examples: int, official: int) -> tu
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Subset:
-    """Some of `images`, still read on demand."""
+    """The images at `indices` of another sequence, which are still read on demand."""
 
     images: Images
     indices: np.ndarray

@@ -1,5 +1,6 @@
-"""The 15 common corruptions of Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to Common
-Corruptions and Perturbations" (2019): read from the official files, or regenerated.
+"""Provides test sets under the 15 common corruptions, read from the official files or regenerated.
+
+Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to Common Corruptions and Perturbations", 2019.
 """
 
 from arobust.data.corruptions.loading import Corrupted, find

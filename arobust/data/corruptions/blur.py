@@ -1,4 +1,4 @@
-"""Blurs."""
+"""Implements the blur corruptions. Each takes square HWC pixels in [0, 1], a random generator and its parameters."""
 
 import math
 
@@ -10,6 +10,7 @@ from arobust.data.corruptions.digital import to_bytes
 
 
 def defocus(pixels: np.ndarray, rng: Generator, radius: float, sigma: float) -> np.ndarray:
+    """Convolves the image with a disk of `radius` pixels whose edge is smoothed by `sigma`."""
     reach = max(8, int(radius))
     offsets = np.arange(-reach, reach + 1)
     disk = np.add.outer(offsets**2, offsets**2) <= radius**2
@@ -18,11 +19,15 @@ def defocus(pixels: np.ndarray, rng: Generator, radius: float, sigma: float) -> 
     return signal.fftconvolve(padded, kernel[..., None], "valid", axes=(0, 1))
 
 
-def glass(pixels: np.ndarray, rng: Generator, sigma: float, reach: int, sweeps: int) -> np.ndarray:
-    """Each pixel in turn takes a neighbour's value. The authors meant a swap, but their files were made so."""
+def glass(pixels: np.ndarray, rng: Generator, sigma: float, reach: int, passes: int) -> np.ndarray:
+    """Blurs the image, gives each pixel in turn a random neighbour's value, and blurs it again.
+
+    The benchmark's authors meant to swap the two pixels, but their code copies, and the official files were made with
+    it.
+    """
     side = len(pixels)
     lines = np.arange(side - reach, reach, -1)
-    places = np.tile((side * lines[:, None] + lines).ravel(), sweeps)
+    places = np.tile((side * lines[:, None] + lines).ravel(), passes)
     neighbours = places + rng.integers(-reach, reach, (len(places), 2)) @ (side, 1)
     origins = list(range(side * side))
     for place, neighbour in zip(places.tolist(), neighbours.tolist(), strict=True):
@@ -32,15 +37,17 @@ def glass(pixels: np.ndarray, rng: Generator, sigma: float, reach: int, sweeps: 
 
 
 def motion(pixels: np.ndarray, rng: Generator, radius: int, sigma: float) -> np.ndarray:
+    """Smears the image in a random direction within 45 degrees of the horizontal."""
     return smear(pixels, radius, sigma, rng.uniform(-45, 45))
 
 
 def zoom(pixels: np.ndarray, rng: Generator, count: int, step: float) -> np.ndarray:
+    """Averages the image with `count` ever larger zooms into its centre."""
     return (pixels + sum(enlarge(pixels, 1 + index * step) for index in range(count))) / (count + 1)
 
 
 def smear(pixels: np.ndarray, radius: int, sigma: float, degrees: float) -> np.ndarray:
-    """ImageMagick's motion blur: a weighted mean along a ray from each pixel."""
+    """Replaces each pixel by a weighted mean along a ray from it, as ImageMagick's motion blur does."""
     taps, reach, side = np.arange(2 * radius + 1), 2 * radius, len(pixels)
     weights = np.exp(-(taps**2) / (2 * sigma**2))
     rows, columns = (np.ceil(taps * part(math.radians(degrees)) - 0.5).astype(int) for part in (math.sin, math.cos))

@@ -1,4 +1,4 @@
-"""Where a test set's corrupted images come from: the official files if there are any, and else its own images."""
+"""Finds the official files of a corrupted test set, and corrupts the test set's own images if there are none."""
 
 import dataclasses
 import functools
@@ -22,7 +22,11 @@ _STORED_QUALITY = 85  # of ImageNet-C's JPEG files
 
 
 class Corrupted(NamedTuple):
-    """`split(name, severity)` gives the test set's examples, corrupted. `edition` is 32 or 224."""
+    """Gives access to a test set under every corruption.
+
+    `split(name, severity)` returns the corrupted examples. `source` is "official files" or "regenerated". `edition` is
+    32 for the severities of CIFAR-10-C, and 224 for those of ImageNet-C.
+    """
 
     source: str
     edition: int
@@ -32,9 +36,10 @@ class Corrupted(NamedTuple):
 def find(
     dataset: str, test: Split, *, directory: str, data_dir: str, image_size: int, crop_fraction: float, seed: int
 ) -> Corrupted:
-    """Checks that all 15 corruptions can be had for `test`, which may be only the first examples of the test set.
+    """Returns the corrupted versions of `test`, having checked that all 15 can be read or regenerated.
 
-    `directory` must hold the official files. Without it they are looked for in and beside `data_dir`.
+    `test` may be only the first examples of the test set. `directory`, if given, must hold the official files.
+    Otherwise they are looked for in and beside `data_dir`.
     """
     root = _official_folder(dataset, directory, data_dir)
     if root is None:
@@ -63,7 +68,7 @@ def find(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Regenerated:
-    """An image depends on the seed, the corruption, the severity and its index alone."""
+    """Corrupts images on demand. Its randomness depends only on the seed, corruption, severity and image index."""
 
     clean: Images
     view: Callable[[np.ndarray], np.ndarray]
@@ -104,7 +109,7 @@ def _missing(root: Path, what: str) -> UserError:
 
 
 def _read_arrays(root: Path, name: str, severity: int, class_names: tuple[str, ...]) -> Split:
-    """CIFAR's layout: one array for each corruption, in five blocks of rising severity."""
+    """Reads CIFAR-10-C's layout: one .npy file for each corruption, in five blocks of rising severity."""
     images, labels = (_memory_map(root / f"{stem}.npy") for stem in (name, "labels"))
     if images.dtype != np.uint8 or images.shape != (*labels.shape, 32, 32, 3) or len(labels) % len(SEVERITIES):
         raise UserError(
@@ -126,7 +131,7 @@ def _memory_map(path: Path) -> np.ndarray:
 
 
 def _read_folders(root: Path, name: str, severity: int, class_names: tuple[str, ...]) -> Split:
-    """ImageNet's layout: <corruption>/<severity>/<class>/, perhaps inside a folder for each archive, such as blur/."""
+    """Reads ImageNet-C's layout: <corruption>/<severity>/<class>/, perhaps inside a folder such as blur/."""
     for parent in (root, *class_folders.subfolders(root)):
         if all((parent / name / str(level)).is_dir() for level in SEVERITIES):
             return labelled(class_folders.read_classes(parent / name / str(severity)), class_names)

@@ -1,4 +1,4 @@
-"""Noise, drawn for each channel of each pixel."""
+"""Implements the noise corruptions, which draw a value for each channel of each pixel."""
 
 import numpy as np
 from numpy.random import Generator

@@ -1,4 +1,4 @@
-"""Each corruption's function, and its parameters at the five severities in the benchmark's two editions."""
+"""Lists each corruption's function, and its parameters at the five severities of CIFAR-10-C and of ImageNet-C."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ SEVERITIES = (1, 2, 3, 4, 5)
 
 
 class Corruption(NamedTuple):
-    """`apply(pixels in [0, 1], rng, *parameters)`, with the parameters of CIFAR-C and of ImageNet-C."""
+    """Pairs `apply(pixels, rng, *parameters)` with its parameters at each severity, for 32 and for 224 pixels."""
 
     apply: Callable[..., np.ndarray]
     at_32: tuple[Any, ...]
@@ -84,12 +84,12 @@ NAMES = tuple(CORRUPTIONS)
 
 
 def edition_for(image_size: int) -> int:
-    """The edition whose size is nearer, as a ratio."""
+    """Returns 32 or 224, whichever of the benchmark's two image sizes is nearer to `image_size` as a ratio."""
     return 32 if image_size**2 <= 32 * 224 else 224
 
 
 def corrupt(image: np.ndarray, name: str, severity: int, rng: np.random.Generator) -> np.ndarray:
-    """From one square uint8 image to another, as it is before any storage as JPEG."""
+    """Applies one corruption to a square uint8 image. ImageNet-C's final JPEG compression is left to the caller."""
     corruption = CORRUPTIONS[name]
     parameters = (corruption.at_32 if edition_for(len(image)) == 32 else corruption.at_224)[severity - 1]
     pixels = corruption.apply(image / 255, rng, *(parameters if isinstance(parameters, tuple) else [parameters]))

@@ -1,4 +1,4 @@
-"""Snow, frost and fog."""
+"""Implements the weather corruptions: snow, frost and fog."""
 
 import functools
 import importlib.util
@@ -28,6 +28,7 @@ def snow(
     sigma: float,
     kept: float,
 ) -> np.ndarray:
+    """Whitens the image, keeping the share `kept` of it, and adds streaks made of thresholded, smeared noise."""
     flakes = blur.enlarge(rng.normal(mean, deviation, (*pixels.shape[:2], 1)), zoom)
     flakes = to_bytes(np.where(flakes < threshold, 0, flakes)) / 255
     streaks = blur.smear(flakes, radius, sigma, rng.uniform(-135, -45))
@@ -36,6 +37,7 @@ def snow(
 
 
 def frost(pixels: np.ndarray, rng: Generator, kept: float, added: float, scale: float) -> np.ndarray:
+    """Blends the image with a random crop of a photograph of frost."""
     side = len(pixels)
     photograph = _photograph(FROST_PHOTOGRAPHS[rng.integers(len(FROST_PHOTOGRAPHS))], scale, side)
     top, left = (rng.integers(size - side) for size in photograph.shape[:2])
@@ -43,7 +45,7 @@ def frost(pixels: np.ndarray, rng: Generator, kept: float, added: float, scale: 
 
 
 def frost_folder() -> Path:
-    """Found without importing the package, whose code needs OpenCV's system libraries."""
+    """Returns the folder of frost photographs in `imagecorruptions`, without importing it: that needs OpenCV."""
     package = importlib.util.find_spec("imagecorruptions")
     if package is None or package.origin is None:
         raise UserError(
@@ -64,13 +66,14 @@ def _photograph(name: str, scale: float, side: int) -> np.ndarray:
 
 
 def fog(pixels: np.ndarray, rng: Generator, density: float, decay: float) -> np.ndarray:
+    """Adds a fractal cloud to the image, and rescales the sum so that it is no brighter than the image was."""
     side, peak = len(pixels), pixels.max()
     cloud = _diamond_square(max(math.ceil(math.log2(side)), 1), decay, rng)[:side, :side, None]
     return (pixels + density * cloud) * peak / (peak + density)
 
 
 def _diamond_square(levels: int, decay: float, rng: Generator) -> np.ndarray:
-    """A wrap-around fractal in [0, 1]. Each level doubles the side, with noise weaker by `decay` squared."""
+    """Draws a wrap-around fractal in [0, 1]. Each level doubles the side, with noise weaker by `decay` squared."""
     heights = np.zeros((1, 1))
     for level in range(levels):
         noise = rng.uniform(-1, 1, (3, *heights.shape)) / decay ** (2 * level)

@@ -1,4 +1,4 @@
-"""The table of data sets, and how `data.dir` is searched for each."""
+"""Names the data sets that `data.name` can choose, and loads a split of one."""
 
 import dataclasses
 import functools
@@ -53,7 +53,8 @@ def load_split(name: str, directory: str, split: SplitName) -> Split:
         return DATASETS[name](directory, split)
     except OSError as error:
         raise UserError(
-            f"Cannot load {name}: {error}.\nPut that right, or point --config.data.dir somewhere else."
+            f"Cannot load {name}: {error}.\n"
+            "Check the path, its permissions and the free disk space, or point --config.data.dir somewhere else."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""CIFAR's two official editions, binary and Python: their file names and their formats.
+"""Describes CIFAR-10 and CIFAR-100, and reads their two official editions, binary and Python.
 
 Krizhevsky, Learning Multiple Layers of Features from Tiny Images, 2009.
 """
@@ -22,7 +22,7 @@ _PIXEL_BYTES = 32 * 32 * 3
 
 @dataclasses.dataclass(frozen=True)
 class Cifar:
-    """The published facts about one CIFAR data set."""
+    """Holds the published facts about one CIFAR data set: its classes, its sizes and the names of its files."""
 
     title: str
     tfds_name: str
@@ -36,13 +36,13 @@ class Cifar:
     label_bytes: int
     label_key: str
     examples: Mapping[SplitName, int]
-    # Of the official splits, where known.
+    # The `Split.fingerprint` of each official split, where it is known.
     fingerprints: Mapping[SplitName, str] = dataclasses.field(default_factory=dict)
     # The classes of each coarse label, which only TFDS's files need.
     superclasses: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def editions(self, split: SplitName) -> tuple[tuple[str, ...], ...]:
-        """The files of a split in each edition, in the official order."""
+        """Returns a split's file names in the binary edition and in the Python edition, each in the official order."""
         return tuple(f"{name}.bin" for name in self.batches[split]), self.batches[split]
 
 
@@ -113,7 +113,7 @@ CIFAR100 = Cifar(
 
 
 def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
-    """A split from the folder or archive of either edition."""
+    """Reads a split from `source`, which is the folder or the archive of either edition."""
     editions = cifar.editions(split)
     contents = read_files(source, [name for names in editions for name in names])
     names = max(editions, key=lambda names: sum(name in contents for name in names))
@@ -132,7 +132,7 @@ def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
 
 
 def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
-    """How `data` differs from the official split. Judged by content, so every route gets the same answer."""
+    """Returns notes on how `data` differs from the official split, judging by its content alone."""
     if notes := size_notes(cifar.title, split, len(data), cifar.examples[split]):
         return notes
     if split in cifar.fingerprints:
@@ -145,7 +145,7 @@ def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
 
 
 def _read_batch(cifar: Cifar, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """One file's labels, and its pixels as a row of three colour planes per image."""
+    """Parses one batch file into pixels (a row of three colour planes for each image) and labels."""
     try:
         if not content:
             raise ValueError("it is empty")

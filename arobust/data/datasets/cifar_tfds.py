@@ -15,7 +15,7 @@ from arobust.data.split import Split, SplitName
 
 
 def read(cifar: Cifar, version: Path, split: SplitName) -> Split:
-    """A split of a prepared directory, put back in the official order."""
+    """Reads a split from the TFDS directory `version`, and undoes TFDS's shuffling of the examples."""
     shards, _ = tfds_directory.describe(version, cifar.tfds_name, split)
     decode = functools.partial(_decode, cifar)
     examples = [each for shard in shards for each in tfds_directory.read_shard(shard, shards[shard], decode).values()]
@@ -33,7 +33,7 @@ def download_and_prepare(cifar: Cifar, root: Path) -> Path:
 
 
 def _decode(cifar: Cifar, features: Any) -> tuple[int, np.ndarray, int]:
-    """An example's official position (from an id such as "test_00042"), image and label."""
+    """Returns an example's official position (from an id such as "test_00042"), its image and its label."""
     if "id" not in features:
         raise ValueError("its examples lack an id")
     position = int(features["id"].bytes_list.value[0].rpartition(b"_")[2])

@@ -1,4 +1,4 @@
-"""The user's own images: class folders, or arrays in an `.npz`."""
+"""Loads the user's own images, from class folders or from an `.npz` file."""
 
 from pathlib import Path
 

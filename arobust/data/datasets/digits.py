@@ -1,4 +1,4 @@
-"""The 1,797 handwritten 8x8 digits that scikit-learn ships (Alpaydin and Kaynak, UCI, 1998)."""
+"""Loads the 1,797 handwritten 8x8 digits that scikit-learn ships (Alpaydin and Kaynak, UCI, 1998)."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _WHITE = 16
 
 
 def load_digits(directory: str, split: SplitName) -> Split:
-    """The last 500 digits are the test set. They are installed with scikit-learn, so need no `directory`."""
+    """Returns the last 500 digits as the test split, or the others as the training split. `directory` is ignored."""
     from sklearn import datasets
 
     digits = datasets.load_digits()

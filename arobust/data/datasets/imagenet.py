@@ -1,4 +1,4 @@
-"""ImageNet, as in ILSVRC2012 (Russakovsky et al. 2015). Its terms of access rule out a download."""
+"""Loads ImageNet, as in ILSVRC2012 (Russakovsky et al. 2015). Its terms of access rule out a download."""
 
 import contextlib
 import functools
@@ -53,7 +53,7 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
 
 
 def _source(root: Path, split: SplitName) -> Path | None:
-    """The folder or archive in `root` that holds a split."""
+    """Returns the folder or archive in `root` that holds a split, or None if there is neither."""
     official = _OFFICIAL_NAMES[split]
     unpacked = [
         folder for folder in class_folders.named(root, (*FOLDER_NAMES[split], official.lower())) if _is_used(folder)
@@ -63,7 +63,7 @@ def _source(root: Path, split: SplitName) -> Path | None:
 
 
 def _is_used(folder: Path) -> bool:
-    """A flat test folder holds the challenge's unlabelled images."""
+    """Tells whether a split's folder has labelled images. A flat test/ holds the challenge's unlabelled ones."""
     return (
         class_folders.has_classes(folder) if folder.name.lower() in class_folders.TEST_NAMES else any(folder.iterdir())
     )
@@ -85,7 +85,7 @@ def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
 
 
 def _list_images(source: Path) -> tuple[StreamedImages, int]:
-    """The images, and up to how many it is cheap to check them all."""
+    """Returns the images in a folder or archive, and the largest number for which it is cheap to check every file."""
     if archives := [source] if source.is_file() else _class_archives(source):
         return tar_images.read(archives), tar_images.CHECKED_FILES
     read = class_folders.read_classes if class_folders.has_classes(source) else class_folders.read_flat
@@ -93,7 +93,7 @@ def _list_images(source: Path) -> tuple[StreamedImages, int]:
 
 
 def _class_archives(folder: Path) -> list[Path]:
-    """What unpacking the training archive once leaves, unless the folders unpacked from them are to be read."""
+    """Returns the one-class .tar files that the training archive unpacks into, unless they are unpacked as well."""
     archives = {path.stem: path for path in sorted(folder.glob("n*.tar")) if WORDNET_ID.fullmatch(path.stem)}
     unpacked = {each.name for each in class_folders.subfolders(folder) if WORDNET_ID.fullmatch(each.name)}
     if unpacked >= archives.keys():
@@ -104,7 +104,7 @@ def _class_archives(folder: Path) -> list[Path]:
 
 
 def _training_classes(root: Path) -> tuple[str, ...]:
-    """The classes that the training images beside a test split would have, if there are any."""
+    """Returns the class names of the training images in `root`, or nothing if those are absent or unreadable."""
     source = _source(root, "train")
     if source is None:
         return ()

@@ -1,4 +1,4 @@
-"""The classes of ImageNet's validation images, which are published in one flat folder, apart from their labels."""
+"""Labels ImageNet's validation images, which are published in one flat folder, apart from their labels."""
 
 import dataclasses
 import io
@@ -18,7 +18,10 @@ _META = "meta.mat"
 
 
 def with_classes(found: StreamedImages, places: Sequence[Path]) -> StreamedImages:
-    """`found`, from one container, labelled by Kaggle's table or the devkit in one of `places`, or else by TFDS's."""
+    """Returns the images of one flat folder or archive with a class given to each.
+
+    The classes come from Kaggle's table or the devkit if one is in `places`, and otherwise from the list in TFDS.
+    """
     source, classes = _find_table(places)
     rows = []
     for row, entry in enumerate(found.index):
@@ -47,7 +50,7 @@ def _by_image(classes: Sequence[str]) -> dict[str, str]:
 
 
 def read_solution(path: Path) -> dict[str, str]:
-    """Kaggle's table: an image's name, then its class and boxes, in each row. A spreadsheet may have saved it."""
+    """Reads Kaggle's LOC_val_solution.csv into a map from image name to class, even if a spreadsheet saved it."""
     text = _text(read_files(path.parent, [path.name])[path.name])
     classes: dict[str, str] = {}
     # Cells are recognised by their form, so the delimiter, the columns' order and any heading do not matter.
@@ -62,7 +65,7 @@ def read_solution(path: Path) -> dict[str, str]:
 
 
 def _read_devkit(devkit: Path) -> list[str]:
-    """The devkit numbers classes in an order of its own, which `meta.mat` maps to WordNet ids."""
+    """Returns the WordNet id of each validation image, by looking up the devkit's own class numbers in `meta.mat`."""
     import scipy.io
 
     contents = read_files(devkit, (_GROUND_TRUTH, _META))
@@ -84,5 +87,5 @@ def _read_devkit(devkit: Path) -> list[str]:
 
 
 def _text(content: bytes) -> str:
-    """Only ASCII matters here, so all that has to be told apart is UTF-16."""
+    """Decodes a text file as UTF-16 if it starts with that byte-order mark, and otherwise as UTF-8."""
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")

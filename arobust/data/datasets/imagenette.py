@@ -1,4 +1,4 @@
-"""Imagenette, ten classes of ImageNet chosen by Jeremy Howard (github.com/fastai/imagenette)."""
+"""Loads Imagenette, ten classes of ImageNet chosen by Jeremy Howard (github.com/fastai/imagenette)."""
 
 import functools
 import os
@@ -39,7 +39,7 @@ def load_imagenette(path: Path, split: SplitName) -> Split:
 
 
 def _find_and_read(path: Path, split: SplitName) -> Split:
-    """The choice of a copy does not depend on `split`, so that a run cannot mix two editions."""
+    """Reads a split from the first copy found. Both splits find the same copy, so a run cannot mix two editions."""
     if path.is_file():
         return _read_archive(path, split)
     for root in (*(path / name for name in _EDITIONS), path):
@@ -74,7 +74,7 @@ def _read_archive(archive: Path, split: SplitName) -> Split:
 
 
 def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
-    """An archive's images in folders such as "imagenette2/val/n01440764", with the last part as their class."""
+    """Picks one split out of all the images in an archive, shortening "imagenette2/val/n01440764" to its class."""
     paths, inverse = np.unique(everything.index["class"], return_inverse=True)
     places = [PurePosixPath(os.fsdecode(path)) for path in paths]
     parents = [place.parent.name.lower() for place in places]

@@ -1,4 +1,4 @@
-"""What ImageNet and Imagenette share: classes named by WordNet id, and the search for a copy on disk."""
+"""Holds what the loaders of ImageNet and Imagenette share, since both name their classes by WordNet id."""
 
 import dataclasses
 import importlib.util
@@ -20,7 +20,7 @@ FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
 
 
 def tfds_table(relative_path: str) -> tuple[str, ...]:
-    """The lines of a label file that ships with TFDS, found without importing it, which takes seconds."""
+    """Returns the lines of a label file that ships with TFDS, without importing TFDS, which takes seconds."""
     spec = importlib.util.find_spec("tensorflow_datasets")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("No module named 'tensorflow_datasets'")
@@ -29,25 +29,29 @@ def tfds_table(relative_path: str) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class WordNetSet:
-    """The published facts about ImageNet or a subset of it."""
+    """Holds the published facts about ImageNet or a subset of it."""
 
     title: str
     class_names: Callable[[], tuple[str, ...]]
     examples: Mapping[SplitName, int]
 
     def label(self, found: StreamedImages, training_classes: Sequence[str]) -> Split:
-        """Numbers the classes as the training set does or, without one, as the publisher does if they are its own."""
+        """Makes a split of `found`, with the training set's class indices if known, or else the official ones.
+
+        If `found` has classes that are not official, its own classes are used.
+        """
         present, official = found.class_names(), self.class_names()
         return labelled(found, training_classes or (official if set(present) <= set(official) else present))
 
     def noted(self, data: Split, split: SplitName) -> Split:
-        """`data`, with notes on how it differs from the official split."""
+        """Returns `data` with added notes on how it differs from the official split."""
         notes = size_notes(self.title, split, len(data), self.examples[split])
         if data.class_names != (official := self.class_names()):
             notes += (f"This {self.title} has {len(data.class_names)} classes, not the official {len(official)} ids.",)
         return dataclasses.replace(data, notes=data.notes + notes)
 
     def missing(self, place: Path, split: SplitName) -> UserError:
+        """Returns the error for a folder or archive that lacks a split."""
         return UserError(
             f"{place} lacks {self.title}'s {FOLDER_NAMES[split][0]} images.\n"
             "Fetch the data again, or point --config.data.dir at a complete copy."
@@ -55,7 +59,7 @@ class WordNetSet:
 
 
 def refuse_split_folder(path: Path) -> None:
-    """A folder of classes is one level too deep. Taking it for an empty one would start a download into it."""
+    """Raises if `path` is one split's folder, which would otherwise seem to hold no data and start a download."""
     if any(WORDNET_ID.fullmatch(folder.name) for folder in class_folders.subfolders(path)):
         raise UserError(
             f"{path} holds class folders, so it is one split.\n"

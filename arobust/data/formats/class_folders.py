@@ -1,4 +1,4 @@
-"""Finding images in folders: one for each split, and in it one for each class."""
+"""Finds images in the usual folder layout: a folder for each split, and in it a folder for each class."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,7 @@ CHECKED_FILES = 50_000
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Returns the folders directly in `folder`, sorted, without hidden ones."""
     if not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
@@ -28,19 +29,20 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def named(root: Path, names: Sequence[str]) -> list[Path]:
-    """The folders in `root` that have one of `names`, in upper or lower case, in the order of `names`."""
+    """Returns the folders in `root` that have one of `names`, in upper or lower case, in the order of `names`."""
     present = subfolders(root)
     return [folder for name in names for folder in present if folder.name.lower() == name]
 
 
 def has_classes(folder: Path) -> bool:
+    """Tells whether any folder inside `folder` holds an image."""
     return any(any(_walk(each)) for each in subfolders(folder))
 
 
 def classes_in(folder: Path) -> tuple[str, ...]:
-    """The classes that a split's folder defines, found without listing its images.
+    """Returns the class names of a split's folder, without listing all its images.
 
-    A folder without images is a stray one, unless all are: a copy for evaluation may keep just the folders.
+    A folder without images is not a class, unless all are empty: a copy for evaluation may keep just the folders.
     """
     candidates = subfolders(folder)
     classes = [each for each in candidates if any(_walk(each))] or candidates
@@ -48,12 +50,12 @@ def classes_in(folder: Path) -> tuple[str, ...]:
 
 
 def training_classes(root: Path) -> tuple[str, ...]:
-    """The classes of `root`'s training folder, if it has one."""
+    """Returns the class names of the training folder in `root`, or nothing if it has none."""
     return next(map(classes_in, named(root, TRAIN_NAMES)), ())
 
 
 def read_classes(folder: Path) -> StreamedImages:
-    """The images at any depth in `folder`'s class folders."""
+    """Lists the images at any depth in `folder`'s class folders."""
     classes = subfolders(folder)
     parts = [index_rows(n, ((each.name, name, 0, -1) for name in _walk(each))) for n, each in enumerate(classes)]
     if not any(map(len, parts)):
@@ -65,14 +67,14 @@ def read_classes(folder: Path) -> StreamedImages:
 
 
 def read_flat(folder: Path) -> StreamedImages:
-    """The images directly in `folder`, as yet without classes."""
+    """Lists the images directly in `folder`, leaving their class empty."""
     with os.scandir(folder) as entries:
         index = index_rows(0, (("", entry.name, 0, -1) for entry in entries if is_image(entry.name)))
     return StreamedImages([folder], index, _open)
 
 
 def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The relative paths of the images below `folder`. Links are followed, but not round in a circle."""
+    """Yields the relative paths of the images below `folder`. Links are followed, except those that form a loop."""
     if (real := folder.resolve()) in ancestors:
         return
     with os.scandir(folder) as entries:

@@ -1,4 +1,4 @@
-"""Reading named files from a folder, or from a tar archive without extracting it."""
+"""Reads whole files by name from a folder, or from a tar archive without extracting it."""
 
 import tarfile
 import zlib
@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 256 * 2**20
 
 
 def read_files(source: Path, names: Collection[str]) -> dict[str, bytes]:
-    """The contents of those of `names` that are in the folder `source`, or at any depth in the archive."""
+    """Returns the contents of those of `names` that are in the folder `source`, or at any depth in the archive."""
     return _read_folder(source, names) if source.is_dir() else _read_archive(source, names)
 
 

@@ -1,4 +1,4 @@
-"""Image files as cameras, scanners and editors write them, turned into upright 8-bit RGB."""
+"""Decodes image files, as cameras, scanners and editors write them, into upright 8-bit RGB."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _SUFFIXES = frozenset(
     | {"ppm", "pgm", "pbm", "pnm", "jp2", "avif", "heic", "heif"}
 )
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-# By EXIF orientation. ImageOps.exif_transpose also rewrites the EXIF block, and fails on damaged ones.
+# The turn for each EXIF orientation. ImageOps.exif_transpose is not used because it fails on damaged EXIF data.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,17 +34,18 @@ _TO_UPRIGHT = {
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is one that systems and tools leave among people's own."""
+    """Tells whether a file or folder is one that operating systems and tools leave among people's own."""
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 def is_image(name: str) -> bool:
+    """Tells whether a file's name has the extension of an image and is not hidden."""
     _, dot, suffix = name.rpartition(".")
     return bool(dot) and suffix.lower() in _SUFFIXES and not is_hidden(name)
 
 
 def decode(file: BinaryIO) -> np.ndarray:
-    """The first frame as uint8 of shape (height, width, 3). The content decides the format, not the name."""
+    """Returns the first frame as uint8 of shape (height, width, 3). The content decides the format, not the name."""
     with _open(file) as picture:
         picture.load()  # This turns a TIFF upright and clears its tag, so it comes first.
         turn = None
@@ -55,7 +56,7 @@ def decode(file: BinaryIO) -> np.ndarray:
 
 
 def check(file: BinaryIO) -> None:
-    """Raises for most files that `decode` would, at a small part of its cost: reads the header and the last bytes."""
+    """Raises for most files that `decode` would fail on, while reading little more than the header and the ending."""
     with _open(file) as picture:
         ending = _LAST_BYTES.get(picture.format or "", b"")
         file.seek(-len(ending), io.SEEK_END)
@@ -66,8 +67,8 @@ def check(file: BinaryIO) -> None:
 
 
 @contextlib.contextmanager
-def blame(where: object) -> Iterator[None]:
-    """Names the image at fault. Pillow's decoders share no narrower exception."""
+def naming_errors(where: object) -> Iterator[None]:
+    """Turns any exception into a UserError that names the image `where`. Pillow's decoders raise many kinds."""
     try:
         yield
     except UserError:

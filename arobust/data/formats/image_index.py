@@ -1,4 +1,4 @@
-"""Images that stay on disk, in folders, archives or shards, behind an index of some 50 bytes for each."""
+"""Indexes images that stay on disk, in folders, archives or TFDS shards, at some 50 bytes of memory for each."""
 
 import dataclasses
 import hashlib
@@ -24,7 +24,10 @@ Opener = Callable[[Path, np.void], BinaryIO]
 
 
 def index_rows(container: int, rows: Iterable[tuple[str, str, int, int]]) -> np.ndarray:
-    """Part of an index, from each image's class, file name, position in the container and size (-1 if not known)."""
+    """Builds the index rows of the images in container number `container`.
+
+    Each of `rows` is an image's class, file name, position in the container and size in bytes (-1 if not known).
+    """
     encoded: list[tuple[Any, ...]] = [
         (container, os.fsencode(group), os.fsencode(name), *place) for group, name, *place in rows
     ]
@@ -35,13 +38,16 @@ def index_rows(container: int, rows: Iterable[tuple[str, str, int, int]]) -> np.
 
 
 def canonical(name: str | bytes) -> str:
-    """One spelling for a name with accents, which macOS and Linux store differently."""
+    """Returns `name` in Unicode's composed form, since macOS and Linux store accents differently."""
     return unicodedata.normalize("NFC", os.fsdecode(name))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StreamedImages:
-    """Images that are read and decoded on demand, from any number of threads."""
+    """Reads and decodes images on demand, from any number of threads.
+
+    `containers` are the folders, archives or shards that hold them, and `index` has a row for each (see `index_rows`).
+    """
 
     containers: Sequence[Path]
     index: np.ndarray
@@ -51,42 +57,45 @@ class StreamedImages:
         return len(self.index)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        with image_decoding.blame(self.where(row)), self.open(row) as file:
+        with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
             return image_decoding.decode(file)
 
     def open(self, row: int) -> BinaryIO:
+        """Opens the encoded bytes of image number `row`."""
         return self.opener(self.containers[self.index[row]["container"]], self.index[row])
 
     def name(self, row: int) -> str:
         return os.fsdecode(self.index[row]["name"])
 
     def where(self, row: int) -> Path:
+        """Returns a path that tells the user which image is meant, even inside an archive or shard."""
         entry = self.index[row]
         return self.containers[entry["container"]] / (self.name(row) or f"record {entry['position']}")
 
     def take(self, rows: np.ndarray) -> "StreamedImages":
+        """Returns the images at `rows`, without reading any."""
         return dataclasses.replace(self, index=self.index[rows])
 
     def class_names(self) -> tuple[str, ...]:
         return tuple(sorted({canonical(name) for name in np.unique(self.index["class"])}))
 
     def check(self, all_up_to: int) -> None:
-        """Looks for unreadable files: in all if there are at most `all_up_to`, and else in an even sample."""
+        """Raises for an unreadable file. It looks at all if there are at most `all_up_to`, and else at a sample."""
         for row in self._spread(all_up_to if len(self) <= all_up_to else _SPOT_CHECKED_FILES):
-            with image_decoding.blame(self.where(row)), self.open(row) as file:
+            with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 image_decoding.check(file)
 
     def signature(self) -> bytes:
-        """A digest of every name, and of the sizes and the bytes of even samples. It is the same in any container."""
+        """Hashes every file name, and the sizes and bytes of evenly spaced files. The container makes no difference."""
         digest = hashlib.sha256(b"\0".join(_canonical_names(self.index["name"]).tolist()))
         for row in self._spread(_SIZED_FILES):
             size = self.index[row]["size"]
             if size < 0:
-                with image_decoding.blame(path := self.where(row)):
+                with image_decoding.naming_errors(path := self.where(row)):
                     size = path.stat().st_size
             digest.update(b"\0%d" % size)
         for row in self._spread(_HASHED_FILES):
-            with image_decoding.blame(self.where(row)), self.open(row) as file:
+            with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 while chunk := file.read(2**20):
                     digest.update(chunk)
         return digest.digest()
@@ -97,7 +106,7 @@ class StreamedImages:
 
 
 def labelled(found: StreamedImages, class_names: Sequence[str]) -> Split:
-    """`found` as a split, in the order of `class_names` and then of file names."""
+    """Makes a split of `found` whose labels index `class_names`, sorted by label and then by file name."""
     numbers = {name: number for number, name in enumerate(class_names)}
     present, first_rows, inverse = np.unique(found.index["class"], return_index=True, return_inverse=True)
     for name, row in zip(map(canonical, present), first_rows, strict=True):

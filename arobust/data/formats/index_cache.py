@@ -1,4 +1,4 @@
-"""What is slow to derive from large data files, kept in the user's cache folder: data folders are often read-only."""
+"""Keeps what is slow to derive from large data files in the user's cache, as data folders are often read-only."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ _FORMAT = 1
 
 
 def path_for(sources: Sequence[Path], suffix: str) -> Path:
-    """Where to keep something made from `sources`. Any change to one of them gives another place."""
+    """Returns the cache path for something derived from `sources`. It changes if their paths, sizes or times do."""
     state = [(str(source.resolve()), source.stat().st_size, source.stat().st_mtime_ns) for source in sources]
     key = hashlib.sha256(ascii((_FORMAT, state)).encode()).hexdigest()[:16]
     return files.cache_folder() / "data" / f"{sources[0].name}-{key}{suffix}"
@@ -27,7 +27,7 @@ def path_for(sources: Sequence[Path], suffix: str) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """A place to write `path`'s content, which appears whole or not at all, however many processes write it."""
+    """Provides a temporary path that is renamed to `path` on success, so that nobody sees a half-written file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray:
-    """The result of `scan`, which reads `sources`, from the cache if it is there."""
+    """Returns the index that `scan` makes by reading `sources`. For large sources, it is made once and cached."""
     if not all(map(Path.is_file, sources)) or sum(source.stat().st_size for source in sources) < MIN_SOURCE_BYTES:
         return scan()
     path = path_for(sources, ".npy")

@@ -1,4 +1,4 @@
-"""A user's images and labels in one NumPy `.npz` file. Nothing in it is ever unpickled."""
+"""Reads a user's images and labels from one NumPy `.npz` file. Nothing in it is ever unpickled."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ _CHANNELS = (1, 3)
 
 
 def read_arrays(path: Path, split: SplitName) -> Split:
-    """A split, in the file's order."""
+    """Reads a split from the `.npz` file at `path`, keeping the order of its examples."""
     with path.open("rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -58,7 +58,7 @@ def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
 
 
 def _find_pair(keys: Mapping[str, str], split: SplitName) -> tuple[str, str] | None:
-    """The names of a split's images and labels."""
+    """Returns the names of the arrays that hold a split's images and labels, or None if there are none."""
     for part in _PARTS[split]:
         pairs = [(x.format(part), y.format(part)) for x, y in _NAMINGS if x.format(part) in keys]
         if len(pairs) > 1:
@@ -113,7 +113,7 @@ def _class_names(archive: np.lib.npyio.NpzFile, key: str) -> tuple[str, ...]:
 
 
 def _images(array: np.ndarray, key: str, count: int) -> np.ndarray:
-    """uint8 NHWC with three channels. Gray is repeated by a view, which takes no memory."""
+    """Converts an array of `count` images to uint8 NHWC. Gray becomes three channels by a view, without a copy."""
     shape = array.shape
     if array.ndim == 3:
         array = array[..., None]

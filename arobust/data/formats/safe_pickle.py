@@ -1,7 +1,7 @@
-"""Reading pickled integer arrays without running anything that the pickle names.
+"""Reads pickled integer arrays without running anything that the pickle names.
 
-Not even NumPy's own constructors are let through, since they trust their arguments and an array of dtype
-`object` is a table of pointers. Their names resolve to the stand-ins below, which only reshape bytes.
+Not even NumPy's own constructors are let through, since they trust their arguments and an array of dtype `object` is a
+table of pointers. Their names resolve to the stand-ins below, which only reshape bytes.
 """
 
 import io
@@ -13,7 +13,7 @@ import numpy as np
 
 
 def load_dict(content: bytes) -> dict[str, Any]:
-    """A dict of plain values and integer arrays, pickled by Python 2 or 3. Raises `UnpicklingError`."""
+    """Loads a dict of plain values and integer arrays, pickled by Python 2 or 3. Others raise `UnpicklingError`."""
     try:
         loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
         if not isinstance(loaded, dict):
@@ -60,7 +60,7 @@ def _scalar(dtype: _Dtype, buffer: bytes) -> int:
 
 
 def _latin1_bytes(text: str = "", _encoding: str = "latin1") -> bytes:
-    """How Python 3 spells bytes in the protocols that Python 2 can read."""
+    """Rebuilds a bytes object, which Python 3 pickles as text in the protocols that Python 2 can read."""
     return text.encode("latin1")
 
 

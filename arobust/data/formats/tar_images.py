@@ -1,4 +1,4 @@
-"""Reading images in place from tar archives. No member is ever extracted, so its name cannot direct a write."""
+"""Reads images in place from tar archives. No member is ever extracted, so its name cannot direct a write."""
 
 import contextlib
 import gzip
@@ -20,14 +20,14 @@ from arobust.errors import UserError
 
 # An image in an archive is read whole to check it, so fewer are checked than in folders. All of Imagenette is.
 CHECKED_FILES = 15_000
-# Ten times the largest official .tgz.
+# The limit on a decompressed archive is ten times the size of the largest official one.
 MAX_INFLATED_BYTES = 16 * 2**30
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read(archives: Sequence[Path]) -> StreamedImages:
-    """The images in `archives`, and in the archives directly inside them.
+    """Lists the images in `archives`, and in the archives directly inside them.
 
     An image's class is the path of its folder or inner archive, or at the top level its archive's name, less ".tar".
     """
@@ -36,7 +36,7 @@ def read(archives: Sequence[Path]) -> StreamedImages:
     def scan() -> np.ndarray:
         parts = [index_rows(0, [])]
         for number, (archive, path) in enumerate(zip(archives, plain, strict=True)):
-            with _blame(archive), path.open("rb") as file:
+            with _naming_errors(archive), path.open("rb") as file:
                 parts.extend(_scan(file, archive, number, archive.stem))
         return np.concatenate(parts)
 
@@ -51,16 +51,16 @@ def read(archives: Sequence[Path]) -> StreamedImages:
 
 
 def inner_archives(archive: Path) -> list[str]:
-    """The names, less ".tar", of the archives directly inside `archive`."""
-    with _blame(archive), tarfile.open(_seekable(archive), "r:") as tar:
+    """Returns the names, less ".tar", of the archives directly inside `archive`."""
+    with _naming_errors(archive), tarfile.open(_seekable(archive), "r:") as tar:
         return [path.stem for _, path in _files(tar) if path.suffix == ".tar"]
 
 
 def inflate(archive: Path, destination: Path) -> None:
-    """Writes the plain tar that a gzipped one holds, since gzip cannot be read at random."""
+    """Decompresses a gzipped tar to `destination`, since gzip does not allow random access."""
     with gzip.open(archive) as source, destination.open("wb") as file:
         while True:
-            with _blame(archive):  # Only the reading: a full disk is not the archive's fault.
+            with _naming_errors(archive):  # Only the reading: a full disk does not mean that the archive is damaged.
                 chunk = source.read(2**20)
             if not chunk:
                 return
@@ -73,6 +73,7 @@ def inflate(archive: Path, destination: Path) -> None:
 
 
 def _seekable(archive: Path) -> Path:
+    """Returns `archive` if it is a plain tar, and otherwise a decompressed copy in the cache."""
     with archive.open("rb") as file:
         if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
             return archive
@@ -91,7 +92,7 @@ def _seekable(archive: Path) -> Path:
 
 
 def _scan(file: IO[bytes], archive: Path, number: int, top_class: str, start: int = 0) -> Iterator[np.ndarray]:
-    """The index of the tar `file`, which begins at byte `start` of `archive`, in parts."""
+    """Yields the index rows of the tar `file`, which begins at byte `start` of `archive`."""
     rows = []
     with tarfile.open(fileobj=file, mode="r:") as tar:
         for member, path in _files(tar):
@@ -106,7 +107,7 @@ def _scan(file: IO[bytes], archive: Path, number: int, top_class: str, start: in
 
 
 def _files(tar: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, PurePosixPath]]:
-    """The members that are ordinary, visible files."""
+    """Yields the members that are ordinary, visible files, each with its path."""
     for member in tar:
         path = PurePosixPath(member.name)
         if member.isfile() and not member.issparse() and not any(map(is_hidden, path.parts)):
@@ -118,7 +119,7 @@ def _files(tar: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, PurePosixPat
 
 
 @contextlib.contextmanager
-def _blame(archive: Path) -> Iterator[None]:
+def _naming_errors(archive: Path) -> Iterator[None]:
     try:
         yield
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -43,7 +43,7 @@ def describe(version: Path, name: str, split: str) -> tuple[dict[Path, int], tup
     with _quiet():
         import tensorflow_datasets as tfds
 
-        with _blame(version):
+        with _naming_errors(version):
             info = tfds.builder_from_directory(version).info
             if info.name != name:
                 raise UserError(f"{version} holds {info.name}, not {name}. Correct --config.data.dir.")
@@ -55,7 +55,7 @@ def describe(version: Path, name: str, split: str) -> tuple[dict[Path, int], tup
 
 def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int, T]:
     """By position, `decode` of each example's features. TFDS stores examples in a shuffled order."""
-    with _blame(shard, shard.parent):
+    with _naming_errors(shard, shard.parent):
         examples = {position: decode(_features(record)) for position, record in tfds_records.scan(shard)}
         if len(examples) != length:
             raise ValueError(f"it has {len(examples):,} of its {length:,} examples")
@@ -63,7 +63,7 @@ def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int
 
 
 def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
-    with _blame(shard, shard.parent):
+    with _naming_errors(shard, shard.parent):
         return decode(_features(tfds_records.read(shard, position)))
 
 
@@ -141,7 +141,7 @@ def _features(record: bytes) -> Any:
 
 
 @contextlib.contextmanager
-def _blame(path: Path, version: Path | None = None) -> Iterator[None]:
+def _naming_errors(path: Path, version: Path | None = None) -> Iterator[None]:
     """Names the file at fault. TFDS, protobuf, ArrayRecord and Pillow share no narrower exception."""
     try:
         yield

@@ -1,7 +1,7 @@
-"""The two containers that tensorflow-datasets stores examples in, TFRecord and ArrayRecord, without TensorFlow.
+"""Reads records from the two file formats of tensorflow-datasets, TFRecord and ArrayRecord, without TensorFlow.
 
-A record's position is its byte offset in TFRecord and its number in ArrayRecord. Faults raise whatever the container
-does, for the caller to put in context.
+A record's position is its byte offset in TFRecord and its number in ArrayRecord. A damaged file may raise any
+exception, and the caller adds the file's name.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ _RECORDS_AT_ONCE = 256
 
 
 def scan(shard: Path) -> Iterator[tuple[int, bytes]]:
-    """Every record with its position, in memory that does not depend on the shard's size."""
+    """Yields the position and the bytes of every record in a shard, without holding the whole shard in memory."""
     if _is_tfrecord(shard):
         size = shard.stat().st_size
         with shard.open("rb") as file:
@@ -32,7 +32,7 @@ def scan(shard: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def read(shard: Path, position: int) -> bytes:
-    """One record. Opening the shard anew is cheap beside decoding, and a thousand of them cannot all stay open."""
+    """Returns the record at `position`. The shard is opened anew each time, since a thousand cannot all stay open."""
     if _is_tfrecord(shard):
         with shard.open("rb") as file:
             file.seek(position)

@@ -1,4 +1,4 @@
-"""The augmentations that a config can name. Each maps a uint8 HWC image to one of the same size."""
+"""Defines the augmentations that a config can name. Each maps a uint8 HWC image to one of the same size."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _PADDING = 4
 
 
 def pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random crop of the image with 4 black pixels added on every side."""
+    """Adds 4 black pixels on every side, and crops at random back to the original size."""
     height, width, channels = image.shape
     # np.pad is several times slower on images this small.
     padded = np.zeros((height + 2 * _PADDING, width + 2 * _PADDING, channels), image.dtype)
@@ -26,7 +26,7 @@ def pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def flip(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Swaps left and right, half of the time."""
+    """Mirrors the image left to right with probability 1/2."""
     return image[:, ::-1] if rng.random() < 0.5 else image
 
 
@@ -37,7 +37,7 @@ def _turn_hue(picture: Image.Image, turns: float) -> Image.Image:
     return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
 
 
-# Each adjustment with the largest change that is drawn for it, in either direction.
+# Maps each adjustment to its function and to the largest change, up or down, that is drawn for it.
 JITTERS: dict[str, tuple[Callable[[Image.Image, float], Image.Image], float]] = {
     "brightness": (lambda picture, change: ImageEnhance.Brightness(picture).enhance(1 + change), 0.2),
     "contrast": (lambda picture, change: ImageEnhance.Contrast(picture).enhance(1 + change), 0.2),
@@ -47,7 +47,7 @@ JITTERS: dict[str, tuple[Callable[[Image.Image, float], Image.Image], float]] = 
 
 
 def color_jitter(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """torchvision's ColorJitter(0.2, 0.2, 0.2, 0.1): all four adjustments, in a random order."""
+    """Changes brightness, contrast, saturation and hue in a random order, as ColorJitter(0.2, 0.2, 0.2, 0.1) does."""
     picture, jitters = Image.fromarray(image), list(JITTERS.values())
     for index in rng.permutation(len(jitters)):
         adjust, limit = jitters[index]
@@ -66,7 +66,7 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 
 
 def steps_for(names: Sequence[str], image_size: int) -> list[Augmentation]:
-    """What to apply in turn to an image of any shape, to get it augmented and `image_size` square."""
+    """Returns the functions that, applied in order, augment an image of any shape and make it `image_size` square."""
     for name in names:
         if name not in AUGMENTATIONS:
             raise unknown("augmentation", name, AUGMENTATIONS)

@@ -1,6 +1,7 @@
-"""AutoAugment (Cubuk et al. 2019, arXiv 1805.09501), with torchvision's policy tables and magnitudes.
+"""Implements AutoAugment (Cubuk et al. 2019, arXiv 1805.09501), with torchvision's policy tables and magnitudes.
 
-As in torchvision, resampling is nearest-neighbour and uncovered pixels are black.
+As in torchvision, resampling is nearest-neighbour and uncovered pixels are black. docs/data.md lists how this differs
+from the edition used by the authors of the study that arobust reproduces.
 """
 
 import math
@@ -82,7 +83,7 @@ def _shift(side: int, strength: float) -> int:
 
 
 def _threshold(strength: float) -> int:
-    """The darkest value to invert. Rounding first keeps 170.00000000000003 from becoming 171."""
+    """Returns the darkest value that solarizing inverts. Rounding keeps 170.00000000000003 from becoming 171."""
     return math.ceil(round(255 * (1 - abs(strength)), 6))
 
 

@@ -1,4 +1,4 @@
-"""Bringing an image to a model's size, pixel for pixel as torchvision's transforms do on Pillow images."""
+"""Brings an image to a model's size, pixel for pixel as torchvision's transforms do on Pillow images."""
 
 import math
 
@@ -8,7 +8,7 @@ from PIL import Image
 _AREAS = (0.08, 1.0)
 _ASPECTS = (3 / 4, 4 / 3)
 _ATTEMPTS = 10
-# Scaling all of a thinner strip, only to keep its centre, could take gigabytes.
+# Beyond this aspect ratio only the centre is scaled, since scaling the whole image could take gigabytes.
 _THINNEST = 100
 
 
@@ -29,7 +29,7 @@ def central_square(image: np.ndarray, size: int, crop_fraction: float = 1.0) -> 
 
 
 def random_resized_crop(image: np.ndarray, rng: np.random.Generator, size: int | None = None) -> np.ndarray:
-    """A random part of the image, scaled to `size` by `size`, or without one to the image's own shape."""
+    """Crops a random part of the image, and scales it to `size` by `size` or, by default, to the image's own shape."""
     height, width = image.shape[:2]
     top, left, high, wide = random_box(height, width, rng)
     part = Image.fromarray(image[top : top + high, left : left + wide])
@@ -37,7 +37,7 @@ def random_resized_crop(image: np.ndarray, rng: np.random.Generator, size: int |
 
 
 def random_box(height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-    """Top, left, height and width of 8% to 100% of the area, with an aspect ratio from 3/4 to 4/3."""
+    """Draws the top, left, height and width of a box with 8% to 100% of the area and an aspect ratio of 3/4 to 4/3."""
     for _ in range(_ATTEMPTS):
         area = height * width * rng.uniform(*_AREAS)
         aspect = math.exp(rng.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])))

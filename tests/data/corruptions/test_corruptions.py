@@ -146,7 +146,7 @@ def test_official_cifar_files_are_found_and_cut_by_severity(cifar_c, key, place)
         (lambda folder: (folder.rename(folder.with_name("x")), folder.with_suffix(".tar").touch()), "still packed"),
     ],
 )
-def test_faulty_official_files_are_an_error_and_never_replaced(cifar_c, damage, message):
+def test_damaged_official_files_are_an_error_and_never_replaced(cifar_c, damage, message):
     damage(cifar_c)
     with pytest.raises(arobust.UserError, match=message):
         find(SMALL, "cifar10", data_dir=str(cifar_c.parent))
