@@ -42,6 +42,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def with_notes(self, *notes: str) -> "Split":
+        """Returns this split with more notes."""
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
     def first(self, n: int) -> "Split":
         """Returns the first `n` examples, or all for 0. A split sorted by class gives the first few of each."""
         if n < 0:

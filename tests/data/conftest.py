@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from arobust.data.datasets import resumable_transfer
 from tests.data.helpers import ARCHIVE, archive_bytes, binary_files
 
 
@@ -18,24 +19,44 @@ def _offline(monkeypatch, tmp_path):
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "default"))
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(resumable_transfer, "FIRST_WAIT_SECONDS", 0)
         yield
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        server.requests.append(self.path)
-        if server.fault == "silent":
+        asked = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
+        server.starts.append(asked)
+        behaviour = server.script.pop(0) if server.script else server.afterwards
+        start, size = asked if server.honours_range else 0, len(server.body)
+        if behaviour == "silent":
             server.finished.wait()
-        elif server.fault == "404" or self.path != f"/{server.archive}":
-            self.send_error(404)
-        else:
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(server.body)))
+        elif behaviour == "redirect":
+            self.send_response(302)
+            self.send_header("Location", self.path)
             self.end_headers()
-            self.wfile.write(server.body[:1000] if server.fault else server.body)
-            if server.fault == "stall":
-                server.finished.wait()
+        elif isinstance(behaviour, int) or self.path != f"/{server.archive}":
+            self.send_error(behaviour if isinstance(behaviour, int) else 404)
+        elif start >= size:
+            self.send_error(416)
+        else:
+            self.send_response(206 if start else 200)
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+            if server.announces_length:
+                self.send_header("Content-Length", str(size - start))
+            self.end_headers()
+            self._send_body(server.body[start:], behaviour)
+
+    def _send_body(self, body, behaviour):
+        self.server.sent += len(body if behaviour in ("whole", "pause") else body[:1000])
+        self.wfile.write(body[:1000])
+        if behaviour == "stall":
+            self.server.finished.wait()
+        elif behaviour != "drop":
+            self.server.finished.wait(0.5 if behaviour == "pause" else 0)
+            self.wfile.write(body[1000:])
 
     def log_message(self, *args):
         pass
@@ -43,11 +64,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mirror(_offline, monkeypatch):
-    """A loopback server of the miniature archive. Set `archive` and `body`, or `fault`: silent, 404, cut or stall."""
+    """A loopback server of `body` under the name `archive`, which records each request's first byte in `starts`.
+
+    It treats requests as `script` lists, and then as `afterwards` says: "whole", "silent", "redirect", an HTTP status,
+    or after 1,000 bytes "pause" (for half a second), "stall" (for good) or "drop".
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.body, server.fault = archive_bytes(binary_files()), None
-        server.archive = ARCHIVE
-        server.requests, server.finished = [], threading.Event()
+        server.archive, server.body = ARCHIVE, archive_bytes(binary_files())
+        server.script, server.afterwards = [], "whole"
+        server.honours_range = server.announces_length = True
+        server.starts, server.sent, server.finished = [], 0, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("AROBUST_DATA_MIRROR", server.url + "/")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

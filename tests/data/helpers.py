@@ -4,6 +4,8 @@ import io
 import pickle
 import struct
 import tarfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -114,3 +116,23 @@ def flat(shade):
 
 def shades(split):
     return [int(split.images[row][0, 0, 0]) for row in range(len(split))]
+
+
+def pgm(shade):
+    """A gray image in a format without compression, so that its bytes do not depend on Pillow's version."""
+    return b"P5 2 2 255\n" + bytes([shade]) * 4
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def prepare_with_tfds(root, name, splits, **options):
+    """Has TFDS's own builder for `name` write `splits`, each a list of examples. Returns the version's folder."""
+    import tensorflow_datasets as tfds
+
+    builder = tfds.builder(name, data_dir=root, file_format="array_record")
+    generators = {split: enumerate(examples) for split, examples in splits.items()}
+    with mock.patch.object(type(builder), "_split_generators", lambda self, dl_manager: generators):
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, **options))
+    return Path(builder.data_dir)

@@ -1,18 +1,16 @@
 """Names the data sets that `data.name` can choose, and loads a split of one."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from arobust.data.datasets import cifar_tfds
-from arobust.data.datasets.cifar import CIFAR10, CIFAR100, Cifar, departures, read_cifar
+from arobust.data.datasets.cifar import load_cifar
+from arobust.data.datasets.cifar_editions import CIFAR10, CIFAR100, Cifar
 from arobust.data.datasets.custom import LAYOUTS, load_custom
 from arobust.data.datasets.digits import load_digits
 from arobust.data.datasets.imagenet import load_imagenet
 from arobust.data.datasets.imagenette import load_imagenette
-from arobust.data.formats import tfds_directory
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError, unknown
 
@@ -20,8 +18,7 @@ _SPLITS: tuple[SplitName, ...] = ("train", "test")
 
 
 def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
-    data = _find_and_read_cifar(cifar, resolve_directory(directory), split)
-    return dataclasses.replace(data, notes=data.notes + departures(cifar, data, split))
+    return load_cifar(cifar, resolve_directory(directory), split)
 
 
 def _load_custom(directory: str, split: SplitName) -> Split:
@@ -66,24 +63,3 @@ def resolve_directory(directory: str, *, downloads: bool = True) -> Path:
         advice = ", or create that folder to have the data downloaded into it" if downloads else ""
         raise UserError(f"data.dir is {directory!r}, but {path} does not exist.\nCorrect --config.data.dir{advice}.")
     return path
-
-
-def _find_and_read_cifar(cifar: Cifar, path: Path, split: SplitName) -> Split:
-    """Tries the places that may hold the data, fastest to read first."""
-    if path.is_file():
-        return read_cifar(cifar, path, split)
-    folders = [path, *(path / name for name in cifar.folders)]
-    for folder in folders:
-        if any(all((folder / name).is_file() for name in names) for names in cifar.editions(split)):
-            return read_cifar(cifar, folder, split)
-    for name in cifar.archives:
-        if (path / name).is_file():
-            return read_cifar(cifar, path / name, split)
-    if version := tfds_directory.find(path, cifar.tfds_name):
-        return cifar_tfds.read(cifar, version, split)
-    # Part of a copy is a mistake to report (reading it names the missing files), not a reason to download.
-    files = [name for each in _SPLITS for names in cifar.editions(each) for name in names]
-    for folder in folders:
-        if (folder.name in cifar.folders and folder.is_dir()) or any((folder / f).is_file() for f in files):
-            return read_cifar(cifar, folder, split)
-    return cifar_tfds.read(cifar, cifar_tfds.download_and_prepare(cifar, path), split)

@@ -1,30 +1,26 @@
-"""Fetching a published archive, or failing within seconds.
-
-TFDS's own downloader is not used because it has no time limit: a server that never answers would hang it.
-"""
+"""Downloads a data set's published archive once, checks it, and keeps it under its official name."""
 
 import dataclasses
-import hashlib
-import http.client
+import logging
 import os
-import threading
-import urllib.request
-from concurrent.futures import Future
+import urllib.parse
+from collections.abc import Callable
 from pathlib import Path
 
-from tqdm import tqdm
+from arobust.data import locks
+from arobust.data.datasets import resumable_transfer
+from arobust.data.datasets.resumable_transfer import DownloadError, size_of
+from arobust.errors import UserError
+from arobust.runtime import files
+
+logger = logging.getLogger(__name__)
 
 MIRROR_VARIABLE = "AROBUST_DATA_MIRROR"
-TIMEOUT_SECONDS = 8.0
-
-
-class DownloadError(Exception):
-    """The message is the reason alone, for the caller to put in context."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Download:
-    """A file as its publisher serves it."""
+    """Describes a file as its publisher serves it."""
 
     base_url: str
     name: str
@@ -33,57 +29,85 @@ class Download:
 
     @property
     def url(self) -> str:
+        """The file's address at the user's mirror, if one is set, or else at the publisher."""
         return f"{(_mirror() or self.base_url).rstrip('/')}/{self.name}"
 
 
-def fetch(download: Download, destination: Path) -> tuple[str, ...]:
-    """Writes the file to `destination`. Returns a note if a mirror's file is not the official one."""
+def fetch(title: str, download: Download, folder: Path, check: Callable[[Path], None]) -> Path:
+    """Downloads the archive of the data set `title` into `folder`, and returns its path.
+
+    Mirrors repack archives, so a mirror's file with another checksum is accepted unless `check` raises UserError on it.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = folder / download.name
+    partial = folder / f"{download.name}.part"
+    with locks.for_making(archive):
+        if archive.is_file():
+            return archive
+        if archive.is_symlink():
+            raise UserError(f"{archive} is a link to {archive.readlink()}, which does not exist.\nMend or remove it.")
+        try:
+            # Only the host is logged: logs get shared, and a mirror's URL may hold a token.
+            host = urllib.parse.urlsplit(download.url).hostname or "the mirror"
+            had = f", continuing from {size_of(partial) / 1e6:,.1f} MB" if size_of(partial) else ""
+            logger.info("Downloading %s (%.0f MB) from %s into %s%s.", title, download.size / 1e6, host, folder, had)
+            is_official = _complete(download, partial, check)
+        except (DownloadError, ValueError) as error:
+            raise _failure(title, download, partial, error) from error
+        if is_official:
+            _marker(archive).unlink(missing_ok=True)
+        else:
+            files.write_atomically(_marker(archive), str(size_of(partial)))
+        partial.replace(archive)
+    return archive
+
+
+def notes(archive: Path) -> tuple[str, ...]:
+    """Returns a note if `archive` was downloaded from a mirror and did not have the official checksum."""
+    marker = _marker(archive)
+    # The marker holds the file's size, so that it does not outlast a replacement of the archive.
+    if marker.is_file() and marker.read_bytes() == b"%d" % archive.stat().st_size:
+        return (f"{archive.name} came from a mirror and does not have the official checksum.",)
+    return ()
+
+
+def _complete(download: Download, partial: Path, check: Callable[[Path], None]) -> bool:
+    """Finishes and checks `partial`, and returns whether it is the official file. A wrong file is deleted."""
+    inherited = size_of(partial)
+    if inherited == download.size and files.sha256(partial) == download.sha256:
+        return True
+    resumable_transfer.resume(download.url, partial, download.size)
     try:
-        with _open(download.url) as response:
-            sha256 = _save(download, response, destination)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise DownloadError(str(error).strip() or type(error).__name__) from error
-    if sha256 == download.sha256:
-        return ()
-    if not _mirror():
-        raise DownloadError("the file does not have the published checksum")
-    # Mirrors repack archives. The URL is left out: notes get shared, and it may hold a token.
-    return (f"{download.name} came from a mirror and does not have the official checksum.",)
+        if files.sha256(partial) == download.sha256:
+            return True
+        if not _mirror():
+            raise DownloadError("the file does not have the published checksum")
+        check(partial)
+        return False
+    except (DownloadError, UserError):
+        partial.unlink()
+        if not inherited:
+            raise
+    logger.info("The part downloaded earlier does not belong to this file. Starting again.")
+    return _complete(download, partial, check)
+
+
+def _failure(title: str, download: Download, partial: Path, error: Exception) -> UserError:
+    reason = str(error).partition("\n")[0].replace(str(partial), download.name).rstrip(".")
+    if kept := size_of(partial):
+        advice = f"The {kept:,} bytes received are kept: run the same command again to continue."
+    else:
+        partial.unlink(missing_ok=True)
+        advice = "To try arobust without a download, use --config=quickstart."
+    return UserError(
+        f"{title} is not in {partial.parent}, and downloading {download.url} failed: {reason}.\n"
+        f"If you have a copy (a folder, an archive or a TFDS directory), pass --config.data.dir=PATH.\n{advice}"
+    )
+
+
+def _marker(archive: Path) -> Path:
+    return archive.with_name(f".{archive.name}.unofficial")
 
 
 def _mirror() -> str:
     return os.environ.get(MIRROR_VARIABLE, "")
-
-
-def _open(url: str) -> http.client.HTTPResponse:
-    """A socket's timeout does not cover the name lookup and restarts for each address, hence the thread."""
-    response: Future[http.client.HTTPResponse] = Future()
-
-    def connect() -> None:
-        try:
-            response.set_result(urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS))
-        except Exception as error:
-            response.set_exception(error)
-
-    threading.Thread(target=connect, daemon=True).start()
-    try:
-        return response.result(TIMEOUT_SECONDS)
-    except TimeoutError:
-        raise DownloadError(f"no answer in {TIMEOUT_SECONDS:g} seconds") from None
-
-
-def _save(download: Download, response: http.client.HTTPResponse, destination: Path) -> str:
-    announced = int(response.headers.get("Content-Length", 0))
-    digest, received = hashlib.sha256(), 0
-    bar = tqdm(desc=download.name, total=announced, unit="B", unit_scale=True, leave=False, disable=None)
-    with bar, destination.open("wb") as file:
-        while chunk := response.read(2**16):
-            received += len(chunk)
-            if received > 2 * download.size:
-                raise DownloadError(f"the file is far larger than the official {download.size:,} bytes")
-            file.write(chunk)
-            digest.update(chunk)
-            bar.update(len(chunk))
-    if received < announced:
-        raise DownloadError(f"the connection closed after {received:,} of {announced:,} bytes")
-    return digest.hexdigest()

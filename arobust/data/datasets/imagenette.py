@@ -2,13 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
-from arobust.data.datasets.download import Download
+from arobust.data.datasets import download
 from arobust.data.datasets.wordnet import FOLDER_NAMES, WordNetSet, refuse_split_folder, tfds_table
 from arobust.data.formats import class_folders, tar_images, tfds_directory, tfds_images
 from arobust.data.formats.image_index import StreamedImages
@@ -21,7 +19,7 @@ IMAGENETTE = WordNetSet(
     examples={"train": 9_469, "test": 3_925},
 )
 # Size and checksum as recorded by tensorflow-datasets.
-DOWNLOAD = Download(
+DOWNLOAD = download.Download(
     base_url="https://s3.amazonaws.com/fast-ai-imageclas",
     name="imagenette2.tgz",
     size=1_557_161_267,
@@ -48,11 +46,10 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
     for archive in (path / f"{name}{suffix}" for name in _EDITIONS for suffix in (".tgz", ".tar.gz", ".tar")):
         if archive.is_file():
             return _read_archive(archive, split)
-    version = tfds_directory.find(path, _TFDS_NAME, _TFDS_CONFIGS)
-    if version is None:
-        refuse_split_folder(path)
-        version = tfds_directory.download_and_prepare(IMAGENETTE.title, DOWNLOAD, path, _read_download)
-    return tfds_images.read(version, _TFDS_NAME, split)
+    if version := tfds_directory.find(path, _TFDS_NAME, _TFDS_CONFIGS):
+        return tfds_images.read(version, _TFDS_NAME, split)
+    refuse_split_folder(path)
+    return _read_archive(download.fetch(IMAGENETTE.title, DOWNLOAD, path, _check_download), split)
 
 
 def _read_folder(root: Path, split: SplitName) -> Split:
@@ -70,7 +67,7 @@ def _read_archive(archive: Path, split: SplitName) -> Split:
     if not len(found):
         raise IMAGENETTE.missing(archive, split)
     found.check(tar_images.CHECKED_FILES)
-    return IMAGENETTE.label(found, _select(everything, "train").class_names())
+    return IMAGENETTE.label(found, _select(everything, "train").class_names()).with_notes(*download.notes(archive))
 
 
 def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
@@ -85,56 +82,20 @@ def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
     return found
 
 
-def _read_download(archive: Path) -> tfds_directory.BuilderFactory:
-    # Decompressed in place, among the download's scratch files, so that no copy stays in the cache.
-    plain = archive.with_suffix(".tar")
-    tar_images.inflate(archive, plain)
-    everything = tar_images.read([plain.replace(archive)])
-    splits = {split: _select(everything, split) for split in tfds_images.TFDS_SPLITS}
-    for split, found in splits.items():
+def _check_archive(archive: Path) -> None:
+    """Raises unless `archive` holds both splits, with readable images of Imagenette's classes only."""
+    everything = tar_images.read([archive])
+    for split in FOLDER_NAMES:
+        found = _select(everything, split)
         if not len(found):
             raise IMAGENETTE.missing(archive, split)
         if foreign := set(found.class_names()) - set(IMAGENETTE.class_names()):
             raise UserError(f"{archive} has the class {min(foreign)}, which is not one of Imagenette's.")
         found.check(tar_images.CHECKED_FILES)
-    return functools.partial(_builder, splits)
 
 
-def _builder(splits: Mapping[SplitName, StreamedImages], data_dir: Path) -> Any:
-    """The stock builder's name, version and keys, without its need for TensorFlow.
-
-    It also stores file names, from which the official order is restored. The stock builder ignores them when it reads.
-    """
-    import tensorflow_datasets as tfds
-
-    stock: Any = tfds.builder_cls(_TFDS_NAME)
-    with tfds.core.registered.skip_registration():
-
-        class Builder(stock):
-            name = _TFDS_NAME
-
-            def _info(self) -> Any:
-                features = {
-                    "image": tfds.features.Image(encoding_format="jpeg"),
-                    "label": tfds.features.ClassLabel(names=IMAGENETTE.class_names()),
-                    "file_name": tfds.features.Text(),
-                }
-                return tfds.core.DatasetInfo(
-                    builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
-                )
-
-            def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-                return {
-                    tfds_images.TFDS_SPLITS[split]: self._generate_examples(found) for split, found in splits.items()
-                }
-
-            def _generate_examples(self, found: StreamedImages) -> Iterator[tuple[str, dict[str, Any]]]:
-                seen = set()
-                for row, label in enumerate(map(os.fsdecode, found.index["class"])):
-                    name = found.name(row)
-                    # Keys must differ, and a mirror's archive may use a name in several classes.
-                    key = f"{row}/{name}" if name in seen else name
-                    seen.add(name)
-                    yield key, {"image": found.open(row), "label": label, "file_name": name}
-
-    return Builder(data_dir=data_dir, config=_TFDS_CONFIGS[0])
+def _check_download(partial: Path) -> None:
+    try:
+        _check_archive(partial)
+    finally:
+        tar_images.forget(partial)  # It is about to be renamed or deleted.

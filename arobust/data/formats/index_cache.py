@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from arobust.data import locks
 from arobust.runtime import files
 
 # Smaller sources are scanned in about a second.
@@ -42,10 +43,11 @@ def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray
     if not all(map(Path.is_file, sources)) or sum(source.stat().st_size for source in sources) < MIN_SOURCE_BYTES:
         return scan()
     path = path_for(sources, ".npy")
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return np.load(path)
-    print(f"Indexing {os.path.commonpath(sources)}. This is done once.", file=sys.stderr)
-    result = scan()
-    with contextlib.suppress(OSError), writing(path) as draft:  # Without a cache, the next start is only slower.
-        np.save(draft, result)
+    with locks.for_making(path):  # The tasks of one job would otherwise each read all of the sources.
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return np.load(path)
+        print(f"Indexing {os.path.commonpath(sources)}. This is done once.", file=sys.stderr)
+        result = scan()
+        with contextlib.suppress(OSError), writing(path) as draft:  # Without a cache, the next start is only slower.
+            np.save(draft, result)
     return result

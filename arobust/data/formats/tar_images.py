@@ -12,6 +12,7 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
+from arobust.data import locks
 from arobust.data.formats import index_cache
 from arobust.data.formats.folder_or_archive import MAX_FILE_BYTES
 from arobust.data.formats.image_decoding import is_hidden, is_image
@@ -56,7 +57,14 @@ def inner_archives(archive: Path) -> list[str]:
         return [path.stem for _, path in _files(tar) if path.suffix == ".tar"]
 
 
-def inflate(archive: Path, destination: Path) -> None:
+def forget(archive: Path) -> None:
+    """Deletes the decompressed copy and the index that `read` may have cached for `archive`."""
+    for suffix in (".tar", ".npy"):
+        with contextlib.suppress(OSError):
+            index_cache.path_for([archive], suffix).unlink()
+
+
+def _inflate(archive: Path, destination: Path) -> None:
     """Decompresses a gzipped tar to `destination`, since gzip does not allow random access."""
     with gzip.open(archive) as source, destination.open("wb") as file:
         while True:
@@ -78,16 +86,19 @@ def _seekable(archive: Path) -> Path:
         if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
             return archive
     plain = index_cache.path_for([archive], ".tar")
-    if not plain.is_file():
-        print(f"Decompressing {archive} into {plain.parent}. This is done once.", file=sys.stderr)
-        try:
-            with index_cache.writing(plain) as draft:
-                inflate(archive, draft)
-        except OSError as error:
-            raise UserError(
-                f"Cannot decompress {archive} into {plain.parent}: {error.strerror}.\n"
-                "Set XDG_CACHE_HOME to a folder with room, or unpack the archive and point --config.data.dir at that."
-            ) from error
+    if plain.is_file():
+        return plain
+    try:
+        with locks.for_making(plain):
+            if not plain.is_file():
+                print(f"Decompressing {archive} into {plain.parent}. This is done once.", file=sys.stderr)
+                with index_cache.writing(plain) as draft:
+                    _inflate(archive, draft)
+    except OSError as error:
+        raise UserError(
+            f"Cannot decompress {archive} into {plain.parent}: {error.strerror}.\n"
+            "Set XDG_CACHE_HOME to a folder with room, or unpack the archive and point --config.data.dir at that."
+        ) from error
     return plain
 
 

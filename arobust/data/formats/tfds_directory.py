@@ -4,20 +4,14 @@ import contextlib
 import io
 import logging
 import re
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from arobust.data.datasets.download import Download, DownloadError, fetch
 from arobust.data.formats import tfds_records
 from arobust.errors import UserError
 
 T = TypeVar("T")
-
-# Makes a TFDS builder that writes under the given folder.
-BuilderFactory = Callable[[Path], Any]
 
 _NOTES_FILE = "arobust_notes.txt"
 
@@ -80,57 +74,6 @@ def image_and_label(features: Any, classes: int) -> tuple[bytes, int]:
 def read_notes(version: Path) -> tuple[str, ...]:
     path = version / _NOTES_FILE
     return tuple(path.read_text(encoding="utf-8").splitlines()) if path.is_file() else ()
-
-
-def download_and_prepare(title: str, download: Download, root: Path, read: Callable[[Path], BuilderFactory]) -> Path:
-    """Prepares a data set under `root`, and returns its version's folder.
-
-    `read` checks the downloaded archive, and may put files beside it.
-    """
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".arobust-download-", dir=root) as name:
-        archive = Path(name) / download.name
-        try:
-            notes = fetch(download, archive)
-            make_builder = read(archive)
-        except (DownloadError, UserError) as error:
-            reason = str(error).partition("\n")[0].replace(str(archive), archive.name).rstrip(".")
-            raise UserError(
-                f"{title} is not in {root}, and downloading {download.url} failed: {reason}.\n"
-                "If you have a copy (a folder, an archive or a TFDS directory), pass --config.data.dir=PATH.\n"
-                "To try arobust without a download, use --config=quickstart."
-            ) from error
-        print(f"Preparing {title} in {root}. This is done once.", file=sys.stderr)
-        return _prepare(make_builder, archive.parent, root, notes)
-
-
-def _prepare(make_builder: BuilderFactory, scratch: Path, root: Path, notes: tuple[str, ...]) -> Path:
-    """Runs a builder in `scratch` and moves the result under `root`: it appears whole or not at all."""
-    with _quiet():
-        import tensorflow_datasets as tfds
-        from tensorflow_datasets.core import shuffle
-
-        builder = make_builder(scratch)
-        # Past this size TFDS shuffles on disk, which needs TensorFlow. Imagenette is a little larger.
-        limit, shuffle.MAX_MEM_BUFFER_SIZE = shuffle.MAX_MEM_BUFFER_SIZE, sys.maxsize
-        try:
-            builder.download_and_prepare(
-                file_format="array_record",  # writing TFRecord needs TensorFlow
-                download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-            )
-        finally:
-            shuffle.MAX_MEM_BUFFER_SIZE = limit
-    built = Path(builder.data_dir)
-    if notes:
-        (built / _NOTES_FILE).write_text("\n".join(notes) + "\n", encoding="utf-8")
-    version = root / built.relative_to(scratch)
-    version.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        built.rename(version)
-    except OSError:
-        if not (version / "dataset_info.json").is_file():  # else another process got there first
-            raise
-    return version
 
 
 def _features(record: bytes) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from arobust.data import load_split
-from arobust.data.datasets.cifar import CIFAR10, departures
+from arobust.data.datasets.cifar_editions import CIFAR10, departures
 from arobust.data.formats import folder_or_archive
 from arobust.errors import UserError
 from tests.data.helpers import (

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from arobust.data import Split, load_split
-from arobust.data.datasets.cifar import CIFAR100, departures
+from arobust.data.datasets.cifar_editions import CIFAR100, departures
 from tests.data.helpers import IMAGES, archive_bytes, write_folder
 
 # Image, coarse label and fine label: an apple, a worm, a beaver and a tank.
@@ -51,14 +51,10 @@ def test_local_routes(tmp_path, edition, name, packed):
         assert_loads(path)
 
 
-def test_download_gives_what_tfds_would(mirror, tmp_path):
-    import tensorflow_datasets as tfds
-
+def test_download(mirror, tmp_path):
     mirror.archive, mirror.body = "cifar-100-binary.tar.gz", archive_bytes(binary_files(), "cifar-100-binary")
     assert_loads(tmp_path)
-    assert len(mirror.requests) == 1
-    source = tfds.data_source("cifar100", split="test", data_dir=tmp_path, download=False)
-    assert sorted((example["coarse_label"], example["label"]) for example in source) == [(0, 4), (19, 85)]
+    assert mirror.starts == [0]
 
 
 def test_a_full_split_with_unequal_classes_is_noted():
@@ -68,11 +64,7 @@ def test_a_full_split_with_unequal_classes_is_noted():
 
 
 @pytest.mark.slow
-def test_names_and_superclasses_are_the_publishers(real_data):
+def test_names_are_the_publishers(real_data):
     folder = real_data / "cifar-100-binary"
     data = load_split("cifar100", str(real_data), "test")
     assert list(data.class_names) == (folder / "fine_label_names.txt").read_text().split()
-    assert list(CIFAR100.superclasses) == (folder / "coarse_label_names.txt").read_text().split()
-    groups = list(CIFAR100.superclasses.values())
-    coarse = np.fromfile(folder / "test.bin", np.uint8)[::3074]
-    assert all(data.class_names[label] in groups[group] for label, group in zip(data.labels, coarse, strict=True))

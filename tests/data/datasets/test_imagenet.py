@@ -1,4 +1,6 @@
 import io
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from arobust.data import load_split
 from arobust.data.formats import index_cache, tar_images
 from arobust.errors import UserError
-from tests.data.helpers import archive_bytes, convert_to_tfrecord, flat, shades, write_folder
+from tests.data.helpers import archive_bytes, convert_to_tfrecord, flat, prepare_with_tfds, shades, write_folder
 
 # The true classes of the first three validation images, and their indices among the thousand.
 SNAKE, ALP, SHEEPDOG = TRUE = ("n01751748", "n09193705", "n02105855")
@@ -125,20 +127,27 @@ def test_a_large_archive_is_indexed_once_until_it_changes(tmp_path, monkeypatch)
     assert shades(load(root, "train")) == [21, 22]
 
 
-def test_a_tfds_directory(tmp_path, monkeypatch):
-    import tensorflow_datasets as tfds
+def test_two_readers_of_a_large_archive_index_it_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(index_cache, "MIN_SOURCE_BYTES", 0)
+    archive, scans = write_folder(tmp_path, LAYOUTS["archives"]) / VAL_TAR, []
 
+    def scan():
+        scans.append(time.sleep(0.2))
+        return np.arange(3)
+
+    with ThreadPoolExecutor(2) as pool:
+        indices = list(pool.map(lambda _: index_cache.index([archive], scan).tolist(), range(2)))
+    assert (indices, len(scans)) == ([[0, 1, 2]] * 2, 1)
+
+
+def test_a_tfds_directory(tmp_path):
     examples = [
-        (file, {"image": io.BytesIO(FLAT[file]), "label": name, "file_name": file})
+        {"image": io.BytesIO(FLAT[file]), "label": name, "file_name": file}
         for name, file in zip(TRUE, FLAT, strict=True)
     ]
     root = tmp_path / "tfds"
-    builder = tfds.builder("imagenet2012", data_dir=root, file_format="array_record")
-    monkeypatch.setattr(type(builder), "_split_generators", lambda self, dl_manager: {"validation": iter(examples)})
-    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
-    builder.download_and_prepare(download_config=config)
+    version = prepare_with_tfds(root, "imagenet2012", {"validation": examples}, num_shards=2)
     expected = load(write_folder(tmp_path / "files", under("val", FLAT))).fingerprint()
-    version = root / "imagenet2012/5.1.0"
     for _ in ("array_record", "tfrecord"):
         data = load(root)
         assert (shades(data), data.labels.tolist(), data.fingerprint()) == ([1, 3, 2], [65, 230, 970], expected)

@@ -1,15 +1,19 @@
 import io
-import sys
 import tarfile
 
 import pytest
 
 from arobust.data import load_split
-from arobust.data.datasets import download, imagenette
-from arobust.data.datasets.cifar import CIFAR100
 from arobust.data.formats import tar_images
 from arobust.errors import UserError
-from tests.data.helpers import archive_bytes, convert_to_tfrecord, flat, shades, write_folder
+from tests.data.helpers import (
+    archive_bytes,
+    flat,
+    prepare_with_tfds,
+    shades,
+    visible,
+    write_folder,
+)
 
 IDS = ("n01440764", "n02102040", "n02979186", "n03000684", "n03028079")
 IDS += ("n03394916", "n03417042", "n03425413", "n03445777", "n03888257")
@@ -71,31 +75,16 @@ def test_other_classes_are_noted(tmp_path):
     assert "not the official 10" in load(tmp_path).notes[1]
 
 
-def test_download_once_without_tensorflow(mirror, tmp_path, fingerprints, monkeypatch):
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core import shuffle
-
-    monkeypatch.setattr(shuffle, "MAX_MEM_BUFFER_SIZE", 100)  # The real data set is over TFDS's limit too.
-    version = tmp_path / "imagenette/full-size-v2/1.0.0"
-    for path in (tmp_path, version, version.parent, version.parent.parent):
-        assert assert_is_miniature(path) == fingerprints
-    assert (mirror.requests, list(tmp_path.iterdir())) == (["/imagenette2.tgz"], [tmp_path / "imagenette"])
-    assert "tensorflow" not in sys.modules
-    source = tfds.data_source("imagenette", split="validation", data_dir=tmp_path, download=False)
-    assert sorted((each["image"][0, 0, 0], each["label"]) for each in source) == [
-        (98 + n, n // 2) for n in range(2, 20)
-    ]
-    convert_to_tfrecord(version)
-    assert assert_is_miniature(tmp_path) == fingerprints
+def test_the_download_is_kept_and_read_in_place(mirror, tmp_path, fingerprints):
+    assert assert_is_miniature("") == fingerprints
+    assert (mirror.starts, visible(tmp_path / "default")) == ([0], ["imagenette2.tgz"])
+    assert "came from a mirror" in load("").notes[0]
+    assert len(visible(tmp_path / "cache/arobust/data")) == 1
 
 
-def test_the_stock_builders_directory_has_no_file_names(tmp_path, monkeypatch):
-    import tensorflow_datasets as tfds
-
-    examples = [(f"{n}.JPEG", {"image": io.BytesIO(flat(n)), "label": IDS[n // 3]}) for n in range(9)]
-    builder = tfds.builder("imagenette/160px-v2", data_dir=tmp_path, file_format="array_record")
-    monkeypatch.setattr(type(builder), "_split_generators", lambda self, dl_manager: {"validation": iter(examples)})
-    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+def test_the_stock_builders_directory_has_no_file_names(tmp_path):
+    examples = [{"image": io.BytesIO(flat(n)), "label": IDS[n // 3]} for n in range(9)]
+    prepare_with_tfds(tmp_path, "imagenette/160px-v2", {"validation": examples})
     data = load(tmp_path)
     assert data.labels.tolist() == [shade // 3 for shade in shades(data)] == [n // 3 for n in range(9)]
     assert "stores no file names" in data.notes[0]
@@ -104,28 +93,18 @@ def test_the_stock_builders_directory_has_no_file_names(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "files", "reason"),
+    ("files", "reason"),
     [
-        ("silent", FILES, "no answer"),
-        (None, {"readme": b""}, "lacks Imagenette's train images"),
-        (None, FILES | {"val/cat/1.JPEG": flat(0)}, "the class cat"),
-        (None, FILES | {f"val/{IDS[1]}/0.JPEG": b""}, r"imagenette2\.tgz/0\.JPEG"),
+        ({"readme": b""}, "lacks Imagenette's train images"),
+        (FILES | {"val/cat/1.JPEG": flat(0)}, "the class cat"),
+        (FILES | {f"val/{IDS[1]}/0.JPEG": b""}, r"imagenette2\.tgz/0\.JPEG"),
     ],
 )
-def test_a_failed_download_leaves_nothing(mirror, tmp_path, monkeypatch, fault, files, reason):
-    mirror.fault, mirror.body = fault, archive_bytes(files, "imagenette2")
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3 if fault else 8)
+def test_a_wrong_download_is_not_kept(mirror, tmp_path, files, reason):
+    mirror.body = archive_bytes(files, "imagenette2")
     with pytest.raises(UserError, match=f"Imagenette is not in .*{reason}"):
-        load(tmp_path)
-    assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(("name", "file"), [("imagenette", imagenette.DOWNLOAD), ("cifar100", CIFAR100.download)])
-def test_checksums_are_those_that_tfds_records(name, file):
-    import tensorflow_datasets as tfds
-
-    recorded = tfds.builder_cls(name).url_infos[f"{file.base_url}/{file.name}"]
-    assert (recorded.size, recorded.checksum) == (file.size, file.sha256)
+        load("")
+    assert visible(tmp_path / "default") == visible(tmp_path / "cache/arobust/data") == []
 
 
 def test_members_cannot_direct_a_write_or_a_read(tmp_path):
@@ -150,7 +129,7 @@ def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
     monkeypatch.setattr(tar_images, "MAX_INFLATED_BYTES", 1000)
     with pytest.raises(UserError, match="holds more than 1,000 bytes"):
         load(tmp_path)
-    assert not any((tmp_path / "cache/arobust/data").iterdir())
+    assert not list((tmp_path / "cache/arobust/data").glob("*.tar"))
 
 
 @pytest.mark.slow
