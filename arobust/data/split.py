@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -23,7 +24,7 @@ class StoredImages(Images, Protocol):
 
     def take(self, indices: np.ndarray, /) -> Images: ...
 
-    def signature(self) -> bytes: ...
+    def signature(self, *, every_file: bool = False) -> bytes: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,8 +44,8 @@ class Split:
         return len(self.labels)
 
     def with_notes(self, *notes: str) -> "Split":
-        """Returns this split with more notes."""
-        return dataclasses.replace(self, notes=(*self.notes, *notes))
+        """Returns this split with those of `notes` added that it does not have yet."""
+        return dataclasses.replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def first(self, n: int) -> "Split":
         """Returns the first `n` examples, or all for 0. A split sorted by class gives the first few of each."""
@@ -79,6 +80,27 @@ class Split:
             digest.update(b"%dx%d" % image.shape[:2])
             digest.update(image.tobytes())
         return digest.hexdigest()
+
+    def full_fingerprint(self) -> str:
+        """Returns a SHA-256 that changes with any label or image. For images in memory it equals `fingerprint`.
+
+        For images in files it reads every byte, so it is meant for the test images that are about to be evaluated.
+        """
+        if not isinstance(self.images, StoredImages):
+            return self.fingerprint()
+        return hashlib.sha256(self.labels.astype("<i4").tobytes() + self.images.signature(every_file=True)).hexdigest()
+
+
+def evenly_spaced(length: int, most: int) -> list[int]:
+    """Returns up to `most` indices spread evenly over `range(length)`. Fingerprints depend on the exact choice."""
+    count = min(most, length)
+    return [step * length // count for step in range(count)]
+
+
+def some_of(names: Sequence[object]) -> str:
+    """Lists the first few of `names` for a message, and says how many more there are."""
+    shown = 5
+    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def size_notes(title: str, split: SplitName, examples: int, official: int) -> tuple[str, ...]:

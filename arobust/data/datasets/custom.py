@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from arobust.data.formats import class_folders
+from arobust.data.formats import class_folders, tiny_imagenet
 from arobust.data.formats.image_decoding import is_hidden
 from arobust.data.formats.image_index import labelled
 from arobust.data.formats.npz import read_arrays
@@ -15,9 +15,12 @@ _FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
     "train": class_folders.TRAIN_NAMES,
     "test": class_folders.TEST_NAMES + class_folders.VALIDATION_NAMES,
 }
+# Names of a lone folder that only holds the unlabelled images of a split, as test/images/ does in Tiny ImageNet.
+_HEAP_NAMES = ("images", "test", "unknown", "unlabeled", "unlabelled")
 
 
 def load_custom(path: Path, split: SplitName) -> Split:
+    """Loads a split from `path`: an `.npz` file, a folder that holds just one, or a folder of split folders."""
     if path.is_file():
         return read_arrays(path, split)
     if class_folders.named(path, class_folders.SPLIT_NAMES):
@@ -29,8 +32,8 @@ def load_custom(path: Path, split: SplitName) -> Split:
             "Point --config.data.dir at the one that has both splits."
         )
     if not files:
-        raise UserError(
-            f"{path} has no folders for the splits and no .npz file.\nPoint --config.data.dir at {LAYOUTS}."
+        raise _layout_error(
+            path, f"{path} has no folders for the splits and no .npz file.\nPoint --config.data.dir at {LAYOUTS}."
         )
     return read_arrays(files[0], split)
 
@@ -39,8 +42,30 @@ def _read_folders(root: Path, split: SplitName) -> Split:
     candidates = class_folders.named(root, _FOLDER_NAMES[split])
     if not candidates:
         wanted = "train/" if split == "train" else "val/, validation/ or test/"
-        raise UserError(f"{root} has no {wanted} folder.\nAdd one, with a folder of images for each class.")
-    # A competition's test folder is often flat and unlabelled, beside a labelled validation folder.
-    found = class_folders.read_classes(next(filter(class_folders.has_classes, candidates), candidates[0]))
+        raise _layout_error(root, f"{root} has no {wanted} folder.\nAdd one, with a folder of images for each class.")
+    training_classes = class_folders.training_classes(root)
+    # A competition's test folder is often unlabelled, beside a labelled validation folder.
+    folder = next((each for each in candidates if _is_labelled(each, training_classes)), None)
+    if folder is None:
+        raise class_folders.no_classes_error(candidates)
+    found = class_folders.read_classes(folder)
     found.check(class_folders.CHECKED_FILES)
-    return labelled(found, class_folders.training_classes(root) or found.class_names())
+    try:
+        data = labelled(found, training_classes or found.class_names())
+    except UserError as error:
+        raise _layout_error(root, str(error)) from error
+    return data.with_notes(*class_folders.training_notes(root))
+
+
+def _is_labelled(folder: Path, training_classes: tuple[str, ...]) -> bool:
+    """Tells whether a split's folder gives its images classes, rather than holding them all in one heap."""
+    if not class_folders.has_classes(folder):
+        return False
+    first, *others = class_folders.classes_in(folder)
+    is_heap = not others and first.lower() in _HEAP_NAMES and not class_folders.has_classes(folder / first)
+    return not is_heap or first in training_classes or (folder / tiny_imagenet.ANNOTATIONS).is_file()
+
+
+def _layout_error(root: Path, message: str) -> UserError:
+    """Returns an error that also mentions any dangling link or empty class in `root`, which may be the real cause."""
+    return UserError("\n".join([*class_folders.training_notes(root), message]))

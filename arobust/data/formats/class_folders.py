@@ -7,8 +7,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from arobust.data.formats import class_order, tiny_imagenet
 from arobust.data.formats.image_decoding import is_hidden, is_image
 from arobust.data.formats.image_index import StreamedImages, canonical, index_rows
+from arobust.data.split import some_of
 from arobust.errors import UserError
 
 TRAIN_NAMES = ("train", "training")
@@ -46,7 +48,7 @@ def classes_in(folder: Path) -> tuple[str, ...]:
     """
     candidates = subfolders(folder)
     classes = [each for each in candidates if any(_walk(each))] or candidates
-    return tuple(sorted({canonical(each.name) for each in classes}))
+    return class_order.in_order(canonical(each.name) for each in classes)
 
 
 def training_classes(root: Path) -> tuple[str, ...]:
@@ -54,16 +56,32 @@ def training_classes(root: Path) -> tuple[str, ...]:
     return next(map(classes_in, named(root, TRAIN_NAMES)), ())
 
 
+def training_notes(root: Path) -> tuple[str, ...]:
+    """Returns notes on what in `root` may have cost it a split or a training class. Both splits need them."""
+    links = [path for path in _dangling_links(root) if path.name.lower() in SPLIT_NAMES]
+    notes = _link_notes(root, links)
+    return notes + next((_left_out(folder) for folder in named(root, TRAIN_NAMES)), ())
+
+
 def read_classes(folder: Path) -> StreamedImages:
-    """Lists the images at any depth in `folder`'s class folders."""
+    """Lists the images at any depth in `folder`'s class folders, with notes on what had to be left out."""
     classes = subfolders(folder)
-    parts = [index_rows(n, ((each.name, name, 0, -1) for name in _walk(each))) for n, each in enumerate(classes)]
+    links: list[Path] = []
+    parts = [index_rows(n, ((each.name, name, 0, -1) for name in _walk(each, links))) for n, each in enumerate(classes)]
     if not any(map(len, parts)):
-        raise UserError(
-            f"{folder} has no class folders with images in them.\n"
-            f"Put each image in a folder named after its class, such as {folder / 'cat' / '1.jpg'}."
-        )
-    return StreamedImages(classes, np.concatenate(parts), _open)
+        raise no_classes_error([folder])
+    found = StreamedImages(classes, np.concatenate(parts), _open, _left_out(folder) + _link_notes(folder.parent, links))
+    annotations = folder / tiny_imagenet.ANNOTATIONS
+    return tiny_imagenet.with_annotated_classes(found, annotations) if annotations.is_file() else found
+
+
+def no_classes_error(folders: Sequence[Path]) -> UserError:
+    """Returns the error for `folders`, any of which could have been a split if its images were sorted by class."""
+    links = "".join(f" {note}" for folder in folders for note in _link_notes(folder.parent, _dangling_links(folder)))
+    return UserError(
+        f"{' and '.join(map(str, folders))} {'has' if len(folders) == 1 else 'have'} no class folders with images in "
+        f"them.{links}\nPut each image in a folder named after its class, such as {folders[-1] / 'cat' / '1.jpg'}."
+    )
 
 
 def read_flat(folder: Path) -> StreamedImages:
@@ -73,8 +91,13 @@ def read_flat(folder: Path) -> StreamedImages:
     return StreamedImages([folder], index, _open)
 
 
-def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Yields the relative paths of the images below `folder`. Links are followed, except those that form a loop."""
+def _walk(
+    folder: Path, dangling: list[Path] | None = None, prefix: str = "", ancestors: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Yields the relative paths of the images below `folder`, and adds links that lead nowhere to `dangling`.
+
+    Links are followed, except those that form a loop.
+    """
     if (real := folder.resolve()) in ancestors:
         return
     with os.scandir(folder) as entries:
@@ -83,7 +106,39 @@ def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> I
             if is_image(entry.name) and not entry.is_dir(follow_symlinks=False):
                 yield prefix + entry.name
             elif not is_hidden(entry.name) and entry.is_dir():
-                yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real))
+                yield from _walk(Path(entry.path), dangling, f"{prefix}{entry.name}/", (*ancestors, real))
+            elif dangling is not None and _dangles(entry):
+                dangling.append(Path(entry.path))
+
+
+def _dangles(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() and not is_hidden(entry.name) and not Path(entry.path).exists()
+
+
+def _dangling_links(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return [Path(entry.path) for entry in entries if _dangles(entry)]
+
+
+def _link_notes(root: Path, links: Sequence[Path]) -> tuple[str, ...]:
+    """Returns a note on dangling `links`. Notes get shared, so it names them relative to `root`."""
+    names = sorted(link.relative_to(root).as_posix() for link in links)
+    return (f"These links lead nowhere, so what they stood for is left out: {some_of(names)}.",) if names else ()
+
+
+def _left_out(folder: Path) -> tuple[str, ...]:
+    """Returns notes on the entries of a split's folder that look like classes or images, but are not used."""
+    notes = _link_notes(folder.parent, _dangling_links(folder))
+    classes = subfolders(folder)
+    empty = [each.name for each in classes if not any(_walk(each))]
+    if len(empty) == len(classes):
+        return notes
+    # Sorting Tiny ImageNet's validation images leaves their old folder behind.
+    if empty := [name for name in empty if name != tiny_imagenet.IMAGES_FOLDER]:
+        notes += (f"These folders in {folder.name}/ hold no images, and are left out: {some_of(empty)}.",)
+    if loose := sorted(path.name for path in folder.iterdir() if is_image(path.name) and path.is_file()):
+        notes += (f"These images in {folder.name}/ are in no class folder, and are left out: {some_of(loose)}.",)
+    return notes
 
 
 def _open(folder: Path, entry: np.void) -> BinaryIO:

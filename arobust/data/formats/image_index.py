@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from arobust.data.formats import image_decoding
-from arobust.data.split import Split
+from arobust.data.formats import class_order, image_decoding
+from arobust.data.split import Split, evenly_spaced, some_of
 from arobust.errors import UserError
 
 # Runs store fingerprints, so these two must not change.
@@ -52,6 +52,8 @@ class StreamedImages:
     containers: Sequence[Path]
     index: np.ndarray
     opener: Opener
+    # What was left out while listing the images, for `Split.notes`.
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -77,48 +79,67 @@ class StreamedImages:
         return dataclasses.replace(self, index=self.index[rows])
 
     def class_names(self) -> tuple[str, ...]:
-        return tuple(sorted({canonical(name) for name in np.unique(self.index["class"])}))
+        """Returns the classes that have images, in label order."""
+        return class_order.in_order(map(canonical, np.unique(self.index["class"])))
+
+    def labels(self, class_names: Sequence[str]) -> np.ndarray:
+        """Returns the index in `class_names` of each image's class, or raises UserError if one is not among them."""
+        numbers = {canonical(name): number for number, name in enumerate(class_names)}
+        present, first_rows, inverse = np.unique(self.index["class"], return_index=True, return_inverse=True)
+        for name, row in zip(map(canonical, present), first_rows, strict=True):
+            if name not in numbers:
+                raise UserError(
+                    f"{self.where(row)} is of the class {name!r}, which is not a training class "
+                    f"({some_of(class_names)}).\nCorrect the class's name, add training images for it, or remove it."
+                )
+        return np.array([numbers[canonical(name)] for name in present], np.int32)[inverse]
 
     def check(self, all_up_to: int) -> None:
         """Raises for an unreadable file. It looks at all if there are at most `all_up_to`, and else at a sample."""
-        for row in self._spread(all_up_to if len(self) <= all_up_to else _SPOT_CHECKED_FILES):
+        for row in evenly_spaced(len(self), all_up_to if len(self) <= all_up_to else _SPOT_CHECKED_FILES):
             with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 image_decoding.check(file)
 
-    def signature(self) -> bytes:
-        """Hashes every file name, and the sizes and bytes of evenly spaced files. The container makes no difference."""
+    def signature(self, *, every_file: bool = False) -> bytes:
+        """Hashes every file name, and the sizes and bytes of `every_file` or else of evenly spaced ones.
+
+        The same files give the same hash in a folder, an archive or a TFDS directory.
+        """
         digest = hashlib.sha256(b"\0".join(_canonical_names(self.index["name"]).tolist()))
-        for row in self._spread(_SIZED_FILES):
+        for row in evenly_spaced(len(self), len(self) if every_file else _SIZED_FILES):
             size = self.index[row]["size"]
             if size < 0:
                 with image_decoding.naming_errors(path := self.where(row)):
                     size = path.stat().st_size
             digest.update(b"\0%d" % size)
-        for row in self._spread(_HASHED_FILES):
+        for row in evenly_spaced(len(self), len(self) if every_file else _HASHED_FILES):
             with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 while chunk := file.read(2**20):
                     digest.update(chunk)
         return digest.digest()
 
-    def _spread(self, most: int) -> list[int]:
-        count = min(most, len(self))
-        return [step * len(self) // count for step in range(count)]
-
 
 def labelled(found: StreamedImages, class_names: Sequence[str]) -> Split:
     """Makes a split of `found` whose labels index `class_names`, sorted by label and then by file name."""
-    numbers = {name: number for number, name in enumerate(class_names)}
-    present, first_rows, inverse = np.unique(found.index["class"], return_index=True, return_inverse=True)
-    for name, row in zip(map(canonical, present), first_rows, strict=True):
-        if name not in numbers:
-            shown = ", ".join(class_names[:5]) + (", ..." if len(class_names) > 5 else "")
-            raise UserError(
-                f"{found.where(row)} is of the class {name!r}, which is not a training class ({shown}).\n"
-                "Correct the class's name, add training images for it, or remove it."
-            )
-    labels = np.array([numbers[canonical(name)] for name in present], np.int32)[inverse]
+    labels = found.labels(class_names)
     order = np.lexsort((_canonical_names(found.index["name"]), labels))
-    return Split(found.take(order), labels[order], tuple(class_names))
+    return Split(found.take(order), labels[order], tuple(class_names), found.notes + class_order.notes(class_names))
+
+
+def relabelled(data: Split, class_names: Sequence[str]) -> Split:
+    """Returns `data` with its labels renumbered to index `class_names`, which are its own classes in another order.
+
+    A split that `labelled` made is sorted again, and so equals what `labelled` makes of `class_names`.
+    """
+    numbers = {name: number for number, name in enumerate(class_names)}
+    labels = np.array([numbers[name] for name in data.class_names], np.int32)[data.labels]
+    images = data.images
+    if isinstance(images, StreamedImages) and np.all(data.labels[:-1] <= data.labels[1:]):
+        order = np.argsort(labels, kind="stable")
+        images, labels = images.take(order), labels[order]
+    outdated = class_order.notes(data.class_names)
+    notes = tuple(note for note in data.notes if note not in outdated)
+    return Split(images, labels, tuple(class_names), notes + class_order.notes(class_names))
 
 
 def _canonical_names(names: np.ndarray) -> np.ndarray:

@@ -10,9 +10,10 @@ import pytest
 from PIL import Image, ImageOps
 
 from arobust.data import load_split
+from arobust.data.datasets.custom import load_custom
 from arobust.data.formats import class_folders, image_decoding, image_index
 from arobust.errors import UserError
-from tests.data.helpers import IMAGES, encode, flat, shades, write_folder
+from tests.data.helpers import IMAGES, encode, flat, pgm, shades, write_folder
 
 RGB = IMAGES[0, :6, :9]
 GRAY = RGB[..., 0]
@@ -103,11 +104,11 @@ def test_a_broken_link_is_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["val", "validation", "test", "Valid"])
 def test_a_missing_class_shifts_nothing(tmp_path, name):
-    write_folder(tmp_path, PETS | {f"{name}/eel/1.jpg": flat(6), f"{name}/cat/1.jpg": flat(5)})
+    write_folder(tmp_path, PETS | {f"{name}/eel/1.jpg": flat(60), f"{name}/cat/1.jpg": flat(5)})
     train, test = load(tmp_path), load(tmp_path, "test")
     assert train.class_names == test.class_names == ("cat", "dog", "eel")
     assert (shades(train), train.labels.tolist(), train.labels.dtype) == ([1, 2, 3, 4], [0, 0, 1, 2], np.int32)
-    assert (shades(test), test.labels.tolist(), test.notes) == ([5, 6], [0, 2], ())
+    assert (shades(test), test.labels.tolist(), test.notes) == ([5, 60], [0, 2], ())
     for file in PETS:
         (tmp_path / file).unlink()
     assert load(tmp_path, "test").labels.tolist() == [0, 2]
@@ -130,6 +131,44 @@ def test_stray_files_are_skipped_and_subfolders_and_links_followed(tmp_path):
     (tmp_path / "train/cat/again").symlink_to(tmp_path / "train/cat")
     data = load(tmp_path)
     assert (data.class_names, shades(data)) == (("cat", "dog", "eel", "fox"), [1, 2, 3, 9, 4, 8])
+
+
+BRIGHT = {f"{split}/{name}/1.jpg": flat(200) for split in ("train", "val") for name in ("cat", "eel")}
+
+
+@pytest.mark.parametrize("name", ["custom", "imagenet", "imagenette"])
+@pytest.mark.parametrize(
+    ("link", "noted_in"),
+    [
+        ("train/dog", ["train", "test"]),
+        ("test", ["train", "test"]),
+        ("train/cat/more", ["train"]),
+        ("val/dog", ["test"]),
+    ],
+)
+def test_a_dangling_link_to_a_folder_is_noted(tmp_path, name, link, noted_in):
+    (write_folder(tmp_path, BRIGHT) / link).symlink_to(tmp_path / "unmounted")
+    for split in ("train", "test"):
+        data = load_split(name, str(tmp_path), split)
+        note = f"These links lead nowhere, so what they stood for is left out: {link}."
+        assert (data.class_names, data.notes.count(note)) == (("cat", "eel"), split in noted_in)
+
+
+@pytest.mark.parametrize(("link", "split"), [("train/dog", "test"), ("training", "train")])
+def test_an_error_that_a_dangling_link_causes_names_the_link(tmp_path, link, split):
+    write_folder(tmp_path, {"val/dog/1.jpg": flat(200)} | (BRIGHT if split == "test" else {}))
+    (tmp_path / link).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UserError, match=f"links lead nowhere.*: {link}"):
+        load(tmp_path, split)
+
+
+def test_empty_classes_and_images_outside_any_class_are_noted(tmp_path):
+    write_folder(tmp_path, BRIGHT | {"train/dog/1.dcm": b"", "val/2.jpg": flat(0)})
+    assert load(tmp_path).notes == ("These folders in train/ hold no images, and are left out: dog.",)
+    assert load(tmp_path, "test").notes == (
+        "These images in val/ are in no class folder, and are left out: 2.jpg.",
+        *load(tmp_path).notes,
+    )
 
 
 def test_accents_mean_the_same_in_either_spelling(tmp_path):
@@ -187,10 +226,22 @@ def test_a_large_set_is_sampled_and_never_decoded(tmp_path, monkeypatch):
     monkeypatch.setattr(image_index, "_HASHED_FILES", 2)
     with monkeypatch.context() as patch:
         patch.delattr(image_decoding, "decode")
-        data = load(tmp_path)
+        data = load_custom(tmp_path, "train")
         assert data.fingerprint() != data.first(4).fingerprint()
     assert len(opened) == 3 + 2 + 2
     assert shades(data.first(4)) == [0, 2, 1, 3]
     before = data.fingerprint()
     (tmp_path / "train/1/39.jpg").write_bytes(encode(RGB))
     assert load(tmp_path).fingerprint() != before
+
+
+def test_the_full_fingerprint_sees_any_file_replaced_by_one_of_its_size(tmp_path):
+    write_folder(tmp_path, {f"test/{n % 2}/{n:03d}.pgm": pgm(100) for n in range(502)})
+    before = load(tmp_path, "test")
+    sampled, full = before.fingerprint(), before.full_fingerprint()
+    os.utime(tmp_path / "test/1/501.pgm", (0, 0))
+    assert load(tmp_path, "test").full_fingerprint() == full
+    (tmp_path / "test/1/501.pgm").write_bytes(pgm(101))
+    after = load(tmp_path, "test")
+    assert after.fingerprint() == sampled
+    assert after.full_fingerprint() != full
