@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from arobust.data.split import Split, SplitName
+from arobust.data.split import Split, SplitName, some_of
 from arobust.errors import UserError
 
 # Arrays are read whole, and a small compressed file can hold a huge one.
@@ -46,15 +46,30 @@ def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
     labels = _labels(archive, pair[1])
     if "class_names" in keys:
         class_names, origin = _class_names(archive, keys["class_names"]), keys["class_names"]
+        notes = _unused_label_notes(pair[1], labels, len(class_names)) if split == "train" else ()
     else:
+        # The training labels define the classes. A file for evaluation alone has only its test labels to go by.
         origin = (_find_pair(keys, "train") or pair)[1]
-        class_names = tuple(map(str, range(_labels(archive, origin).max() + 1)))
+        defining = _labels(archive, origin)
+        class_names = tuple(map(str, range(defining.max() + 1)))
+        notes = _unused_label_notes(origin, defining, len(class_names))
     if labels.max() >= len(class_names):
         raise ValueError(
             f"{pair[1]} has the label {labels.max()}, but {origin} gives the classes 0 to {len(class_names) - 1}.\n"
             "Number the classes from 0, and list them all in class_names."
         )
-    return Split(_images(_load(archive, pair[0]), pair[0], len(labels)), labels, class_names)
+    return Split(_images(_load(archive, pair[0]), pair[0], len(labels)), labels, class_names, notes)
+
+
+def _unused_label_notes(key: str, labels: np.ndarray, classes: int) -> tuple[str, ...]:
+    """Returns a note if the array `key` never uses some labels below `classes`, as when it counts from 1."""
+    unused = np.setdiff1d(np.arange(classes), labels).tolist()
+    if not unused:
+        return ()
+    advice = (
+        "If the labels count from 1, subtract 1 from them." if unused == [0] else "Number them from 0, without gaps."
+    )
+    return (f"There are {classes} classes, but {key} has no example of the class {some_of(unused)}. {advice}",)
 
 
 def _find_pair(keys: Mapping[str, str], split: SplitName) -> tuple[str, str] | None:
@@ -90,7 +105,8 @@ def _load(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
 
 def _labels(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
     labels = _load(archive, key)
-    if not labels.size or labels.shape[1:] not in ((), (1,)) or not labels.ndim:
+    # A column or a row is as good as a flat array.
+    if not labels.size or not labels.ndim or max(labels.shape) < labels.size:
         raise ValueError(
             f"{key} has the shape {labels.shape}, not (n,) or (n, 1) with n at least 1.\n"
             "Save one class number for each image; for one-hot labels, that is labels.argmax(1)."

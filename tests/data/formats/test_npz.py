@@ -51,9 +51,43 @@ def test_forms_of_images(tmp_path, stored, expected):
     assert EvaluationImages(data.first(3), 8)[:].shape == (3, 8, 8, 3)
 
 
-@pytest.mark.parametrize("labels", [[[1], [0], [0], [1]], [1.0, 0.0, 0.0, 1.0], [True, False, False, True]])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [[1], [0], [0], [1]],
+        [[1, 0, 0, 1]],
+        [[[1]], [[0]], [[0]], [[1]]],
+        [1.0, 0.0, 0.0, 1.0],
+        [True, False, False, True],
+    ],
+)
 def test_forms_of_labels(tmp_path, labels):
     np.testing.assert_array_equal(load(tmp_path, y_test=labels).labels, np.int32([1, 0, 0, 1]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "split", "note"),
+    [
+        (
+            {"y_train": [1, 2, 3, 3]},
+            "train",
+            "4 classes, but y_train has no example of the class 0. If the labels count",
+        ),
+        (
+            {"y_train": [1, 2, 3, 3]},
+            "test",
+            "4 classes, but y_train has no example of the class 0. If the labels count",
+        ),
+        ({"x_train": None, "y_test": [1, 2, 2, 1]}, "test", "3 classes, but y_test has no example of the class 0."),
+        ({"y_train": [0, 255, 0, 255]}, "train", "no example of the class 1, 2, 3, 4, 5 and 249 more. Number them"),
+        ({"class_names": list("abcd")}, "train", "4 classes, but y_train has no example of the class 3."),
+        ({}, "test", None),
+    ],
+)
+def test_classes_without_examples_load_as_they_are_with_a_note(tmp_path, changes, split, note):
+    data = load(tmp_path, split, **changes)
+    assert data.labels.tolist() == (GOOD | changes)[f"y_{split}"]
+    assert [note in each for each in data.notes] == ([True] if note else [])
 
 
 @pytest.mark.parametrize("names", [["zèbre", "ant"], ["zèbre".encode(), b"ant"]])
