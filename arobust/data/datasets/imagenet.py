@@ -5,8 +5,15 @@ import functools
 from pathlib import Path
 
 from arobust.data.datasets.imagenet_labels import with_classes
-from arobust.data.datasets.wordnet import FOLDER_NAMES, WORDNET_ID, WordNetSet, refuse_split_folder, tfds_table
-from arobust.data.formats import class_folders, tar_images, tfds_directory, tfds_images
+from arobust.data.datasets.wordnet import (
+    FOLDER_NAMES,
+    WORDNET_ID,
+    WordNetSet,
+    read_tfds,
+    refuse_split_folder,
+    tfds_table,
+)
+from arobust.data.formats import class_folders, class_order, tar_images, tfds_directory
 from arobust.data.formats.image_index import StreamedImages
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError
@@ -43,7 +50,7 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
         if _source(root, split):
             return _read(root, split)
     if version := tfds_directory.find(path, _TFDS_NAME):
-        return tfds_images.read(version, _TFDS_NAME, split)
+        return read_tfds(version, _TFDS_NAME, split)
     refuse_split_folder(path)
     raise UserError(
         f"{path} lacks ImageNet's {FOLDER_NAMES[split][0]} images, and they cannot be downloaded without an account.\n"
@@ -81,7 +88,8 @@ def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:
     elif found.class_names() in (("",), (source.stem,)):
         raise UserError(f"The images in {source} are not sorted by class.\nPut each in a folder named by WordNet id.")
     found.check(checked)
-    return IMAGENET.label(found, found.class_names() if split == "train" else _training_classes(root))
+    data = IMAGENET.label(found, found.class_names() if split == "train" else _training_classes(root))
+    return data.with_notes(*class_folders.training_notes(root))
 
 
 def _list_images(source: Path) -> tuple[StreamedImages, int]:
@@ -111,6 +119,6 @@ def _training_classes(root: Path) -> tuple[str, ...]:
     # Evaluation has no reason to stop for a training set that is still being downloaded or unpacked.
     with contextlib.suppress(UserError):
         if source.is_file():
-            return tuple(sorted(tar_images.inner_archives(source)))
+            return class_order.in_order(tar_images.inner_archives(source))
         return tuple(archive.stem for archive in _class_archives(source)) or class_folders.classes_in(source)
     return ()

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from arobust.data.datasets import download
-from arobust.data.datasets.wordnet import FOLDER_NAMES, WordNetSet, refuse_split_folder, tfds_table
-from arobust.data.formats import class_folders, tar_images, tfds_directory, tfds_images
+from arobust.data.datasets.wordnet import FOLDER_NAMES, WordNetSet, read_tfds, refuse_split_folder, tfds_table
+from arobust.data.formats import class_folders, tar_images, tfds_directory
 from arobust.data.formats.image_index import StreamedImages
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError
@@ -47,7 +47,7 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
         if archive.is_file():
             return _read_archive(archive, split)
     if version := tfds_directory.find(path, _TFDS_NAME, _TFDS_CONFIGS):
-        return tfds_images.read(version, _TFDS_NAME, split)
+        return read_tfds(version, _TFDS_NAME, split)
     refuse_split_folder(path)
     return _read_archive(download.fetch(IMAGENETTE.title, DOWNLOAD, path, _check_download), split)
 
@@ -58,7 +58,7 @@ def _read_folder(root: Path, split: SplitName) -> Split:
         raise IMAGENETTE.missing(root, split)
     found = class_folders.read_classes(candidates[0])
     found.check(class_folders.CHECKED_FILES)
-    return IMAGENETTE.label(found, class_folders.training_classes(root))
+    return IMAGENETTE.label(found, class_folders.training_classes(root)).with_notes(*class_folders.training_notes(root))
 
 
 def _read_archive(archive: Path, split: SplitName) -> Split:

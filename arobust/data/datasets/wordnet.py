@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from arobust.data.formats import class_folders
+from arobust.data.formats import class_folders, tfds_directory, tfds_images
 from arobust.data.formats.image_index import StreamedImages, labelled
 from arobust.data.split import Split, SplitName, size_notes
 from arobust.errors import UserError
@@ -17,6 +17,12 @@ FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
     "train": class_folders.TRAIN_NAMES,
     "test": class_folders.VALIDATION_NAMES + class_folders.TEST_NAMES,
 }
+_TFDS_SPLITS: dict[SplitName, str] = {"train": "train", "test": "validation"}
+
+
+def read_tfds(version: Path, name: str, split: SplitName) -> Split:
+    """Reads a split of the data set `name` from the TFDS directory `version`, in the order of the official files."""
+    return tfds_images.read_by_file_name(tfds_directory.describe(version, name), _TFDS_SPLITS[split])
 
 
 def tfds_table(relative_path: str) -> tuple[str, ...]:
@@ -46,9 +52,12 @@ class WordNetSet:
     def noted(self, data: Split, split: SplitName) -> Split:
         """Returns `data` with added notes on how it differs from the official split."""
         notes = size_notes(self.title, split, len(data), self.examples[split])
-        if data.class_names != (official := self.class_names()):
-            notes += (f"This {self.title} has {len(data.class_names)} classes, not the official {len(official)} ids.",)
-        return dataclasses.replace(data, notes=data.notes + notes)
+        count, official = len(data.class_names), self.class_names()
+        if set(data.class_names) == set(map(str, range(len(official)))):
+            notes += (f"This {self.title}'s classes are numbered, so they cannot be checked against its WordNet ids.",)
+        elif data.class_names != official:
+            notes += (f"This {self.title} has {count} classes, not the official {len(official)} ids.",)
+        return data.with_notes(*notes)
 
     def missing(self, place: Path, split: SplitName) -> UserError:
         """Returns the error for a folder or archive that lacks a split."""

@@ -1,7 +1,7 @@
-"""Streaming the images of a tensorflow-datasets directory, put back in the order of their file names."""
+"""Reads the images and labels of one split of a tensorflow-datasets (TFDS) directory."""
 
-import dataclasses
 import io
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,27 +10,76 @@ import numpy as np
 
 from arobust.data.formats import image_decoding, index_cache, tfds_directory
 from arobust.data.formats.image_index import StreamedImages, index_rows, labelled
-from arobust.data.split import Split, SplitName
+from arobust.data.formats.tfds_directory import Description
+from arobust.data.split import Split
 
-# ImageNet's "test" split has no labels.
-TFDS_SPLITS: dict[SplitName, str] = {"train": "train", "test": "validation"}
+# Images of one size are decoded once if they fit in this much memory, since small ones are slow to read one by one.
+# A split's fingerprint depends on which way it is read, so this must not change.
+MAX_DECODED_BYTES = 2 * 2**30
 
 _SCANNERS = 4
+_NO_LABEL = -1
 
 
-def read(version: Path, name: str, split: SplitName) -> Split:
-    """A split of the data set `name`. Labels and names are inside the records, so the first call reads them all."""
-    lengths, class_names = tfds_directory.describe(version, name, TFDS_SPLITS[split])
+def has_labels(description: Description, split: str) -> bool:
+    """Tells from its first example whether a split is labelled."""
+    shard = next(shard for shard, length in description.shards(split).items() if length)
+    return tfds_directory.read_example(shard, 0, description.label) != _NO_LABEL
+
+
+def read_in_stored_order(description: Description, split: str) -> Split:
+    """Reads a split in the shuffled order in which TFDS stores it, with TFDS's own labels."""
+    height, width = description.image_size
+    if height and width and math.prod((sum(description.shards(split).values()), height, width, 3)) <= MAX_DECODED_BYTES:
+        return _decode_all(description, split)
+    found = _index(description, split)
+    return Split(found, found.labels(description.class_names), description.class_names)
+
+
+def read_by_file_name(description: Description, split: str) -> Split:
+    """Reads a split as if from class folders: the classes are sorted by name, and their images by file name."""
+    found = _index(description, split)
+    data = labelled(found, sorted(description.class_names)).with_notes(*tfds_directory.read_notes(description.folder))
+    if found.name(0):
+        return data
+    return data.with_notes(
+        f"This TFDS copy of {description.name} stores no file names, so each class of its {split} split is in TFDS's "
+        "order, and a subset has other images than one from the official files."
+    )
+
+
+def _decode_all(description: Description, split: str) -> Split:
+    shards = description.shards(split)
+    height, width = description.image_size
+    images = np.empty((sum(shards.values()), height, width, 3), np.uint8)
+    labels: list[int] = []
+
+    def store(features: Any) -> None:
+        content, label = description.image_and_label(features)
+        image = image_decoding.decode(io.BytesIO(content))
+        if image.shape != images.shape[1:]:
+            raise ValueError(f"it has an image of {image.shape[1]}x{image.shape[0]} pixels, not {width}x{height}")
+        images[len(labels)] = image
+        labels.append(label)
+
+    for shard, length in shards.items():
+        tfds_directory.read_shard(shard, length, store)
+    return Split(images, np.array(labels, np.int32), description.class_names)
+
+
+def _index(description: Description, split: str) -> StreamedImages:
+    """Lists a split's images in stored order. Labels and names are in the records, so the first call reads them all."""
+    lengths = description.shards(split)
     shards = list(lengths)
 
     def summarise(features: Any) -> tuple[str, str, int]:
-        content, label = tfds_directory.image_and_label(features, len(class_names))
+        content, label = description.image_and_label(features)
         file_name = features["file_name"].bytes_list.value[0].decode() if "file_name" in features else ""
         try:
             image_decoding.check(io.BytesIO(content))
         except Exception as error:
             raise ValueError(f"its image {file_name or 'without a name'} is unreadable: {error}") from error
-        return class_names[label], file_name, len(content)
+        return description.class_names[label], file_name, len(content)
 
     def scan_shard(number: int) -> np.ndarray:
         examples = tfds_directory.read_shard(shards[number], lengths[shards[number]], summarise)
@@ -41,16 +90,7 @@ def read(version: Path, name: str, split: SplitName) -> Split:
             return np.concatenate(list(pool.map(scan_shard, range(len(shards)))))
 
     def open_record(shard: Path, entry: np.void) -> BinaryIO:
-        content, _ = tfds_directory.read_example(
-            shard, int(entry["position"]), lambda features: tfds_directory.image_and_label(features, len(class_names))
-        )
+        content, _ = tfds_directory.read_example(shard, int(entry["position"]), description.image_and_label)
         return io.BytesIO(content)
 
-    found = StreamedImages(shards, index_cache.index(shards, scan), open_record)
-    notes = tfds_directory.read_notes(version)
-    if not found.name(0):
-        notes += (
-            f"This TFDS copy of {name} stores no file names, so each class of its {split} split is in TFDS's order, "
-            "and a subset has other images than one from the official files.",
-        )
-    return dataclasses.replace(labelled(found, sorted(class_names)), notes=notes)
+    return StreamedImages(shards, index_cache.index(shards, scan), open_record)

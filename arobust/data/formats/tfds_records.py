@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from arobust.errors import UserError
+
 # A TFRecord is an 8-byte length, its CRC, the data and its CRC. The standard library has no CRC-32C, so damage is left
 # for the decoder and the fingerprint to find.
 _HEADER = struct.Struct("<Q4x")
@@ -45,7 +47,7 @@ def _is_tfrecord(shard: Path) -> bool:
     if not shard.is_file():
         raise ValueError("it is missing")
     if ".tfrecord" not in shard.name and ".array_record" not in shard.name:
-        raise ValueError("only ArrayRecord and TFRecord files are supported")
+        raise ValueError("only the file formats ArrayRecord and TFRecord are supported")
     return ".tfrecord" in shard.name
 
 
@@ -59,6 +61,12 @@ def _next_tfrecord(file: BinaryIO, size: int) -> bytes:
 
 
 def _array_record(shard: Path, options: str) -> contextlib.closing[Any]:
-    from array_record.python.array_record_module import ArrayRecordReader
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ImportError as error:
+        raise UserError(
+            f"{shard} is an ArrayRecord file, and the package that reads those is not installed.\n"
+            "Run `pip install array-record`, or on Windows, which it does not support, use a TFRecord copy."
+        ) from error
 
     return contextlib.closing(ArrayRecordReader(str(shard), options, file_reader_buffer_size=2**15))
