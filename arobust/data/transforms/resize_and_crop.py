@@ -12,9 +12,14 @@ _ATTEMPTS = 10
 _THINNEST = 100
 
 
+def scaled_short_side(size: int, crop_fraction: float) -> int:
+    """Returns the length that `central_square` gives an image's short side before it crops."""
+    return math.floor(round(size / crop_fraction, 6))
+
+
 def central_square(image: np.ndarray, size: int, crop_fraction: float = 1.0) -> np.ndarray:
     """Scales the short side to `size / crop_fraction`, rounded down, and keeps the central `size` by `size`."""
-    short = math.floor(round(size / crop_fraction, 6))
+    short = scaled_short_side(size, crop_fraction)
     height, width = image.shape[:2]
     if height == width == short == size:
         return image
