@@ -6,8 +6,9 @@ with the help of `transforms/`. `corruptions/` provides corrupted test sets.
 Importing this package is cheap: grain, TFDS and scikit-learn are imported where they are used.
 """
 
-from arobust.data.datasets.catalog import DATASETS, load_split, resolve_directory
+from arobust.data.datasets.catalog import DATASETS, check_name, load_split, resolve_directory
 from arobust.data.pipeline import EvaluationImages, training_batches
+from arobust.data.plausibility import resizing_note
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import AUGMENTATIONS
 
@@ -16,7 +17,9 @@ __all__ = [
     "DATASETS",
     "EvaluationImages",
     "Split",
+    "check_name",
     "load_split",
+    "resizing_note",
     "resolve_directory",
     "training_batches",
 ]

@@ -38,6 +38,7 @@ def test_first(labels, n, expected, container):
 def test_fingerprint_has_a_fixed_definition(container):
     content = b"\2\0\0\0\1\0\0\0" + b"2x2" + b"\0" * 12 + b"2x2" + b"\1" * 12
     assert numbered([2, 1], container).fingerprint() == hashlib.sha256(content).hexdigest()
+    assert numbered([2, 1], container).full_fingerprint() == hashlib.sha256(content).hexdigest()
 
 
 def test_digits():
@@ -61,6 +62,6 @@ def test_unknown_names():
 
 def test_import_is_light():
     heavy = "{'grain', 'jax', 'sklearn', 'tensorflow_datasets'}"
-    code = f"import sys, arobust.data; print({heavy} & set(sys.modules))"
+    code = f"import sys, arobust.data; arobust.data.check_name('tfds:mnist'); print({heavy} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert output.strip() == "set()"

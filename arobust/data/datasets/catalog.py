@@ -2,15 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from arobust.data.datasets import tfds
 from arobust.data.datasets.cifar import load_cifar
 from arobust.data.datasets.cifar_editions import CIFAR10, CIFAR100, Cifar
 from arobust.data.datasets.custom import LAYOUTS, load_custom
 from arobust.data.datasets.digits import load_digits
 from arobust.data.datasets.imagenet import load_imagenet
 from arobust.data.datasets.imagenette import load_imagenette
+from arobust.data.formats.image_index import relabelled
+from arobust.data.plausibility import content_notes
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError, unknown
 
@@ -24,9 +27,16 @@ def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
 def _load_custom(directory: str, split: SplitName) -> Split:
     if not directory:
         raise UserError(f"The data set 'custom' needs your images.\nPoint --config.data.dir at {LAYOUTS}.")
-    return load_custom(resolve_directory(directory, downloads=False), split)
+    data = load_custom(resolve_directory(directory, downloads=False), split)
+    return data.with_notes(*content_notes(data, split))
 
 
+def _load_tfds(name: str, directory: str, split: SplitName) -> Split:
+    data = tfds.load_tfds(tfds.parse_name(name), resolve_directory(directory), split)
+    return data.with_notes(*content_notes(data, split))
+
+
+# Each loader takes `data.dir` and the name of a split.
 DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
     "cifar10": functools.partial(_load_cifar, CIFAR10),
     "cifar100": functools.partial(_load_cifar, CIFAR100),
@@ -37,25 +47,48 @@ DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
 }
 
 
-def load_split(name: str, directory: str, split: SplitName) -> Split:
-    """A split of the data set `name`, downloaded first if need be.
+def check_name(name: str) -> None:
+    """Raises UserError unless `name` is in `DATASETS` or has the form `tfds:NAME`. It reads no files."""
+    if name.startswith(tfds.PREFIX):
+        tfds.parse_name(name)
+    elif name not in DATASETS:
+        listing = f"Choose from: {', '.join(DATASETS)}, or tfds:NAME for a data set of tensorflow-datasets."
+        raise unknown("data set", name, DATASETS, listing=listing)
 
-    `directory` is the data set's own folder or archive, or the folder that holds it; "" is TFDS's default.
+
+def load_split(name: str, directory: str, split: SplitName, *, class_names: Sequence[str] | None = None) -> Split:
+    """Loads a split of a data set, downloading it first if need be.
+
+    Args:
+        name: A key of `DATASETS`, or `tfds:NAME`.
+        directory: The data set's own folder or archive, or the folder that holds it. "" is TFDS's default folder.
+        split: "train" or "test".
+        class_names: The classes of a stored run. If they are the split's own in another order, the labels follow that
+            order, and so do images from class folders. Other classes are ignored, for the caller to refuse.
+
+    >>> load_split("digits", "", "test").images.shape
+    (500, 8, 8, 3)
     """
-    if name not in DATASETS:
-        raise unknown("data set", name, DATASETS)
+    check_name(name)
     if split not in _SPLITS:
         raise unknown("split", split, _SPLITS)
     try:
-        return DATASETS[name](directory, split)
+        data = DATASETS[name](directory, split) if name in DATASETS else _load_tfds(name, directory, split)
     except OSError as error:
         raise UserError(
             f"Cannot load {name}: {error}.\n"
             "Check the path, its permissions and the free disk space, or point --config.data.dir somewhere else."
         ) from error
+    if class_names is None or tuple(class_names) == data.class_names or sorted(class_names) != sorted(data.class_names):
+        return data
+    return relabelled(data, class_names)
 
 
 def resolve_directory(directory: str, *, downloads: bool = True) -> Path:
+    """Returns the absolute path that `data.dir` stands for, or raises UserError if it is given and does not exist.
+
+    `downloads` says whether the error may suggest creating the folder to have the data downloaded into it.
+    """
     # TFDS's rule for its default, repeated here because importing TFDS takes seconds.
     typed = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises on "~nobody-known")

@@ -1,0 +1,109 @@
+import re
+
+import numpy as np
+import pytest
+
+from arobust.data import load_split
+from arobust.data.formats import class_order
+from tests.data.helpers import IMAGES, archive_bytes, pgm, shades, write_folder
+
+NUMERIC = tuple(map(str, range(12)))
+AS_TEXT = ("0", "1", "10", "11", "2", "3", "4", "5", "6", "7", "8", "9")
+FIRST_SHADE = {"train": 100, "test": 200}
+FILES = {
+    f"{folder}/{n}/{k}.pgm": pgm(FIRST_SHADE[split] + 2 * n + k)
+    for split, folder in (("train", "train"), ("test", "val"))
+    for n in range(12)
+    for k in (0, 1)
+}
+# The fingerprints that version 0.1.0 gave to each split of FILES, and to its first five examples.
+RELEASED = {
+    "train": (
+        "0d62639213eda18b151383872b7d5f2584fa7971ceb34061674cc5f6a74edd82",
+        "b15584177518df7cc673207117439d7d89e13c6b9c8e990822af410bc1055e49",
+    ),
+    "test": (
+        "49c5ab872e6478dad422dc3957a94ee2c5452e3b47cf8ef5bca056be390c5582",
+        "5a75611e90a5c7c0eb8e2e938ec7305e2c44b8631932deb097693ffd752907a1",
+    ),
+}
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize("name", ["custom", "imagenet", "imagenette"])
+def test_a_numbered_folder_has_its_number_as_label_unless_a_run_stored_another_order(tmp_path, name, split):
+    root = str(write_folder(tmp_path, FILES))
+    data = load_split(name, root, split)
+    assert data.class_names == NUMERIC
+    assert data.labels.tolist() == [(shade - FIRST_SHADE[split]) // 2 for shade in shades(data)]
+    assert not any("order" in note for note in data.notes)
+    assert load_split(name, root, split, class_names=list(NUMERIC)).notes == data.notes
+
+    stored = load_split(name, root, split, class_names=list(AS_TEXT))
+    assert (stored.class_names, stored.labels.dtype) == (AS_TEXT, np.int32)
+    assert shades(stored) == [FIRST_SHADE[split] + 2 * int(n) + k for n in AS_TEXT for k in (0, 1)]
+    assert (stored.fingerprint(), stored.first(5).fingerprint()) == RELEASED[split]
+    assert "not their numeric order: the label 2 is the class '10'" in stored.notes[-1]
+
+
+def test_other_class_names_are_left_for_the_caller_to_refuse(tmp_path):
+    assert (
+        load_split("custom", str(write_folder(tmp_path, FILES)), "test", class_names=["1", "0"]).class_names == NUMERIC
+    )
+
+
+def test_named_classes_keep_the_released_order_and_fingerprint(tmp_path):
+    names = ["b2", "B10", "a", "b10"]
+    files = {f"train/{name}/{k}.pgm": pgm(100 + 2 * i + k) for i, name in enumerate(names) for k in (10, 9)}
+    data = load_split("custom", str(write_folder(tmp_path, files)), "train")
+    assert data.class_names == ("B10", "a", "b10", "b2")
+    assert data.fingerprint() == "5bcfb58bfee913370c736ca1f191a9c2e4ef141ab38e89bf0167a68ae95f9622"
+
+
+def test_all_of_imagenet_numbered(tmp_path):
+    write_folder(tmp_path, {f"val/{n}/1.pgm": pgm(n % 251) for n in range(1000)})
+    data = load_split("imagenet", str(tmp_path), "test")
+    assert [data.images[row][0, 0, 0] for row in (2, 10, 999)] == [2, 10, 999 % 251]
+    assert data.labels.tolist() == list(range(1000))
+    assert "classes are numbered" in data.notes[-1]
+
+
+def test_numbered_archives_of_classes(tmp_path):
+    inner = {f"{n}.tar": archive_bytes({"1.pgm": pgm(n)}, "", "w") for n in range(12)}
+    write_folder(tmp_path, {"ILSVRC2012_img_train.tar": archive_bytes(inner, "", "w"), "val/10/1.pgm": pgm(10)})
+    for split in ("train", "test"):
+        data = load_split("imagenet", str(tmp_path), split)
+        assert data.labels.tolist() == shades(data)
+
+
+def test_arrays_are_relabelled_but_keep_their_order(tmp_path):
+    np.savez(tmp_path / "a.npz", x_test=IMAGES[:3], y_test=[0, 1, 2], class_names=["a", "b", "c"])
+    data = load_split("custom", str(tmp_path), "test", class_names=["c", "a", "b"])
+    np.testing.assert_array_equal(data.images, IMAGES[:3])
+    assert data.labels.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("expected", "note"),
+    [
+        (("00", "01", "02"), None),
+        (("n01440764", "n02102040"), None),
+        (("A300", "DC-10", "DC-3"), None),
+        (("1", "2", "10"), "the folder '1' has the label 0"),
+        (("0", "1", "3"), "the folder '3' has the label 2"),
+        (("class_2", "class_10"), "ImageFolder sorts them as text"),
+        (("2_shark", "10_finch"), "ImageFolder sorts them as text"),
+        (("1", "10", "2", "other"), "'other' is not numbered like the others, so .* '10' comes before '2'"),
+    ],
+)
+def test_the_order_of_names_and_its_note(expected, note):
+    assert class_order.in_order(reversed(expected)) == expected
+    notes = class_order.notes(expected)
+    assert [bool(re.search(note, each)) for each in notes] == [True] if note else notes == ()
+
+
+def test_a_stored_order_replaces_the_note_on_the_usual_one(tmp_path):
+    write_folder(tmp_path, {f"train/{n}/1.pgm": pgm(100) for n in (1, 2, 10)})
+    (usual,) = load_split("custom", str(tmp_path), "train").notes
+    (stored,) = load_split("custom", str(tmp_path), "train", class_names=["1", "10", "2"]).notes
+    assert "not numbered 0 to 2" in usual and "keep the order" in stored
