@@ -92,6 +92,7 @@ def test_closing_ends_the_prefetching():
     assert not worker.is_alive()
 
 
+@pytest.mark.slow
 def test_an_open_stream_does_not_keep_the_process_alive():
     code = (
         "import numpy as np; from arobust.data import *;"

@@ -10,6 +10,7 @@ import numpy as np
 
 from arobust.data.corruptions import digital, severities, weather
 from arobust.data.corruptions.severities import NAMES, SEVERITIES
+from arobust.data.datasets.imagenet import IMAGENET
 from arobust.data.formats import class_folders
 from arobust.data.formats.image_index import labelled
 from arobust.data.split import Images, Split
@@ -18,6 +19,7 @@ from arobust.errors import UserError
 
 OFFICIAL_FILES, REGENERATED = "official files", "regenerated"
 _TITLES = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C", "imagenet": "ImageNet-C"}
+_IMAGENET_ARCHIVES = {"noise": NAMES[:3], "blur": NAMES[3:7], "weather": NAMES[7:11], "digital": NAMES[11:]}
 _STORED_QUALITY = 85  # of ImageNet-C's JPEG files
 
 
@@ -96,12 +98,18 @@ def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None
     for place in places:
         if found := class_folders.named(place, [title.lower()]):
             return found[0]
+        if (place / title).is_symlink():
+            raise UserError(f"{place / title} is a link that does not lead to a folder.\nMend or remove it.")
     for archive in (given, *(place / f"{title}.tar" for place in places)):
         if archive.name == f"{title}.tar" and archive.is_file():
-            raise UserError(f"{archive} is still packed. Unpack it there, with `tar -xf {archive.name}`.")
+            raise _still_packed(archive)
     if directory and not given.is_dir():
         raise UserError(f"eval.corruptions_dir is {directory!r}, which is not a folder. Point it at {title}, unpacked.")
     return given if directory else None
+
+
+def _still_packed(archive: Path) -> UserError:
+    return UserError(f"{archive} is still packed. Unpack it there, with `tar -xf {archive.name}`.")
 
 
 def _missing(root: Path, what: str) -> UserError:
@@ -134,5 +142,20 @@ def _read_folders(root: Path, name: str, severity: int, class_names: tuple[str, 
     """Reads ImageNet-C's layout: <corruption>/<severity>/<class>/, perhaps inside a folder such as blur/."""
     for parent in (root, *class_folders.subfolders(root)):
         if all((parent / name / str(level)).is_dir() for level in SEVERITIES):
-            return labelled(class_folders.read_classes(parent / name / str(severity)), class_names)
+            found = class_folders.read_classes(parent / name / str(severity))
+            split = labelled(found, _as_folder_names(class_names, found.class_names()))
+            return dataclasses.replace(split, class_names=class_names)
+    # ImageNet-C is published as one archive for each group of corruptions, such as blur.tar.
+    group = next(group for group, names in _IMAGENET_ARCHIVES.items() if name in names)
+    if (archive := root / f"{group}.tar").is_file():
+        raise _still_packed(archive)
     raise _missing(root, f"the folders {name}/1 to {name}/5")
+
+
+def _as_folder_names(class_names: tuple[str, ...], folders: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns what ImageNet-C's `folders` call each of `class_names`. Either may use WordNet ids or indices."""
+    if set(folders) & set(class_names):
+        return class_names
+    indices = {name: str(index) for index, name in enumerate(IMAGENET.class_names())}
+    other_name = indices | {index: name for name, index in indices.items()}
+    return tuple(other_name.get(name, name) for name in class_names)

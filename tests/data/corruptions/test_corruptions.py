@@ -11,6 +11,7 @@ from arobust import data
 from arobust.data import corruptions
 from arobust.data.corruptions import NAMES, SEVERITIES, blur, digital, severities
 from arobust.evaluation.corruptions import scores
+from tests.data.helpers import pgm, shades, write_folder
 
 PHOTOGRAPH = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((336, 224)))[:, 56:280]
 DETERMINISTIC = ("defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression")
@@ -43,7 +44,9 @@ def features(image):
     return np.abs(image - PHOTOGRAPH).mean(), image.mean(), image.std(), *roughness
 
 
-@pytest.mark.parametrize("name", DETERMINISTIC)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if "zoom" in name else ()) for name in DETERMINISTIC]
+)
 def test_deterministic_corruptions_are_the_references(reference, name):
     for severity in SEVERITIES:
         ours = severities.corrupt(PHOTOGRAPH, name, severity, None).astype(float)
@@ -52,7 +55,14 @@ def test_deterministic_corruptions_are_the_references(reference, name):
 
 
 @pytest.mark.parametrize("severity", [pytest.param(s, marks=() if s == 2 else pytest.mark.slow) for s in SEVERITIES])
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*DETERMINISTIC, "elastic_transform")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if "noise" in name else pytest.mark.slow)
+        for name in NAMES
+        if name not in (*DETERMINISTIC, "elastic_transform")
+    ],
+)
 def test_random_corruptions_have_the_references_distribution(reference, name, severity):
     draws = range(4 if "noise" in name or name == "glass_blur" else 40)
     ours = np.array([features(severities.corrupt(PHOTOGRAPH, name, severity, np.random.default_rng(n))) for n in draws])
@@ -87,7 +97,7 @@ def test_each_size_has_its_own_table(size, sigma):
     assert np.subtract(*np.percentile(noisy, [75, 25])) / 255 / 1.349 == pytest.approx(sigma, rel=0.06)
 
 
-@pytest.mark.parametrize("size", [8, 32, 100])
+@pytest.mark.parametrize("size", [8, 32, pytest.param(100, marks=pytest.mark.slow)])
 def test_regenerated_images_depend_on_the_seed_and_not_on_the_batch(size):
     test = split_of(np.stack([PHOTOGRAPH[n : n + size, :size] for n in range(3)]))
     for name in NAMES:
@@ -162,6 +172,33 @@ def test_official_imagenet_folders(tmp_path):
                 Image.new("L", (8, 8), 10 * index + severity).save(folder / "1.JPEG", quality=100)
     corrupted = find(SMALL.first(2), "imagenet", directory=str(tmp_path))
     assert [corrupted.split(name, 4).images[1][0, 0, 0] for name in ("shot_noise", "fog")] == [14, 94]
+
+
+@pytest.mark.parametrize("folders", [("2", "10"), ("n01484850", "n01530575")])
+@pytest.mark.parametrize("classes", [("2", "10"), ("10", "2"), ("n01484850", "n01530575")])
+def test_official_folders_follow_the_test_splits_classes(tmp_path, folders, classes):
+    """ImageNet's classes 2 and 10 have those two WordNet ids. An image's shade is its class's number."""
+    files = {f"{folder}/1.pgm": pgm(shade) for folder, shade in zip(folders, (2, 10), strict=True)}
+    write_folder(tmp_path / "all", files)
+    for name in NAMES:
+        (tmp_path / name).mkdir()
+        for severity in SEVERITIES:
+            (tmp_path / name / str(severity)).symlink_to(tmp_path / "all")
+    found = find(split_of(SMALL.images[:2], classes), "imagenet", directory=str(tmp_path)).split("fog", 1)
+    assert (found.class_names, found.labels.tolist()) == (classes, [0, 1])
+    assert shades(found) == ([10, 2] if classes[0] == "10" else [2, 10])
+
+
+def test_imagenets_packed_archives_are_recognised(tmp_path):
+    write_folder(tmp_path / "ImageNet-C", {"noise.tar": b"", "blur.tar": b""})
+    with pytest.raises(arobust.UserError, match=r"noise\.tar is still packed"):
+        find(SMALL, "imagenet", data_dir=str(tmp_path))
+
+
+def test_a_dangling_link_to_the_official_files_does_not_mean_regenerating(tmp_path):
+    (tmp_path / "CIFAR-10-C").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(arobust.UserError, match="CIFAR-10-C is a link"):
+        find(SMALL, "cifar10", data_dir=str(tmp_path))
 
 
 def test_the_plain_mean_and_the_normalised_one():
