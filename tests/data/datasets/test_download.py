@@ -58,7 +58,7 @@ def test_first_use_downloads_once_and_keeps_the_archive(mirror, tmp_path, caplog
 
 
 def test_stalls_drops_and_server_errors_cost_no_byte_twice(mirror, tmp_path, monkeypatch):
-    monkeypatch.setattr(resumable_transfer, "READ_SECONDS", 0.5)
+    monkeypatch.setattr(resumable_transfer, "READ_SECONDS", 1)
     mirror.script = [503, "stall", "drop", "silent", 429, "redirect", "drop"]
     assert_finishes(mirror, tmp_path)
     assert mirror.starts == [0, 0, 1000, 2000, 2000, 2000, 2000, 3000]
