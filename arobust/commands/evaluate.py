@@ -26,7 +26,7 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
 
     def prepare() -> Job:
         settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
-        model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test")
+        model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test", class_names)
         jobs.check_classes(test, class_names)
         job = Job(run, settings, model, None, test)
         unused.warn(settings, overrides, jobs.unused_counts(job))

@@ -11,7 +11,7 @@ from flax import nnx
 from arobust import data
 from arobust.config import keys, parsing, validation
 from arobust.config.schema import Settings
-from arobust.data.split import SplitName
+from arobust.data.split import SplitName, some_of
 from arobust.errors import UserError
 from arobust.evaluation import suites
 from arobust.runs.directory import RunDirectory
@@ -60,9 +60,15 @@ def with_absolute_data_dir(settings: Settings) -> Settings:
     return dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
 
 
-def load_split(settings: Settings, name: SplitName) -> data.Split:
-    """Loads a split of the config's data set, and logs its notes."""
-    split = data.load_split(settings.data.name, settings.data.dir, name)
+def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] | None) -> data.Split:
+    """Loads a split of the config's data set, and logs its notes.
+
+    `class_names` are those of a network that already exists. The labels follow their order.
+    """
+    options = settings.data
+    split = data.load_split(options.name, options.dir, name, class_names=class_names)
+    if name == "test" and (note := data.resizing_note(split, options.image_size, options.test_crop_fraction)):
+        split = split.with_notes(note)
     for note in split.notes:
         logger.warning("%s", note)
     return split
@@ -70,14 +76,10 @@ def load_split(settings: Settings, name: SplitName) -> data.Split:
 
 def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
     """Raises unless the test set has the classes of the training set, in the same order."""
-
-    def some(names: Sequence[str]) -> str:
-        return ", ".join(names[:4]) + (f", ...: {len(names)} in all" if len(names) > 4 else "")
-
     if list(test.class_names) != list(trained_on):
         raise UserError(
-            f"The test set's class names ({some(test.class_names)}) are not those of the training set "
-            f"({some(trained_on)}).\nCheck data.dir."
+            f"The test set's class names ({some_of(test.class_names)}) are not those of the training set "
+            f"({some_of(trained_on)}).\nCheck data.dir."
         )
 
 

@@ -102,18 +102,23 @@ def prepare(
 
     `overridden` are the keys that flags have set, so that the user is told if one of them has no effect.
     """
-    job = hosts.on_each(lambda: _prepare_this_host(settings, workdir, model, overridden))
+    settings, run = hosts.on_each(lambda: _check_and_open(settings, workdir, is_given=model is not None))
+    # Labels follow the order that the run, or the weights that it starts from, were trained with.
+    source = settings.model.weights
+    class_names = hosts.from_leader(
+        lambda: run.known_class_names() or (loading.class_names_of(source) if source else None)
+    )
+    job = hosts.on_each(lambda: _load(run, settings, model, class_names, overridden))
     jobs.check_hosts_agree(job)
     networks.copy_leaders_weights(job.model)
     return job
 
 
-def _prepare_this_host(
-    settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None, overridden: Collection[str]
-) -> Job:
-    is_given = model is not None
-    # The quickest checks come first.
-    if model is None:
+def _check_and_open(
+    settings: Settings, workdir: str | os.PathLike[str], *, is_given: bool
+) -> tuple[Settings, RunDirectory]:
+    """Makes the quick checks, and returns the settings as the run stores them. `is_given` is true for `model=`."""
+    if not is_given:
         networks.check_name(settings.model.name)
     elif not networks.is_factory(settings.model.name):
         settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
@@ -122,11 +127,20 @@ def _prepare_this_host(
     settings, run = jobs.with_absolute_data_dir(settings), RunDirectory.open(workdir)
     if hosts.is_leader():
         run.check_belongs(settings)
+    return settings, run
 
-    test = jobs.load_split(settings, "test")
+
+def _load(
+    run: RunDirectory,
+    settings: Settings,
+    model: nnx.Module | None,
+    class_names: list[str] | None,
+    overridden: Collection[str],
+) -> Job:
+    is_given, test = model is not None, jobs.load_split(settings, "test", class_names)
     train = None  # Evaluating existing weights needs no training images.
     if settings.train.epochs:
-        train = jobs.load_split(settings, "train").first(settings.data.train_examples or 0)
+        train = jobs.load_split(settings, "train", class_names).first(settings.data.train_examples or 0)
         jobs.check_classes(test, train.class_names)
     classes = len(test.class_names)
     model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)

@@ -10,7 +10,7 @@ from arobust.commands import job as jobs
 from arobust.commands.job import Job
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
-from arobust.evaluation import run_evaluation, verification
+from arobust.evaluation import outdated, run_evaluation, verification
 from arobust.evaluation.signature import Signer
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
@@ -31,7 +31,7 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     if not (folders := [folder for folder in run.evaluations() if folder.is_finished()]):
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     model, step = networks.restore(run)
-    job = Job(run, settings, model, None, jobs.load_split(settings, "test"))
+    job = Job(run, settings, model, None, jobs.load_split(settings, "test", run.read_facts().class_names))
     lines, problems, checked = [], [*_run_problems(job, folders), *_analysis_problems(job)], 0
     for folder in folders:
         name = folder.path.name
@@ -58,18 +58,18 @@ def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None
     if results.step < step and results.weights_sha256 != modules.fingerprint(job.model):
         return f"it is of step {results.step} and training went on"
     signature, test = folder.read_signature(), job.test.first(results.examples)
-    if signature and signature.data_dir != job.settings.data.dir and results.data_sha256 != test.fingerprint():
+    if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
         return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
     return None
 
 
 def _evaluation_problems(job: Job, folder: EvaluationFolder, step: int) -> Iterator[str]:
     results, settings = folder.read_results(), job.settings
-    test = job.test.first(results.examples)
-    if results.weights_sha256 != modules.fingerprint(job.model) or results.data_sha256 != test.fingerprint():
+    test, signature = job.test.first(results.examples), folder.read_signature()
+    if results.weights_sha256 != modules.fingerprint(job.model) or not outdated.is_of_images(results, signature, test):
         yield "the weights or the test images are not those that were evaluated"
         return
-    if (signature := folder.read_signature()) and not Signer(job.model).matches(signature):
+    if signature and not Signer(job.model).matches(signature):
         yield "the network no longer computes what it did when it was evaluated"
         return
     expected = {

@@ -27,8 +27,7 @@ THREE_ABOVE_0 = _range("three positive numbers", lambda rgb: len(rgb) == 3 and m
 
 
 def dataset_name(key: str, name: str) -> None:
-    if name not in data.DATASETS:
-        raise unknown("data set", name, data.DATASETS)
+    data.check_name(name)
 
 
 def augmentation_names(key: str, names: tuple[str, ...]) -> None:

@@ -3,14 +3,13 @@
 Nothing is deleted. Such an evaluation moves to evaluations/outdated/, and comes back if it becomes valid again.
 """
 
-import functools
 import logging
 
 from arobust import data
 from arobust.errors import DamagedError
 from arobust.evaluation.signature import Signer
 from arobust.runs.directory import RunDirectory
-from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runs.evaluation_folder import EvaluationFolder, Signature
 from arobust.runs.records import EvaluationInputs
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,6 @@ def review(
 
     `signer` holds the network with the weights of `step`, and `test` is the whole test set, read from `data_dir`.
     """
-    fingerprint = functools.cache(lambda examples: test.first(examples).fingerprint())
 
     def why_outdated(folder: EvaluationFolder) -> str | None:
         inputs, signature = _read_and_mend(run, folder), folder.read_signature()
@@ -34,7 +32,8 @@ def review(
             return "the network computes something else now: its code, or something that the code reads, has changed"
         # An evaluation on another data.dir is of another test set, and stays valid.
         is_same_place = signature.data_dir == data_dir if signature else _is_main(run, folder, data_dir)
-        if is_same_place and inputs.data_sha256 != fingerprint(inputs.examples):
+        is_wanted = folder.path.name == wanted.folder_name
+        if (is_same_place or is_wanted) and not is_of_images(inputs, signature, test.first(inputs.examples)):
             return "the test images have changed"
         return None
 
@@ -49,7 +48,14 @@ def review(
                 "The evaluation %s no longer holds, since %s. It is kept as %s.", folder.path.name, reason, place
             )
     if not run.evaluation(wanted.folder_name).path.exists():
-        _bring_back(run, wanted, signer)
+        _bring_back(run, wanted, signer, test.first(wanted.examples))
+
+
+def is_of_images(inputs: EvaluationInputs, signature: Signature | None, test: data.Split) -> bool:
+    """Returns whether a stored evaluation was made on exactly these test images."""
+    if inputs.data_sha256 != test.fingerprint():
+        return False
+    return signature is None or signature.data_sha256 == test.full_fingerprint()
 
 
 def _read_and_mend(run: RunDirectory, folder: EvaluationFolder) -> EvaluationInputs:
@@ -60,9 +66,9 @@ def _read_and_mend(run: RunDirectory, folder: EvaluationFolder) -> EvaluationInp
     try:
         results = folder.read_results()
     except DamagedError:
-        if (results := run.read_main_results()) is None or results.evaluation != folder.path.name:
+        if (copy := run.read_main_results()) is None or copy.evaluation != folder.path.name:
             raise
-        folder.write_results(results)
+        folder.write_results(results := copy)
     if results.folder_name != folder.path.name:
         raise DamagedError("its results were edited")
     folder.read_verdicts(results)
@@ -74,14 +80,15 @@ def _is_main(run: RunDirectory, folder: EvaluationFolder, data_dir: str) -> bool
     return main is not None and main.evaluation == folder.path.name and run.read_settings().data.dir == data_dir
 
 
-def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer) -> None:
+def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer, test: data.Split) -> None:
     for folder in run.set_aside_evaluations(wanted.folder_name):
         try:
             results, signature = folder.read_results(), folder.read_signature()
             folder.read_verdicts(results)
         except DamagedError:
             continue
-        if results.folder_name == wanted.folder_name and signature and signer.matches(signature):
+        is_same = results.folder_name == wanted.folder_name and is_of_images(results, signature, test)
+        if is_same and signature and signer.matches(signature):
             folder.path.rename(run.evaluation(wanted.folder_name).path)
             logger.info("The evaluation %s holds again, and is brought back.", wanted.folder_name)
             return

@@ -43,7 +43,7 @@ def score(
 
     def stored_verdicts() -> dict[str, np.ndarray]:
         # Regenerated images follow from the test images and the seed, which name the folder.
-        if corrupted.source != "regenerated":
+        if corrupted.source != corruptions.REGENERATED:
             folder.forget_other_corruptions(corrupted.source, _fingerprint(corrupted))
         return folder.read_corruptions(corrupted.source)
 

@@ -88,10 +88,10 @@ def _open(
     folder, signer, options = run.evaluation(inputs.folder_name), signature.Signer(model), settings.data
     outdated.review(run, inputs, step, signer, test, options.dir)
     if not (folder.is_started() or folder.is_finished()):
-        view = data.EvaluationImages(test.first(inputs.examples), options.image_size, options.test_crop_fraction)
-        folder.start(
-            inputs, signer.sign(signature.choose_images(view), with_gradients=bool(inputs.eps), data_dir=options.dir)
-        )
+        subset = test.first(inputs.examples)
+        images = signature.choose_images(data.EvaluationImages(subset, options.image_size, options.test_crop_fraction))
+        signed = signer.sign(images, with_gradients=bool(inputs.eps))
+        folder.start(inputs, signed._replace(data_dir=options.dir, data_sha256=subset.full_fingerprint()))
         return False
     state = "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation"
     logger.info("%s %s", state, inputs.folder_name)

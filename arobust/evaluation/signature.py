@@ -46,11 +46,11 @@ class Signer:
 
         self._respond = jax.jit(respond, static_argnums=2)
 
-    def sign(self, images: np.ndarray, *, with_gradients: bool, data_dir: str) -> Signature:
+    def sign(self, images: np.ndarray, *, with_gradients: bool) -> Signature:
         """Returns the signature on these images. An evaluation with no attack takes no gradients, as none may exist."""
         # RandomState, since NumPy promises that its numbers will never change.
         noise = np.random.RandomState(0).uniform(-1, 1, images.shape) * _NOISE[:, None, None, None]
-        points = np.float32(1 - np.abs(1 - np.abs(images / 255 + noise)))  # Reflected at 0 and 1, to avoid ties.
+        points = (1 - np.abs(1 - np.abs(images / 255 + noise))).astype(np.float32)  # Reflected, as clipping makes ties.
         parts = [
             self._respond(self._classifier, part, with_gradients) for part in np.split(points, len(points) // _BATCH)
         ]
@@ -58,11 +58,11 @@ class Signer:
         # At the images without noise, flat regions give ties in pooling that libraries break differently.
         flat = gradients.reshape(len(points), -1)[_NOISE > 0] * _factors(images[0].size)
         sums = np.stack([flat[:, start::_GRADIENT_SUMS].sum(1) for start in range(_GRADIENT_SUMS)], axis=1)
-        return Signature(images, logits, sums if with_gradients else sums[:0], data_dir)
+        return Signature(images, logits, sums if with_gradients else sums[:0])
 
     def matches(self, stored: Signature) -> bool:
         """Returns whether the network still computes what it did when `stored` was taken."""
-        found = self.sign(stored.images, with_gradients=len(stored.gradients) > 0, data_dir="")
+        found = self.sign(stored.images, with_gradients=len(stored.gradients) > 0)
         return _agree(found.logits, stored.logits, _LOGIT_TOLERANCE) and _agree(
             found.gradients, stored.gradients, _GRADIENT_TOLERANCE
         )

@@ -30,12 +30,21 @@ class Samples(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What an evaluation ran on, beyond its settings: the network's response to a few images, and the `data.dir`."""
+    """What an evaluation ran on, beyond its settings.
+
+    Attributes:
+        images: A few of the test images.
+        logits: The network's answers to them.
+        gradients: A few sums of its gradient at each.
+        data_dir: Where the test set was read from.
+        data_sha256: A hash of every byte of the evaluated images. The hash in the results reads only some files.
+    """
 
     images: np.ndarray
     logits: np.ndarray
     gradients: np.ndarray
-    data_dir: str
+    data_dir: str = ""
+    data_sha256: str = ""
 
 
 class EvaluationFolder:
@@ -69,7 +78,8 @@ class EvaluationFolder:
         """Returns the signature, or None if it is damaged or the evaluation is from arobust 0.1, which took none."""
         try:
             arrays = files.read_arrays(self._signature)
-            return Signature(arrays["images"], arrays["logits"], arrays["gradients"], str(arrays["data_dir"]))
+            data = str(arrays["data_dir"]), str(arrays["data_sha256"])
+            return Signature(arrays["images"], arrays["logits"], arrays["gradients"], *data)
         except (DamagedError, KeyError):
             return None
 

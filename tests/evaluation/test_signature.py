@@ -24,7 +24,7 @@ def through(x, forward):
 
 @pytest.fixture(scope="module")
 def signature():
-    return Signer(Network()).sign(IMAGES, with_gradients=True, data_dir="")
+    return Signer(Network()).sign(IMAGES, with_gradients=True)
 
 
 @pytest.mark.parametrize(
@@ -50,5 +50,5 @@ def test_a_network_without_gradients_has_a_signature_for_its_clean_accuracy():
     def in_numpy(images):
         return jax.pure_callback(np.sqrt, jax.ShapeDtypeStruct(images.shape, images.dtype), images)
 
-    signature = Signer(Network(in_numpy)).sign(IMAGES, with_gradients=False, data_dir="")
+    signature = Signer(Network(in_numpy)).sign(IMAGES, with_gradients=False)
     assert Signer(Network(jnp.sqrt)).matches(signature) and not Signer(Network()).matches(signature)

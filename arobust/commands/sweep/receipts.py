@@ -8,6 +8,7 @@ from collections.abc import Callable
 from arobust import data
 from arobust.config import keys
 from arobust.config.schema import Settings
+from arobust.data.corruptions import REGENERATED
 from arobust.data.split import SplitName
 from arobust.errors import UserError
 from arobust.evaluation import suites
@@ -43,31 +44,39 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
     results = finished_results(run, settings)
     if results is None or networks.is_factory(settings.model.name) or settings.model.weights:
         return True
-    if results.corruptions and results.corruptions.source != "regenerated":
+    if results.corruptions and results.corruptions.source != REGENERATED:
         return True
-    revisions = [(each.suite, each.suite_revision) for each in (results, *(results.curves or {}).values())]
-    if any(suites.find(name).revision != revision for name, revision in revisions):
+    revisions = (
+        [(each.suite, each.suite_revision) for each in (results.curves or {}).values()] if settings.eval.curves else []
+    )
+    if any(
+        suites.find(name).revision != number for name, number in [*revisions, (results.suite, results.suite_revision)]
+    ):
         return True
     try:
         facts = run.read_facts()
-        run.evaluation(results.evaluation).read_verdicts(results)
+        (folder := run.evaluation(results.evaluation)).read_verdicts(results)
         if run.read_analysis() is None or run.read_main_results() is None:
             return True
     except UserError:
         return True
     place, classes = (settings.data.name, settings.data.dir), tuple(facts.class_names)
+    signature = folder.read_signature()
     try:
-        test = data_hash(*place, "test", classes, settings.eval.examples)
+        test = data_hash(*place, "test", classes, settings.eval.examples, in_full=bool(signature))
         train = data_hash(*place, "train", classes, settings.data.train_examples) if settings.train.epochs else None
     except UserError as error:
         logger.warning("%s counts as finished, but its data cannot be checked: %s", run.path.name, error)
         return False
-    return (train, test) != (facts.train_data_sha256, results.data_sha256)
+    return (train, test) != (facts.train_data_sha256, (signature or results).data_sha256)
 
 
-def hash_data(name: str, directory: str, split: SplitName, classes: tuple[str, ...], examples: int | None) -> str:
+def hash_data(
+    name: str, directory: str, split: SplitName, classes: tuple[str, ...], examples: int | None, in_full: bool = False
+) -> str:
     """Returns the hash of a split's first `examples` as they are now. Callers cache it, since runs share their data."""
-    return data.load_split(name, directory, split).first(examples or 0).fingerprint()
+    subset = data.load_split(name, directory, split, class_names=classes).first(examples or 0)
+    return subset.full_fingerprint() if in_full else subset.fingerprint()
 
 
 def _hash(settings: Settings) -> str:

@@ -14,11 +14,11 @@ from typing import NamedTuple, Self
 
 import filelock
 
+from arobust import data
 from arobust.commands import job as jobs
 from arobust.commands import report
 from arobust.commands.sweep import receipts, worker
 from arobust.config.schema import Settings
-from arobust.data import sources
 from arobust.errors import DamagedError, UserError
 from arobust.runs import buckets
 from arobust.runs.directory import REPORT_NAME, RunDirectory
@@ -148,7 +148,7 @@ def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | N
         if not networks.is_factory(settings.model.name):  # Importing a factory could use a device.
             networks.check_name(settings.model.name)
         if settings.data.dir and needs_data:
-            sources.resolve_directory(settings.data.dir, downloads=False)
+            data.resolve_directory(settings.data.dir, downloads=False)
         run.check_belongs(settings)
     except UserError as error:
         return str(error)

@@ -27,7 +27,7 @@ def run_in_new_process(workdir: Path, settings: Settings, overridden: Collection
         context = {"workdir": str(workdir), "reason": str(reason), "verbosity": logs.verbosity()}
         order = json.dumps(context | {"settings": keys.values(settings), "overridden": list(overridden)})
         # The child must import the same modules, even from a checkout that is not installed.
-        environment = os.environ | {"PYTHONPATH": os.contextep.join(sys.path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
             [sys.executable, "-P", "-c", _START, order], stdin=subprocess.PIPE, env=environment
         ) as child:

@@ -3,7 +3,7 @@
 Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to Common Corruptions and Perturbations", 2019.
 """
 
-from arobust.data.corruptions.loading import Corrupted, find
+from arobust.data.corruptions.loading import REGENERATED, Corrupted, find
 from arobust.data.corruptions.severities import NAMES, SEVERITIES
 
-__all__ = ["NAMES", "SEVERITIES", "Corrupted", "find"]
+__all__ = ["NAMES", "REGENERATED", "SEVERITIES", "Corrupted", "find"]

@@ -1,0 +1,45 @@
+"""Numbered classes are in numeric order, but a network that was trained in text order keeps that."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from arobust.cli import main
+from arobust.runs.directory import RunDirectory
+from tests.commands.helpers import class_means, read, run_untrained
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+NUMERIC = [str(number) for number in range(6, 16)]
+
+
+def write_folders(root, names):
+    """One test image of each class: the class's mean digit, which NearestMean gets right."""
+    for name, mean in zip(names, class_means(), strict=True):
+        (folder := root / "test" / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(255 * mean.reshape(8, 8, 3))).save(folder / "0.png")
+    return "--config.data.name=custom", f"--config.data.dir={root}"
+
+
+def test_a_new_run_has_numeric_order_and_a_stored_one_its_own(tmp_path, monkeypatch):
+    assert run_untrained(tmp_path / "new", *write_folders(tmp_path / "numeric", NUMERIC)) == 0
+    assert read(tmp_path / "new/run.json")["class_names"] == NUMERIC
+    assert read(tmp_path / "new/results.json")["accuracy"]["clean"] == 1
+
+    old, flags = tmp_path / "old", write_folders(tmp_path / "text", sorted(NUMERIC))
+    with monkeypatch.context() as patch:  # starts it as arobust 0.1 did
+        patch.setattr(RunDirectory, "known_class_names", lambda run: sorted(NUMERIC))
+        assert run_untrained(old, *flags) == 0
+    assert main(["export", f"--workdir={old}", f"--output={old}.safetensors"]) == 0
+    assert run_untrained(old, *flags) == main(["eval", f"--workdir={old}"]) == main(["verify", f"--workdir={old}"]) == 0
+    assert run_untrained(tmp_path / "again", *flags, f"--config.model.weights={old}.safetensors") == 0
+    for run in (old, tmp_path / "again"):
+        assert read(run / "run.json")["class_names"] == sorted(NUMERIC)
+        assert read(run / "results.json")["accuracy"]["clean"] == 1
+
+
+def test_enlarged_images_are_noted_in_the_results(tmp_path):
+    flags = "--config.model.name=two_block", "--config.data.image_size=16", "--config.eval.norms="
+    assert run_untrained(tmp_path, *flags) == 0
+    [note] = read(tmp_path / "results.json")["data_notes"]
+    assert "enlarged from about 8 to 16 pixels" in note
