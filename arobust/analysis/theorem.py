@@ -12,7 +12,7 @@ import numpy as np
 from arobust.analysis.measures import l1_norm
 
 _RANK = 16
-_MOST_SWEEPS = 200
+_MOST_ITERATIONS = 200
 _SETTLED = 1e-5
 # The network runs in float32, so a margin below this share of the sum that makes it up may be rounding.
 _ROUNDING = 1e-5
@@ -60,7 +60,7 @@ def dual_point(block: np.ndarray) -> np.ndarray:
     a c that is nearly the best. The last line makes it feasible, however far the ascent got.
     """
     right, total = np.random.default_rng(0).standard_normal((block.shape[1], _RANK)), 0.0
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MOST_ITERATIONS):
         left, by_row = _unit_rows(block @ right)
         right, by_column = _unit_rows(block.T @ left)
         before, total = total, by_column.sum()

@@ -57,7 +57,7 @@ class CvT(nnx.Module):
             attention = partial(ConvAttention, width, heads[stage], rngs=rngs)
             mlp = partial(layers.Mlp, width, 4 * width, rngs=rngs)
             blocks = [layers.TransformerBlock(width, attention(), mlp(), norm=norm) for _ in range(DEPTHS[stage])]
-            self.stages.append(layers.Stage(embed, blocks))
+            self.stages.append(layers.Level(embed, blocks))
         self.head = Dense(WIDTHS[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from arobust.models.layers import Chain, NormConv
 from arobust.models.layers.init import Scheme, he_in, pytorch_default, zero_bias
 
 
-class DenseLayer(layers.HasShortcuts):
+class DenseLayer(layers.HasFastPath):
     def __init__(self, inputs: int, growth: int, *, new_first: bool, init: Scheme, rngs: nnx.Rngs) -> None:
         conv = partial(NormConv, init=init, rngs=rngs)
         self.branch = Chain([conv(inputs, 4 * growth, 1), conv(4 * growth, growth, 3)])
@@ -20,14 +20,14 @@ class DenseLayer(layers.HasShortcuts):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = jnp.concatenate([self.branch(x), x] if self.new_first else [x, self.branch(x)], axis=-1)
         # Without it, each layer's code repeats that of all the later ones.
-        return layers.fence(x, self.branch[0].norm.scale[...]) if self.shortcuts else x
+        return layers.fence(x, self.branch[0].norm.scale[...]) if self.fast_path else x
 
 
-class Transition(NormConv, layers.HasShortcuts):
+class Transition(NormConv, layers.HasFastPath):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.activate(x)
         # A 1x1 convolution commutes with averaging, and costs a quarter after it.
-        return self.conv(layers.halve(x)) if self.shortcuts else layers.halve(self.conv(x))
+        return self.conv(layers.halve(x)) if self.fast_path else layers.halve(self.conv(x))
 
 
 class DenseNet(nnx.Module):

@@ -37,7 +37,7 @@ class LaptopCnn(nnx.Module):
         self, widths: tuple[int, ...], depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:
         self.stages = layers.Chain(
-            layers.Stage(
+            layers.Level(
                 Halving(inputs, width, 4 if inputs == 3 else 2, rngs=rngs),
                 (Block(width, rngs=rngs) for _ in range(depth)),
             )

@@ -76,7 +76,7 @@ class LeViT(nnx.Module):
             entrance: nnx.Module = embed
             if self.stages:
                 entrance, side = block(inputs, width, inputs // key_width, side=side), -(-side // 2)
-            self.stages.append(layers.Stage(entrance, [block(width, width, heads, side=side) for _ in range(depth)]))
+            self.stages.append(layers.Level(entrance, [block(width, width, heads, side=side) for _ in range(depth)]))
             inputs = width
         self.norm = layers.BatchNorm(widths[-1])
         self.head = layers.Dense(widths[-1], num_classes, init=init.gaussian(0.02), rngs=rngs)

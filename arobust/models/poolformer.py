@@ -37,7 +37,7 @@ class PoolFormer(nnx.Module):
         for index, (depth, inputs, width) in enumerate(zip(depths, (3, *WIDTHS), WIDTHS, strict=False)):
             size, stride, padding = (3, 2, 1) if index else stem
             embed = Conv(inputs, width, size, stride=stride, padding=padding, rngs=rngs)
-            self.stages.append(layers.Stage(embed, [Block(width, next(rates), rngs=rngs) for _ in range(depth)]))
+            self.stages.append(layers.Level(embed, [Block(width, next(rates), rngs=rngs) for _ in range(depth)]))
         self.norm = MapNorm(WIDTHS[-1])
         self.head = layers.Dense(WIDTHS[-1], num_classes, init=init.gaussian(0.02), rngs=rngs)
 

@@ -29,10 +29,10 @@ def _adaptive_pooling(size: int, *, distinct: bool) -> tuple[np.ndarray, np.ndar
     return matrix, np.array([count for _, count in counted], np.float32)
 
 
-class PooledContext(layers.HasShortcuts):
+class PooledContext(layers.HasFastPath):
     """The source of keys and values in "linear" attention: the map, pooled to 7x7.
 
-    Pooling enlarges a small map, so that most keys are copies. The shortcut keeps one of each and adds the log
+    Pooling enlarges a small map, so that most keys are copies. The fast path keeps one of each and adds the log
     of its count to the logits, which gives the same softmax.
     """
 
@@ -41,8 +41,8 @@ class PooledContext(layers.HasShortcuts):
         self.norm = LayerNorm(width)
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        rows, row_counts = _adaptive_pooling(x.shape[1], distinct=self.shortcuts)
-        columns, column_counts = _adaptive_pooling(x.shape[2], distinct=self.shortcuts)
+        rows, row_counts = _adaptive_pooling(x.shape[1], distinct=self.fast_path)
+        columns, column_counts = _adaptive_pooling(x.shape[2], distinct=self.fast_path)
         matrix = jnp.asarray(np.kron(rows, columns), x.dtype)
 
         def pool(x: jax.Array) -> jax.Array:
@@ -50,7 +50,7 @@ class PooledContext(layers.HasShortcuts):
 
         # A 1x1 convolution commutes with averaging, so it can run on whichever map is smaller.
         enlarges = matrix.shape[0] > matrix.shape[1]
-        x = pool(self.conv(x)) if self.shortcuts and enlarges else self.conv(pool(x))
+        x = pool(self.conv(x)) if self.fast_path and enlarges else self.conv(pool(x))
         counts = np.kron(row_counts, column_counts)
         return layers.gelu(self.norm(x)), jnp.asarray(np.log(counts)) if counts.max() > 1 else None
 
@@ -66,7 +66,7 @@ class StridedContext(nnx.Module):
         return self.norm(self.conv(x)), None
 
 
-class Attention(layers.HasShortcuts):
+class Attention(layers.HasFastPath):
     """Attention from every position to a reduced copy of the map."""
 
     def __init__(self, width: int, context: PooledContext | StridedContext | None, *, rngs: nnx.Rngs) -> None:
@@ -79,7 +79,7 @@ class Attention(layers.HasShortcuts):
     def __call__(self, x: jax.Array) -> jax.Array:
         context, log_counts = (x, None) if self.context is None else self.context(x)
         keys, values = jnp.split(self.key_value(context), 2, axis=-1)
-        if self.shortcuts and context.shape[1:3] == (1, 1):  # a softmax over one key is 1
+        if self.fast_path and context.shape[1:3] == (1, 1):  # a softmax over one key is 1
             return jnp.broadcast_to(self.output(values), x.shape)
         parts = (layers.split_heads(part, self.heads) for part in (self.query(x), keys, values))
         return self.output(layers.merge_heads(layers.attend(*parts, bias=log_counts))).reshape(x.shape)
@@ -106,7 +106,7 @@ def _context(stage: int, *, linear: bool, rngs: nnx.Rngs) -> PooledContext | Str
     return StridedContext(WIDTHS[stage], 8 >> stage, rngs=rngs) if stage < 3 else None
 
 
-class Stage(nnx.Module):
+class Level(nnx.Module):
     def __init__(self, index: int, depth: int, *, linear: bool, rngs: nnx.Rngs) -> None:
         width = WIDTHS[index]
         inputs, size, stride = (WIDTHS[index - 1], 3, 2) if index else (3, 7, 4)
@@ -127,7 +127,7 @@ class PVTv2(nnx.Module):
     def __init__(
         self, depths: tuple[int, ...], *, linear: bool, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:
-        self.stages = layers.Chain(Stage(i, depth, linear=linear, rngs=rngs) for i, depth in enumerate(depths))
+        self.stages = layers.Chain(Level(i, depth, linear=linear, rngs=rngs) for i, depth in enumerate(depths))
         self.head = Dense(WIDTHS[-1], num_classes, init=DENSE_INIT, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -88,7 +88,7 @@ class Swin(nnx.Module):
                 )
                 for index in range(depth)
             ]
-            self.stages.append(layers.Stage(_embedding(stage, small=small, rngs=rngs), blocks))
+            self.stages.append(layers.Level(_embedding(stage, small=small, rngs=rngs), blocks))
         self.norm = LayerNorm(WIDTHS[-1])
         self.head = layers.Dense(WIDTHS[-1], num_classes, init=scheme, rngs=rngs)
 

@@ -17,16 +17,16 @@ def q_matrix(block):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("sweeps", [1, 200])
-def test_the_bound_holds_however_early_the_search_stops(seed, sweeps, monkeypatch):
-    monkeypatch.setattr(theorem, "_MOST_SWEEPS", sweeps)
+@pytest.mark.parametrize("iterations", [1, 200])
+def test_the_bound_holds_however_early_the_search_stops(seed, iterations, monkeypatch):
+    monkeypatch.setattr(theorem, "_MOST_ITERATIONS", iterations)
     rng = np.random.default_rng(seed)
     block = rng.normal(size=(12, 7)) * (rng.random(7) < 0.8) * (rng.random((12, 1)) < 0.8)
     c = theorem.dual_point(block)
     assert c.min() >= 0 and np.linalg.eigvalsh(q_matrix(block) - np.diag(c))[-1] < 1e-9
     exact = max(2 * np.abs(block @ signs).sum() for signs in itertools.product((-1, 1), repeat=7))
     # Grothendieck's inequality says how loose the relaxation can be.
-    assert exact <= c.sum() + 1e-9 <= (1.783 if sweeps > 1 else math.inf) * exact
+    assert exact <= c.sum() + 1e-9 <= (1.783 if iterations > 1 else math.inf) * exact
 
 
 def test_one_active_unit_is_certified_up_to_its_exact_radius():

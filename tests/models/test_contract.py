@@ -53,7 +53,7 @@ def test_contract(name, quick_compilation):
     assert (gradient[0] != 0).mean() > 0.5
     assert (gradient[1:] == 0).all()
 
-    # The first image alone and without shortcuts: batch mates and shortcuts must both make no difference.
+    # The first image alone and without fast paths: batch mates and fast paths must both make no difference.
     alone, plain_gradient = logits_and_gradient(modules.as_classifier(plain_form(model)), images[:1])
     assert relative_error(logits[:1], alone) < 1e-4
     assert relative_error(gradient[:1], plain_gradient) < gradient_tolerance(entry.family)

@@ -15,13 +15,13 @@ from arobust.models.layers.attention import (
     split_heads,
 )
 from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
-from arobust.models.layers.containers import Chain, Stage, rematerialize_blocks
+from arobust.models.layers.containers import Chain, Level, rematerialize_blocks
 from arobust.models.layers.cpu import fence
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
+from arobust.models.layers.fast_paths import HasFastPath, plain_form
 from arobust.models.layers.linear import Conv, Dense
 from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
 from arobust.models.layers.pooling import global_average, halve, local_average, max_pool
-from arobust.models.layers.shortcuts import HasShortcuts, plain_form
 from arobust.models.layers.tokens import PatchTokens, add_to_patches
 
 __all__ = [
@@ -32,15 +32,15 @@ __all__ = [
     "Dense",
     "DropPath",
     "Dropout",
-    "HasShortcuts",
+    "HasFastPath",
     "LayerNorm",
+    "Level",
     "MapNorm",
     "Mlp",
     "NormConv",
     "PatchTokens",
     "RelativeBias",
     "SelfAttention",
-    "Stage",
     "TransformerBlock",
     "add_to_patches",
     "attend",

@@ -36,7 +36,7 @@ def rematerialize_blocks(model: nnx.Module) -> int:
     return sum(map(len, chains))
 
 
-class Stage(nnx.Module):
+class Level(nnx.Module):
     """A layer that changes the map's size or width, then blocks that keep them."""
 
     def __init__(self, embed: Callable[[jax.Array], jax.Array], blocks: Iterable[nnx.Module]) -> None:

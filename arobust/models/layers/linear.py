@@ -4,9 +4,9 @@ import jax
 from flax import nnx
 
 from arobust.models.layers.convolution import convolve, matmul
+from arobust.models.layers.fast_paths import HasFastPath
 from arobust.models.layers.geometry import Geometry, native
 from arobust.models.layers.init import Scheme, pytorch_default
-from arobust.models.layers.shortcuts import HasShortcuts
 
 
 class Dense(nnx.Module):
@@ -22,7 +22,7 @@ class Dense(nnx.Module):
         return _add_bias(matmul(x, self.kernel[...].astype(x.dtype)), self.bias)
 
 
-class Conv(HasShortcuts):
+class Conv(HasFastPath):
     """A square convolution with an HWIO kernel.
 
     `padding` zeros go on every side, `size // 2` by default. Flax's "SAME" differs from that when strided.
@@ -48,7 +48,7 @@ class Conv(HasShortcuts):
         self.bias = offsets if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        apply = convolve if self.shortcuts else native
+        apply = convolve if self.fast_path else native
         return _add_bias(apply(x, self.kernel[...].astype(x.dtype), self.geometry), self.bias)
 
 
