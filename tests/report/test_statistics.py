@@ -41,15 +41,61 @@ def test_endless_images_leave_welchs_test():
     assert statistics.paired_p_value(first, second) == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize(("seeds", "spread"), [(1, 0), (3, 0), (3, 0.08)])
-def test_equal_architectures_are_seldom_told_apart(seeds, spread):
+def test_a_lone_seed_is_judged_by_the_spread_of_the_other_seeds():
+    """With endless images, that is Student's test."""
+    first, second = (
+        verdicts(*(1000 * count for count in counts), examples=10**5) for counts in ((72,), (50, 58, 54, 62, 66))
+    )
+    expected = stats.ttest_ind(first.mean(1), second.mean(1)).pvalue
+    assert statistics.paired_p_value(first, second) == pytest.approx(expected, rel=0.01)
+    assert statistics.paired_p_value(second, first) == statistics.paired_p_value(first, second)
+
+
+def test_verdicts_at_the_extremes_give_sound_p_values():
+    assert statistics.paired_p_value(verdicts(50), verdicts(50, 50)) == 1
+    assert statistics.paired_p_value(verdicts(50), verdicts(40, 60)) == pytest.approx(1)
+    assert statistics.paired_p_value(verdicts(100), verdicts(0, 0)) == pytest.approx(2 / 2**100, abs=0)
+    assert statistics.paired_p_value(verdicts(1, examples=1), verdicts(0, 1, examples=1)) > 0.5
+    assert 0 < statistics.paired_p_value(verdicts(9000, examples=10**4), verdicts(10, 10, examples=10**4)) < 1e-50
+
+
+def share_told_apart(seeds, spreads, lead=0.0, trials=600, examples=500):
+    """Simulates two architectures on images of varying difficulty. A spread is the deviation of accuracy by seed."""
     rng = np.random.default_rng(0)
-    ease = rng.random(400)
 
-    def architecture():
-        return rng.random((seeds, 400)) < ease + rng.normal(0, spread, (seeds, 1))
+    def p_value():
+        ease = rng.uniform(0.1, 0.7, examples)
+        first, second = (
+            rng.random((count, examples)) < ease + rng.normal(mean, spread, (count, 1))
+            for count, spread, mean in zip(seeds, spreads, (lead, 0), strict=True)
+        )
+        return statistics.paired_p_value(first, second)
 
-    assert np.mean([statistics.paired_p_value(architecture(), architecture()) < 0.05 for _ in range(400)]) < 0.07
+    return np.mean([p_value() < statistics.LEVEL for _ in range(trials)])
+
+
+# The level, plus 2.5 standard errors of a share of 600 trials.
+MOST_FALSE_CLAIMS = 0.072
+MORE_COUNTS = [pytest.param(seeds, marks=pytest.mark.slow) for seeds in ((1, 3), (10, 1), (2, 10), (3, 3), (5, 5))]
+
+
+@pytest.mark.parametrize("spread", [0, pytest.param(0.03, marks=pytest.mark.slow), 0.1])
+@pytest.mark.parametrize("seeds", [(1, 2), (1, 5), (2, 2), (2, 5), (3, 10), *MORE_COUNTS], ids=str)
+def test_equal_architectures_are_seldom_told_apart(seeds, spread):
+    assert share_told_apart(seeds, (spread, spread)) < MOST_FALSE_CLAIMS
+
+
+def test_equally_good_weights_are_seldom_told_apart():
+    assert share_told_apart((1, 1), (0, 0)) < MOST_FALSE_CLAIMS
+
+
+def test_many_steady_seeds_do_not_hide_the_spread_of_a_few_noisy_ones():
+    assert share_told_apart((3, 10), (0.08, 0.01)) < MOST_FALSE_CLAIMS
+
+
+@pytest.mark.parametrize(("seeds", "lead"), [((1, 5), 0.15), ((2, 2), 0.2), ((3, 3), 0.12), ((3, 10), 0.1)], ids=str)
+def test_a_real_difference_is_mostly_found(seeds, lead):
+    assert share_told_apart(seeds, (0.01, 0.01), lead, trials=100) > 0.8
 
 
 def test_holms_correction():
