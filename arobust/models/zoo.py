@@ -38,6 +38,7 @@ from arobust.models import (
     wideresnet,
 )
 from arobust.models.pytorch import Renames
+from arobust.runtime import modules
 
 
 class Entry(NamedTuple):
@@ -138,6 +139,20 @@ class Normalized(nnx.Module):
         inputs = (jnp.asarray(images) - self.mean[...]) / self.std[...]
         with layers.fused_attention(self.fused_attention):
             return self.network(inputs.astype(self.dtype)).astype(jnp.float32)
+
+
+def uses_fused_attention(model: nnx.Module, image_size: int) -> bool:
+    """Returns whether `model.fused_attention` would change any attention layer of `model`, at its present dtype.
+
+    It traces the network in evaluation mode, and neither compiles nor changes it. The answer is false for a network
+    that `create_model` did not make, which has no such switch.
+    """
+    if not isinstance(model, Normalized):
+        return False
+    inputs = jax.ShapeDtypeStruct((1, image_size, image_size, 3), model.dtype)
+    with layers.fused_attention(True) as fusion:
+        nnx.eval_shape(lambda network, x: network(x), modules.in_mode(model.network, training=False), inputs)
+    return fusion.used
 
 
 def list_models() -> tuple[str, ...]:

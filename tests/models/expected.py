@@ -1,5 +1,10 @@
-"""Classes, parameters and multiply-accumulates of the PyTorch networks that ours follow."""
+"""Says what the tests expect of each network, and which networks each selection of tests covers."""
 
+import pytest
+
+from arobust.models import zoo
+
+# The classes, parameters and multiply-accumulates of the PyTorch networks that ours follow.
 COUNTS = {
     "resnet50_cifar": (10, 23_520_842, 1_297_829_888),
     "preactresnet50_cifar": (10, 23_509_066, 1_297_829_888),
@@ -59,3 +64,20 @@ def gradient_tolerance(family):
     """Rounding flips a few of a CNN's millions of ReLUs, and each flip moves the gradient by about 1e-3."""
     cnns = ("resnet", "preactresnet", "resnext", "wideresnet", "vgg", "densenet", "botnet")
     return 3e-2 if family in cnns else 1e-4
+
+
+def smallest_size(name):
+    """At 224 px the sums are larger but the code is the same, so the smallest size with a 2x2 last map will do."""
+    entry = zoo.find(name)
+    return 32 if entry.image_size == 32 else max(entry.size_step, 64)
+
+
+def cases(quick):
+    """Lists every network as a test case: `quick` ones run by default, and CI adds each family in its CIFAR form."""
+
+    def marks(name):
+        if name in quick:
+            return ()
+        return pytest.mark.slow if name.endswith("_cifar") and name not in BASELINES else pytest.mark.exhaustive
+
+    return [pytest.param(name, marks=marks(name)) for name in zoo.MODELS]

@@ -10,7 +10,7 @@ from arobust.models import zoo
 from arobust.models.layers import plain_form
 from arobust.runtime import modules
 from tests.helpers import relative_error
-from tests.models.expected import BASELINES, gradient_tolerance
+from tests.models.expected import cases, gradient_tolerance, smallest_size
 
 QUICK = ("small_cnn", "small_vit", "pvtv2_b1_cifar")
 
@@ -31,18 +31,9 @@ def logits_and_gradient(classifier, images):
     return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
 
 
-def marks(name):
-    """CI runs each family in its CIFAR form."""
-    if name in QUICK:
-        return ()
-    return pytest.mark.slow if name.endswith("_cifar") and name not in BASELINES else pytest.mark.exhaustive
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in zoo.MODELS])
+@pytest.mark.parametrize("name", cases(QUICK))
 def test_contract(name, quick_compilation):
-    entry = zoo.find(name)
-    # At 224 px the sums are larger but the code is the same, so the smallest size with a 2x2 last map will do.
-    size = 32 if entry.image_size == 32 else max(entry.size_step, 64)
+    entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)
     half = randomised(name, size, "bfloat16")
     model = modules.in_float32(half)

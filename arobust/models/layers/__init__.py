@@ -15,13 +15,14 @@ from arobust.models.layers.attention import (
     split_heads,
 )
 from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
-from arobust.models.layers.containers import Chain, Level, rematerialize_blocks
+from arobust.models.layers.containers import Chain, Level
 from arobust.models.layers.cpu import fence
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.fast_paths import HasFastPath, plain_form
 from arobust.models.layers.linear import Conv, Dense
 from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
 from arobust.models.layers.pooling import global_average, halve, local_average, max_pool
+from arobust.models.layers.rematerialization import rematerialize_blocks
 from arobust.models.layers.tokens import PatchTokens, add_to_patches
 
 __all__ = [

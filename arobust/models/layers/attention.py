@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,17 +16,31 @@ from arobust.models.layers.dropout import Dropout
 from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Dense
 
-_FUSED = contextvars.ContextVar("fused", default=False)
+
+@dataclasses.dataclass
+class Fusion:
+    """Says whether `attend` may use the fused kernel, and records whether it has."""
+
+    enabled: bool
+    used: bool = False
+
+
+_FUSION = contextvars.ContextVar[Fusion | None]("fusion", default=None)
 
 
 @contextlib.contextmanager
-def fused_attention(enabled: bool) -> Iterator[None]:
-    """While a network is traced inside this, `attend` hands what it can to the library's kernel."""
-    token = _FUSED.set(enabled)
+def fused_attention(enabled: bool) -> Iterator[Fusion]:
+    """Lets `attend` call `jax.nn.dot_product_attention` while a network is traced in this context.
+
+    On a GPU that is cuDNN's fused kernel. It is used for bfloat16 attention with neither a bias nor active dropout,
+    whose heads are a multiple of 8 and at most 128 wide.
+    """
+    fusion = Fusion(enabled)
+    token = _FUSION.set(fusion)
     try:
-        yield
+        yield fusion
     finally:
-        _FUSED.reset(token)
+        _FUSION.reset(token)
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
@@ -49,7 +64,9 @@ def attend(
     """`softmax(scale * q.k + bias) v`, with the softmax in float32. `scale` defaults to `d ** -0.5`."""
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     drops = dropout is not None and dropout.rate > 0 and not dropout.deterministic
-    if _FUSED.get() and bias is None and not drops and _suits_cudnn(queries, values):
+    fusion = _FUSION.get()
+    if fusion and fusion.enabled and bias is None and not drops and _suits_cudnn(queries, values):
+        fusion.used = True
         by_token = (part.swapaxes(1, 2) for part in (queries, keys, values))
         kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
         return jax.nn.dot_product_attention(*by_token, scale=scale, implementation=kernel).swapaxes(1, 2)

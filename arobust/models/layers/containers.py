@@ -1,4 +1,4 @@
-"""Layers that run other layers in turn."""
+"""Defines the layers that run other layers one after another."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,37 +7,16 @@ from flax import nnx
 
 
 class Chain(nnx.List):
-    """A list of layers that is itself a layer."""
-
-    rematerializes: bool = False
+    """Applies a list of layers in order, and is itself a layer."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for layer in self:
-            x = nnx.remat(_call)(layer, x) if self.rematerializes and isinstance(layer, nnx.Module) else layer(x)
+            x = layer(x)
         return x
 
 
-def _call(layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return layer(x)
-
-
-def rematerialize_blocks(model: nnx.Module) -> int:
-    """Makes each block keep only its input for the backward pass, and compute the rest again. Counts the blocks.
-
-    Blocks are the members of a Chain that is named `blocks`, or that is one of `stages`.
-    """
-    chains = [
-        module
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, Chain) and (path[-1:] == ("blocks",) or path[-2:-1] == ("stages",))
-    ]
-    for chain in chains:
-        chain.rematerializes = True
-    return sum(map(len, chains))
-
-
 class Level(nnx.Module):
-    """A layer that changes the map's size or width, then blocks that keep them."""
+    """Holds a network's layers at one resolution: `embed` sets the feature map's size and width, `blocks` keep them."""
 
     def __init__(self, embed: Callable[[jax.Array], jax.Array], blocks: Iterable[nnx.Module]) -> None:
         self.embed = embed
