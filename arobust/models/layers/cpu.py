@@ -14,8 +14,10 @@ All of it computes in float32, since XLA has no fast bfloat16 form of these on C
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,48 +51,68 @@ def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
 
 @_in_float32
 def input_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """With stride s, each of the s * s interleaved grids of input pixels meets its own subset of the taps.
+    """Returns the gradient with respect to `x`, given the gradient `dy` with respect to the convolution's output.
 
-    A convolution of stride 1 gives each grid's gradient. They are then woven together.
+    With stride s, the input pixels form s * s interleaved grids, and each grid meets its own subset of the taps.
+    So a forward convolution of stride 1 gives each grid's gradient, and the results are interleaved again.
     """
-    stride, groups = geometry.stride, geometry.groups
-    gaps = (0, 0, geometry.dilation - 1)
+    stride = geometry.stride
+    cells = [-(-side // stride) for side in x.shape[1:3]]
+    grids = _split_by_grid(kernel, geometry, cells, dy.shape[1:3])
+    # One convolution for all grids is faster, unless it would scatter a group's channels or spend much on padding.
+    if geometry.groups == 1 and not (grids.overlaps and x.shape[-1] >= _WIDE):
+        gradients = _convolve_dy(dy, grids.kernel, grids.dy_padding, geometry.groups)
+    else:
+        gradients = _grid_by_grid(dy, grids, geometry)
+    gradients = gradients.reshape(len(x), *cells, stride, stride, -1).transpose(0, 1, 3, 2, 4, 5)
+    return gradients.reshape(len(x), cells[0] * stride, cells[1] * stride, -1)[:, : x.shape[1], : x.shape[2]]
+
+
+class _Grids(NamedTuple):
+    """Holds a kernel that is flipped and sorted by the grid of input pixels that each tap meets."""
+
+    kernel: jax.Array  # (row, column, output, grid row, grid column, group, input)
+    kernel_padding: list[tuple[int, int]]  # the zero taps that were added to give all grids equally many
+    dy_padding: list[tuple[int, int]]  # what makes a convolution of `dy` as large as a grid
+    overlaps: bool  # whether the convolution is strided, and yet its windows overlap
+
+
+def _split_by_grid(kernel: jax.Array, geometry: Geometry, cells: Sequence[int], dy_size: Sequence[int]) -> _Grids:
+    """Prepares `kernel` for `input_gradient`. `cells` is the height and width of one grid."""
+    stride, gaps = geometry.stride, (0, 0, geometry.dilation - 1)
     kernel = lax.pad(kernel, 0.0, [gaps, gaps, (0, 0, 0), (0, 0, 0)])
     overlaps = min(kernel.shape[:2]) > stride > 1
-    kernel_padding, dy_padding, cells = [], [], []
+    kernel_padding, dy_padding = [], []
     for axis, (before, _) in enumerate(geometry.padding):
         lead = -before % stride
         taps = -(-(lead + kernel.shape[axis]) // stride)
         kernel_padding.append((lead, taps * stride - lead - kernel.shape[axis]))
-        cells.append(-(-x.shape[1 + axis] // stride))
         offset = (before + lead) // stride
-        dy_padding.append((taps - 1 - offset, cells[axis] + offset - dy.shape[1 + axis]))
-
+        dy_padding.append((taps - 1 - offset, cells[axis] + offset - dy_size[axis]))
     kernel = jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)])
     rows, columns, inputs = kernel.shape[0] // stride, kernel.shape[1] // stride, kernel.shape[2]
-    kernel = kernel.reshape(rows, stride, columns, stride, inputs, groups, -1)[::-1, :, ::-1]
-    kernel = kernel.transpose(0, 2, 6, 1, 3, 5, 4)  # (row, column, output, grid row, grid column, group, input)
+    kernel = kernel.reshape(rows, stride, columns, stride, inputs, geometry.groups, -1)[::-1, :, ::-1]
+    return _Grids(kernel.transpose(0, 2, 6, 1, 3, 5, 4), kernel_padding, dy_padding, overlaps)
 
-    def through(part: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
-        # Without the barrier XLA folds the flip into the convolution, which is the slow form again.
-        part = lax.optimization_barrier(part.reshape(*part.shape[:3], -1))
-        return forward(dy, part, geometry=Geometry((padding[0], padding[1]), groups=groups))
 
-    def one_grid(*grid: int) -> jax.Array:
-        part, padding = kernel[:, :, :, grid[0], grid[1]], []
-        for axis, (before, after) in enumerate(kernel_padding):  # the taps that are only padding are left out
-            first, last = (int(grid[axis] >= stride - after), int(grid[axis] < before)) if overlaps else (0, 0)
-            part = lax.slice_in_dim(part, first, part.shape[axis] - last, axis=axis)
-            padding.append((dy_padding[axis][0] - first, dy_padding[axis][1] - last))
-        return through(part, padding)
+def _grid_by_grid(dy: jax.Array, grids: _Grids, geometry: Geometry) -> jax.Array:
+    """Computes each grid's gradient by a convolution of its own, which leaves out the taps that are only padding."""
+    stride, gradients = geometry.stride, []
+    for grid in itertools.product(range(stride), repeat=2):
+        kernel, padding = grids.kernel[:, :, :, grid[0], grid[1]], []
+        for axis, (before, after) in enumerate(grids.kernel_padding):
+            first, last = (int(grid[axis] >= stride - after), int(grid[axis] < before)) if grids.overlaps else (0, 0)
+            kernel = lax.slice_in_dim(kernel, first, kernel.shape[axis] - last, axis=axis)
+            padding.append((grids.dy_padding[axis][0] - first, grids.dy_padding[axis][1] - last))
+        gradients.append(_convolve_dy(dy, kernel, padding, geometry.groups))
+    return jnp.stack(gradients, axis=3)
 
-    # All grids as blocks of one convolution's channels, unless that would scatter a group or spend much on padding.
-    if groups == 1 and not (overlaps and inputs >= _WIDE):
-        grids = through(kernel, dy_padding)
-    else:
-        grids = jnp.stack([one_grid(i, j) for i in range(stride) for j in range(stride)], axis=3)
-    grids = grids.reshape(len(x), *cells, stride, stride, -1).transpose(0, 1, 3, 2, 4, 5)
-    return grids.reshape(len(x), cells[0] * stride, cells[1] * stride, -1)[:, : x.shape[1], : x.shape[2]]
+
+def _convolve_dy(dy: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, int]], groups: int) -> jax.Array:
+    """Convolves `dy` at stride 1. All axes of `kernel` after the third become output channels."""
+    # Without the barrier XLA folds the flip into the convolution, which is the slow form again.
+    kernel = lax.optimization_barrier(kernel.reshape(*kernel.shape[:3], -1))
+    return forward(dy, kernel, geometry=Geometry((padding[0], padding[1]), groups=groups))
 
 
 @_in_float32
