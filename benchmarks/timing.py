@@ -1,4 +1,4 @@
-"""What the benchmarks share: fair timing, and a description of the machine."""
+"""Provides what the benchmarks share: fair timing, tables, and a description of the machine."""
 
 import multiprocessing
 import os
@@ -20,13 +20,14 @@ T = TypeVar("T")
 
 
 def time_once(function: Callable[[], object]) -> float:
+    """Returns the seconds that one call of `function` takes."""
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
 
 
 def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Seconds per call. The contenders take turns, so that a busy neighbour slows them all alike."""
+    """Returns each contender's seconds in each round. They take turns, so that other load slows them all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
@@ -35,7 +36,7 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    """With the CPU and its memory set up as the commands set them up."""
+    """Calls `function` in a fresh process, whose CPU devices and huge pages are set up as for the `arobust` command."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would leave PyTorch no GPU memory
     tuning.split_cpu()
     tuning.ask_for_huge_pages()
@@ -44,7 +45,7 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def peak_memory() -> int:
-    """In bytes, of this process so far: on its accelerator, or else on the host."""
+    """Returns the most bytes that this process has used so far: on its accelerator, or else on the host."""
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or on_host
 
@@ -57,6 +58,7 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def describe_machine(*packages: str) -> str:
+    """Returns a line that names the processor, JAX's devices, and the versions of jax, flax and `packages`."""
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.processor()

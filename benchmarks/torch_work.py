@@ -1,4 +1,4 @@
-"""The same work in PyTorch, as a careful user would write it: channels-last, and no weight gradients in the attack."""
+"""Does the work of `jax_work` in PyTorch, as a careful user would: channels-last, with no needless gradients."""
 
 import copy
 from typing import Any
@@ -14,6 +14,8 @@ functional = torch.nn.functional
 
 
 class Contender:
+    """Runs a PyTorch twin on one batch, eagerly or under `torch.compile`."""
+
     def __init__(self, twin: Any, images: np.ndarray, labels: np.ndarray, *, compiled: bool, dtype: str) -> None:
         self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
         self.network = copy.deepcopy(twin).to(self.device, memory_format=torch.channels_last)
@@ -22,9 +24,11 @@ class Contender:
         self._call, self._half = torch.compile(self.network) if compiled else self.network, dtype == "bfloat16"
 
     def attack(self, steps: int) -> Work:
+        """Returns a call that runs `steps` iterations of Linf PGD, and blocks until they are done."""
         return lambda: self._perturb(steps).cpu()
 
     def pgd_step(self, steps: int) -> Work:
+        """Returns a call that takes one training step: an attack of `steps` iterations, then an AdamW update."""
         optimizer = torch.optim.AdamW(self.network.parameters(), 1e-5, weight_decay=0.05, fused=True)
 
         def work() -> object:

@@ -1,4 +1,4 @@
-"""PyTorch networks that compute the same functions as ours. Tests and benchmarks compare against them."""
+"""Builds the twins: PyTorch networks that compute the same functions as ours, for tests and benchmarks."""
 
 import tempfile
 from collections.abc import Callable
@@ -77,6 +77,8 @@ TWINS: dict[str, Callable[[], Any]] = {
 
 
 class Normalized(nn.Module):  # type: ignore[name-defined]
+    """Normalises the pixels before `network`, as `zoo.Normalized` does."""
+
     def __init__(self, network: Any, mean: np.ndarray, std: np.ndarray) -> None:
         super().__init__()
         self.network = network
@@ -88,7 +90,7 @@ class Normalized(nn.Module):  # type: ignore[name-defined]
 
 
 def random_pair(name: str) -> tuple[Any, Any]:
-    """Our network and its twin, in evaluation mode, with the same random weights and statistics."""
+    """Returns our network and its twin, in evaluation mode, with the same random weights and statistics."""
     torch.manual_seed(0)
     twin = TWINS[name]()
     # A fresh network's zero heads, tables and biases, and its unit scales, would hide mistakes.
@@ -103,11 +105,12 @@ def random_pair(name: str) -> tuple[Any, Any]:
 
 
 def to_torch(images: np.ndarray) -> Any:
+    """Converts NHWC images to an NCHW tensor."""
     return torch.tensor(np.asarray(images)).permute(0, 3, 1, 2).contiguous()
 
 
 def relative_errors(ours: Any, twin: Any, images: np.ndarray) -> tuple[float, float]:
-    """Of the logits, and of the input gradient of a random mix of them, in L2."""
+    """Returns the relative L2 errors of our logits, and of our input gradient of a random weighted sum of them."""
     inputs = to_torch(images).requires_grad_()
     logits = twin(inputs)
     mix = np.random.default_rng(0).standard_normal(logits.shape, np.float32)

@@ -1,6 +1,6 @@
-"""The speed of the zoo's networks, alone and beside their PyTorch twins, on one CPU or GPU. Needs the `torch` extra.
+"""Times the zoo's networks, alone and beside their PyTorch twins, on one CPU or GPU. It needs the `torch` extra.
 
-Each measurement runs in a fresh process, so that compilation is cold and peak memory its own.
+Each measurement runs in a fresh process, so that it starts with nothing compiled and has its own peak memory.
 """
 
 import argparse
@@ -22,12 +22,13 @@ QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
 LARGE = ("resnet50", "vit_s16", "swin_t", "pvtv2_b2")
 PAPERS_STEPS = 15
 _HOST_STEPS = 2
-# On CPU, where a whole step at batch 128 would take minutes.
+# These get smaller batches on CPU, where a whole step at batch 128 would take minutes.
 _HEAVY = ("resnet50", "preactresnet50", "resnext29", "densenet", "vit", "cpvt", "swin_t", "cct7", "botnet50")
 SMALLER_BATCHES = {"wrn40_10_cifar": 8} | {f"{name}_cifar": 32 for name in _HEAVY}
 
 
 def _batch(name: str, flags: argparse.Namespace, *, whole_steps: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns random images and labels, as many as this network is timed on."""
     size, rng = zoo.find(name).image_size, np.random.default_rng(0)
     count = 128 if size == 32 else 16
     if whole_steps and jax.default_backend() == "cpu":
@@ -37,17 +38,21 @@ def _batch(name: str, flags: argparse.Namespace, *, whole_steps: bool) -> tuple[
 
 
 def _medians(work: dict[Any, jax_work.Work], rounds: int) -> dict[Any, float]:
+    """Returns the median seconds of each piece of work, after one call of each to warm it up."""
     timing.time_in_turns(work, 1)
     return {name: statistics.median(times) for name, times in timing.time_in_turns(work, rounds).items()}
 
 
 def _best_time(work: jax_work.Work, repeats: int) -> float:
-    """One call after another, as in training: the first finds its memory cold."""
+    """Returns the least seconds of consecutive calls. As in training, all but the first run with warm memory."""
     return min(timing.time_once(work) for _ in range(repeats))
 
 
 def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
-    """An iteration in the loop is what each further one adds to the real step. The update is the rest of that step."""
+    """Times a network's training step, and returns its row of the table.
+
+    An iteration's time is what each further attack iteration adds to the step. The update is the rest of the step.
+    """
     batch, rate = _batch(name, flags, whole_steps=True), jax_work.matrix_product_rate()
     model = arobust.create_model(name, num_classes=10, image_size=batch[0].shape[1])
     pgd, compiling = jax_work.training_step(model, *batch, "pgd", PAPERS_STEPS)
@@ -77,6 +82,7 @@ def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> dict[str, Any]:
+    """Times an attack iteration or a whole step in arobust and in PyTorch, and returns its row of the table."""
     from benchmarks import torch_work, twins
 
     batch, (ours, twin) = _batch(name, flags, whole_steps=task != "iteration"), twins.random_pair(name)
@@ -102,6 +108,7 @@ def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> 
 
 
 def _table(function: Callable[..., dict[str, Any]], cases: list[tuple[Any, ...]]) -> str:
+    """Calls `function` on each case in a fresh process, and returns the rows as a Markdown table."""
     rows = []
     for case in cases:
         rows.append(timing.in_new_process(function, *case))
@@ -117,10 +124,10 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES)
     parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the twins")
     parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
-    parser.add_argument("--trades", action=argparse.BooleanOptionalAction, default=True, help="time its step too")
+    parser.add_argument("--trades", action=argparse.BooleanOptionalAction, default=True, help="also time TRADES")
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--steps", type=int, help="of the attack that is timed beside the twins (15; 3 if quick)")
-    parser.add_argument("--rounds", type=int, help="of timing (3; 1 if quick)")
+    parser.add_argument("--steps", type=int, help="attack iterations timed beside the twins (15; 3 if quick)")
+    parser.add_argument("--rounds", type=int, help="how often each timing is repeated (3; 1 if quick)")
     flags = parser.parse_args()
     flags.steps = flags.steps or (3 if flags.quick else PAPERS_STEPS)
     flags.rounds = flags.rounds or (1 if flags.quick else 3)

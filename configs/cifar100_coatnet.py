@@ -1,4 +1,4 @@
-"""CoAtNet-0 on CIFAR-100."""
+"""Trains and evaluates CoAtNet-0 on CIFAR-100."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""CvT-13 on CIFAR-100."""
+"""Trains and evaluates CvT-13 on CIFAR-100."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""PVTv2-B1 on CIFAR-100."""
+"""Trains and evaluates PVTv2-B1 on CIFAR-100."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ResNet-50 on CIFAR-100."""
+"""Trains and evaluates ResNet-50 on CIFAR-100."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ViT on CIFAR-100."""
+"""Trains and evaluates ViT on CIFAR-100."""
 
 from typing import Any
 

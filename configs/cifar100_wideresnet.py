@@ -1,4 +1,4 @@
-"""WRN-40-10 on CIFAR-100."""
+"""Trains and evaluates WRN-40-10 on CIFAR-100."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""BoTNet-50 on CIFAR-10."""
+"""Trains and evaluates BoTNet-50 on CIFAR-10."""
 
 from typing import Any
 

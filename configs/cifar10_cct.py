@@ -1,4 +1,4 @@
-"""CCT-7/3x1 on CIFAR-10."""
+"""Trains and evaluates CCT-7/3x1 on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""CeiT-T on CIFAR-10."""
+"""Trains and evaluates CeiT-T on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""CoAtNet-0 on CIFAR-10."""
+"""Trains and evaluates CoAtNet-0 on CIFAR-10."""
 
 from typing import Any
 

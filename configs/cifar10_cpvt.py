@@ -1,4 +1,4 @@
-"""CPVT on CIFAR-10."""
+"""Trains and evaluates CPVT on CIFAR-10."""
 
 from typing import Any
 

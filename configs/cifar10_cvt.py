@@ -1,4 +1,4 @@
-"""CvT-13 on CIFAR-10."""
+"""Trains and evaluates CvT-13 on CIFAR-10."""
 
 from typing import Any
 

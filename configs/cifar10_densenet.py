@@ -1,4 +1,4 @@
-"""DenseNet on CIFAR-10."""
+"""Trains and evaluates DenseNet on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A robust CIFAR-10 model on a laptop, checked with standard AutoAttack. It is not one of the paper's experiments."""
+"""Trains a robust CIFAR-10 model on a laptop, and evaluates it with standard AutoAttack. It is not in the paper."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def get_config() -> Any:
     config.optimizer.learning_rate = 7e-3
     config.optimizer.warmup_fraction = 0.05
     config.optimizer.weight_decay = 0.1
-    # One large step from a random start: Wong et al., "Fast is better than free" (2020).
+    # The attack takes one large step from a random start: Wong et al., "Fast is better than free" (2020).
     config.attack.steps = 1
     config.attack.relative_step_size = 1.5
     config.eval.suite = "autoattack"

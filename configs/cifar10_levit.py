@@ -1,4 +1,4 @@
-"""LeViT-128S on CIFAR-10."""
+"""Trains and evaluates LeViT-128S on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""MLP-Mixer on CIFAR-10."""
+"""Trains and evaluates MLP-Mixer on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""MobileViT-S on CIFAR-10."""
+"""Trains and evaluates MobileViT-S on CIFAR-10."""
 
 from typing import Any
 

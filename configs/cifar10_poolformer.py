@@ -1,4 +1,4 @@
-"""PoolFormer-S12 on CIFAR-10."""
+"""Trains and evaluates PoolFormer-S12 on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""PreActResNet-50 on CIFAR-10."""
+"""Trains and evaluates PreActResNet-50 on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ResNet-50 on CIFAR-10."""
+"""Trains and evaluates ResNet-50 on CIFAR-10."""
 
 from typing import Any
 

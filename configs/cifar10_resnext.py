@@ -1,4 +1,4 @@
-"""ResNeXt-29 on CIFAR-10."""
+"""Trains and evaluates ResNeXt-29 on CIFAR-10."""
 
 from typing import Any
 

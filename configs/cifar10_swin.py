@@ -1,4 +1,4 @@
-"""Swin-T on CIFAR-10."""
+"""Trains and evaluates Swin-T on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""VGG-16 on CIFAR-10."""
+"""Trains and evaluates VGG-16 on CIFAR-10."""
 
 from typing import Any
 

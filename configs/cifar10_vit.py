@@ -1,4 +1,4 @@
-"""ViT on CIFAR-10."""
+"""Trains and evaluates ViT on CIFAR-10."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ViTAE-S on CIFAR-10."""
+"""Trains and evaluates ViTAE-S on CIFAR-10."""
 
 from typing import Any
 

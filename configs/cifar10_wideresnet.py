@@ -1,4 +1,4 @@
-"""WRN-40-10 on CIFAR-10."""
+"""Trains and evaluates WRN-40-10 on CIFAR-10."""
 
 from typing import Any
 

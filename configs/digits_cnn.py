@@ -1,4 +1,4 @@
-"""A small CNN on scikit-learn's 8x8 digits, for the quickstart study."""
+"""Trains and evaluates a small CNN on scikit-learn's 8x8 digits, for the quickstart study."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The model of Theorem 1 on the digits, at a radius where its certificate says something."""
+"""Trains the model of Theorem 1 on the digits, and evaluates it at a radius small enough to certify many images."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ResNet-101 on ImageNet."""
+"""Trains and evaluates ResNet-101 on ImageNet."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ViT-B/16 on ImageNet."""
+"""Trains and evaluates ViT-B/16 on ImageNet."""
 
 from typing import Any
 

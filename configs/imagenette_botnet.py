@@ -1,4 +1,4 @@
-"""BoTNet-50 on Imagenette."""
+"""Trains and evaluates BoTNet-50 on Imagenette."""
 
 from typing import Any
 

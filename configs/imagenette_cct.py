@@ -1,4 +1,4 @@
-"""CCT-14/7x2 on Imagenette."""
+"""Trains and evaluates CCT-14/7x2 on Imagenette."""
 
 from typing import Any
 

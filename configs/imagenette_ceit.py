@@ -1,4 +1,4 @@
-"""CeiT-T on Imagenette."""
+"""Trains and evaluates CeiT-T on Imagenette."""
 
 from typing import Any
 

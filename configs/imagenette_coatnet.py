@@ -1,4 +1,4 @@
-"""CoAtNet-1 on Imagenette."""
+"""Trains and evaluates CoAtNet-1 on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""CPVT-S on Imagenette."""
+"""Trains and evaluates CPVT-S on Imagenette."""
 
 from typing import Any
 

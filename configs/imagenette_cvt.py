@@ -1,4 +1,4 @@
-"""CvT-13 on Imagenette."""
+"""Trains and evaluates CvT-13 on Imagenette."""
 
 from typing import Any
 

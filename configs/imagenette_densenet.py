@@ -1,4 +1,4 @@
-"""DenseNet-201 on Imagenette."""
+"""Trains and evaluates DenseNet-201 on Imagenette."""
 
 from typing import Any
 

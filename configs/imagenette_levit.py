@@ -1,4 +1,4 @@
-"""LeViT-256 on Imagenette."""
+"""Trains and evaluates LeViT-256 on Imagenette."""
 
 from typing import Any
 

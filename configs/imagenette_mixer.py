@@ -1,4 +1,4 @@
-"""Mixer-S/16 on Imagenette."""
+"""Trains and evaluates Mixer-S/16 on Imagenette."""
 
 from typing import Any
 

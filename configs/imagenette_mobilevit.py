@@ -1,4 +1,4 @@
-"""MobileViT-S on Imagenette."""
+"""Trains and evaluates MobileViT-S on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""PoolFormer-S24 on Imagenette."""
+"""Trains and evaluates PoolFormer-S24 on Imagenette."""
 
 from typing import Any
 

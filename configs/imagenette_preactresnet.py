@@ -1,4 +1,4 @@
-"""PreActResNet-50 on Imagenette."""
+"""Trains and evaluates PreActResNet-50 on Imagenette."""
 
 from typing import Any
 

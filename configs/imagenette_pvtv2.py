@@ -1,4 +1,4 @@
-"""PVTv2-B2 on Imagenette."""
+"""Trains and evaluates PVTv2-B2 on Imagenette."""
 
 from typing import Any
 

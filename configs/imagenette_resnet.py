@@ -1,4 +1,4 @@
-"""ResNet-50 on Imagenette."""
+"""Trains and evaluates ResNet-50 on Imagenette."""
 
 from typing import Any
 

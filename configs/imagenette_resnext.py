@@ -1,4 +1,4 @@
-"""ResNeXt-50 on Imagenette."""
+"""Trains and evaluates ResNeXt-50 on Imagenette."""
 
 from typing import Any
 

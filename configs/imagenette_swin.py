@@ -1,4 +1,4 @@
-"""Swin-T on Imagenette."""
+"""Trains and evaluates Swin-T on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""VGG-16 on Imagenette."""
+"""Trains and evaluates VGG-16 on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ViT-S/16 on Imagenette."""
+"""Trains and evaluates ViT-S/16 on Imagenette."""
 
 from typing import Any
 

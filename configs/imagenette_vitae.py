@@ -1,4 +1,4 @@
-"""ViTAE-S on Imagenette."""
+"""Trains and evaluates ViTAE-S on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""WideResNet-50-2 on Imagenette."""
+"""Trains and evaluates WideResNet-50-2 on Imagenette."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The whole job in small: a CNN on scikit-learn's 8x8 digits. It needs no download."""
+"""Trains and evaluates a small CNN on scikit-learn's 8x8 digits, as a first run that needs no download."""
 
 from typing import Any
 

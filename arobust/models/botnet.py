@@ -1,6 +1,7 @@
-"""BoTNet-50: Srinivas et al., "Bottleneck Transformers for Visual Recognition" (2021), as the paper's source has it.
+"""Implements BoTNet-50: Srinivas et al., "Bottleneck Transformers for Visual Recognition" (2021).
 
-A ResNet-50 whose last stage has attention in place of its 3x3 convolutions.
+It is a ResNet-50 whose last stage has attention in place of its 3x3 convolutions. The details follow the PyTorch source
+that the paper used.
 """
 
 from functools import partial
@@ -16,7 +17,11 @@ HEADS = 4
 
 
 class Attention(nnx.Module):
-    """With no output projection and no scaling. A stride of 2 averages afterwards. Batch norm and ReLU follow."""
+    """Applies self-attention with learned positions, then batch norm and ReLU.
+
+    It has no output projection, and does not scale its logits. With a stride of 2 it averages each 2x2 square of the
+    attention's result.
+    """
 
     def __init__(self, width: int, side: int, stride: int, *, rngs: nnx.Rngs) -> None:
         self.qkv = layers.Dense(width, 3 * width, rngs=rngs)
@@ -28,13 +33,15 @@ class Attention(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         queries, keys, values = (layers.split_heads(part, HEADS) for part in jnp.split(self.qkv(x), 3, axis=-1))
         positions = layers.split_heads((self.rows[...] + self.columns[...])[None], HEADS)[0]
-        # The source's r_i . q_j, where the BoTNet paper has q_i . r_j.
+        # The source computes position_i . query_j, where Srinivas et al. have query_i . position_j.
         bias = jnp.einsum("hid,bhjd->bhij", positions, queries)
         x = layers.merge_heads(layers.attend(queries, keys, values, scale=1.0, bias=bias)).reshape(x.shape)
         return jax.nn.relu(self.norm(layers.halve(x) if self.stride == 2 else x))
 
 
 class BoTNet(nnx.Module):
+    """Classifies with BoTNet-50. `stem_size` is the first kernel's side: 7 for ImageNet's stem, or 3 for CIFAR's."""
+
     def __init__(self, *, stem_size: int, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         last_width, last_side = resnet.BOTTLENECK_WIDTHS[-1], image_size // (32 if stem_size == 7 else 8)
 
@@ -57,5 +64,5 @@ class BoTNet(nnx.Module):
 
 
 botnet50_cifar = partial(BoTNet, stem_size=3)
-# ImageNet's stem. The paper's count implies the CIFAR stem at 224 px too, at twenty times the cost.
+# This has ImageNet's stem. The paper's parameter count implies CIFAR's, which costs twenty times as much at 224 px.
 botnet50 = partial(BoTNet, stem_size=7)

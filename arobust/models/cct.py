@@ -1,4 +1,4 @@
-"""CCT: Hassani et al., "Escaping the Big Data Paradigm with Compact Transformers" (2021)."""
+"""Implements CCT: Hassani et al., "Escaping the Big Data Paradigm with Compact Transformers" (2021)."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ DENSE_INIT = init.gaussian(0.02)
 
 
 class Block(layers.TransformerBlock):
-    """Unlike the usual block, its second norm acts on the residual stream itself."""
+    """Differs from the usual transformer block in that its second norm acts on the residual stream itself."""
 
     def __init__(self, width: int, mlp_width: int, drop_path: float, *, rngs: nnx.Rngs) -> None:
         super().__init__(
@@ -28,7 +28,10 @@ class Block(layers.TransformerBlock):
 
 
 class CCT(nnx.Module):
-    """`tokenizer` gives the (width, size, stride) of each convolution."""
+    """Makes tokens by convolutions, runs a transformer on them, and classifies their learned weighted average.
+
+    `tokenizer` gives the (width, kernel size, stride) of each convolution.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""CeiT-T: Yuan et al., "Incorporating Convolution Designs into Visual Transformers" (2021).
+"""Implements CeiT-T: Yuan et al., "Incorporating Convolution Designs into Visual Transformers" (2021).
 
 This is the community version that the paper used at both image sizes. It has no attention over the layers' class
 tokens, so the last block's MLP cannot reach the output.
@@ -16,7 +16,7 @@ WIDTH, MLP_WIDTH = 192, 768
 
 
 class Block(nnx.Module):
-    """Its MLP, with a depthwise convolution inside, acts on the patch tokens only."""
+    """Applies attention to all tokens, then an MLP with a depthwise convolution inside to the patch tokens only."""
 
     def __init__(self, *, rngs: nnx.Rngs) -> None:
         self.attention_norm = LayerNorm(WIDTH)
@@ -37,6 +37,8 @@ class Block(nnx.Module):
 
 
 class CeiT(nnx.Module):
+    """Classifies with a transformer whose patches are cut from the output of a convolutional stem."""
+
     def __init__(self, *, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         self.stem = Chain([layers.Conv(3, 32, 5, stride=2, padding=3, rngs=rngs), layers.BatchNorm(32)])
         self.embed = layers.PatchTokens(32, WIDTH, 4, 1.0, rngs=rngs)

@@ -1,4 +1,7 @@
-"""CoAtNet: Dai et al., "CoAtNet: Marrying Convolution and Attention" (2021), in the paper's community version."""
+"""Implements CoAtNet: Dai et al., "CoAtNet: Marrying Convolution and Attention" (2021).
+
+This is the community version that the paper used.
+"""
 
 from functools import partial
 
@@ -13,6 +16,8 @@ HEADS, HEAD_WIDTH = 8, 32
 
 
 class SqueezeExcite(nnx.Module):
+    """Scales each channel by a gate that it computes from the feature map's global average."""
+
     def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
         self.squeeze = Dense(width, hidden, bias=False, rngs=rngs)
         self.excite = Dense(hidden, width, bias=False, rngs=rngs)
@@ -22,7 +27,7 @@ class SqueezeExcite(nnx.Module):
 
 
 class ConvUnit(nnx.Module):
-    """MBConv. A unit that widens the map also halves it, in its first 1x1 convolution."""
+    """Applies an MBConv block. One that adds channels also halves the map's sides, in its first 1x1 convolution."""
 
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
         hidden, halves = 4 * inputs, inputs != outputs
@@ -42,7 +47,10 @@ class ConvUnit(nnx.Module):
 
 
 class AttentionUnit(nnx.Module):
-    """`side` is that of the map it returns."""
+    """Applies a transformer block with relative position biases, and returns a feature map of side `side`.
+
+    One that adds channels first halves the map's sides by max pooling.
+    """
 
     def __init__(self, inputs: int, outputs: int, *, side: int, rngs: nnx.Rngs) -> None:
         self.shortcut = layers.Conv(inputs, outputs, 1, bias=False, rngs=rngs) if inputs != outputs else None
@@ -64,6 +72,8 @@ class AttentionUnit(nnx.Module):
 
 
 class CoAtNet(nnx.Module):
+    """Classifies with two stages of convolutions and two of attention. `depths` counts the blocks of each."""
+
     def __init__(self, depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         conv = partial(ConvNorm, outputs=WIDTHS[0], size=3, activation=layers.gelu, rngs=rngs)
         self.stem = Chain([conv(3, stride=2), conv(WIDTHS[0])])

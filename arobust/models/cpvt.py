@@ -1,4 +1,4 @@
-"""CPVT: Chu et al., "Conditional Positional Encodings for Vision Transformers" (2023).
+"""Implements CPVT: Chu et al., "Conditional Positional Encodings for Vision Transformers" (2023).
 
 Its authors published no model code, so this is a reconstruction: a ViT whose position table is replaced by a
 depthwise convolution after the first block.

@@ -1,4 +1,7 @@
-"""CvT-13: Wu et al., "Introducing Convolutions to Vision Transformers" (2021), in the paper's community versions."""
+"""Implements CvT-13: Wu et al., "Introducing Convolutions to Vision Transformers" (2021).
+
+These are the community versions that the paper used.
+"""
 
 from functools import partial
 
@@ -15,17 +18,20 @@ HEAD_WIDTH = 64
 
 
 class DeviationNorm(LayerNorm):
-    """The CIFAR source's layer norm, which adds its epsilon to the deviation and not to the variance."""
+    """Adds its epsilon to the deviation and not to the variance, as the layer norm of the source for CIFAR does."""
 
     def standardize(self, x: jax.Array) -> jax.Array:
         centred = x - x.mean(axis=-1, keepdims=True)
         var = jnp.square(centred).mean(axis=-1, keepdims=True)
-        # The root has no gradient at zero.
+        # The square root's gradient is infinite at zero, so a zero variance must not reach it.
         return centred / (jnp.where(var > 0, jnp.sqrt(jnp.where(var > 0, var, 1)), 0) + self.eps)
 
 
 class ConvAttention(nnx.Module):
-    """Each projection starts with a depthwise convolution. That of the keys and values halves the map."""
+    """Applies attention whose projections each start with a depthwise convolution.
+
+    The convolution for the keys and values has a stride of 2, so there are a quarter as many keys as queries.
+    """
 
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs) -> None:
         inner, depthwise = heads * HEAD_WIDTH, partial(layers.ConvNorm, width, width, 3, groups=width, rngs=rngs)
@@ -40,6 +46,8 @@ class ConvAttention(nnx.Module):
 
 
 class CvT(nnx.Module):
+    """Classifies with three stages. `first_size` is the first kernel's side, and `heads` counts each stage's heads."""
+
     def __init__(
         self,
         first_size: int,

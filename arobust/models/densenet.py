@@ -1,4 +1,4 @@
-"""DenseNet-BC: Huang et al., "Densely Connected Convolutional Networks" (2017)."""
+"""Implements DenseNet-BC: Huang et al., "Densely Connected Convolutional Networks" (2017)."""
 
 from functools import partial
 
@@ -12,6 +12,8 @@ from arobust.models.layers.init import Scheme, he_in, pytorch_default, zero_bias
 
 
 class DenseLayer(layers.HasFastPath):
+    """Computes `growth` new channels, and puts them after those of its input, or before them if `new_first`."""
+
     def __init__(self, inputs: int, growth: int, *, new_first: bool, init: Scheme, rngs: nnx.Rngs) -> None:
         conv = partial(NormConv, init=init, rngs=rngs)
         self.branch = Chain([conv(inputs, 4 * growth, 1), conv(4 * growth, growth, 3)])
@@ -19,18 +21,22 @@ class DenseLayer(layers.HasFastPath):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = jnp.concatenate([self.branch(x), x] if self.new_first else [x, self.branch(x)], axis=-1)
-        # Without it, each layer's code repeats that of all the later ones.
+        # Without the fence, XLA on CPU fuses the concatenations, and each layer's code repeats that of all later ones.
         return layers.fence(x, self.branch[0].norm.scale[...]) if self.fast_path else x
 
 
 class Transition(NormConv, layers.HasFastPath):
+    """Narrows the feature map by a 1x1 convolution and halves its sides, between two dense blocks."""
+
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.activate(x)
-        # A 1x1 convolution commutes with averaging, and costs a quarter after it.
+        # A 1x1 convolution commutes with averaging, and costs a quarter as much after it.
         return self.conv(layers.halve(x)) if self.fast_path else layers.halve(self.conv(x))
 
 
 class DenseNet(nnx.Module):
+    """Classifies with dense blocks of `depths` layers, each of which adds `growth` channels."""
+
     def __init__(
         self, depths: tuple[int, ...], growth: int, *, small: bool, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:

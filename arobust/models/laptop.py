@@ -1,7 +1,7 @@
-"""A residual CNN shaped for adversarial training on a CPU. It is not one of the paper's networks.
+"""Implements a residual CNN that is quick to train adversarially on a CPU. It is not one of the paper's networks.
 
-It leaves the large maps at once, since work there is bound by memory. Its activation is smooth, which makes the
-gradients of a few-step attack better (Xie et al., "Smooth Adversarial Training", 2020).
+It downsamples in its first layer, because work on large feature maps is limited by memory bandwidth. Its activation is
+smooth, which gives a few-step attack better gradients (Xie et al., "Smooth Adversarial Training", 2020).
 """
 
 from functools import partial
@@ -13,6 +13,8 @@ from arobust.models import layers
 
 
 class Block(nnx.Module):
+    """Adds the result of two 3x3 convolutions to its input."""
+
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
         self.first = layers.ConvNorm(width, width, 3, activation=jax.nn.silu, rngs=rngs)
         self.second = layers.ConvNorm(width, width, 3, norm_scale=0.5, rngs=rngs)
@@ -22,7 +24,10 @@ class Block(nnx.Module):
 
 
 class Halving(nnx.Module):
-    """With an even kernel, the input gradient of a stride wastes no work."""
+    """Halves a feature map's sides by a strided convolution.
+
+    `size` is even, because the input gradient of a stride of 2 then spends no work on padding.
+    """
 
     def __init__(self, inputs: int, outputs: int, size: int, *, rngs: nnx.Rngs) -> None:
         self.conv = layers.Conv(inputs, outputs, size, stride=2, padding=size // 2 - 1, bias=False, rngs=rngs)
@@ -33,6 +38,8 @@ class Halving(nnx.Module):
 
 
 class LaptopCnn(nnx.Module):
+    """Classifies with a stage for each of `widths`, which halves the map and then applies `depths` residual blocks."""
+
     def __init__(
         self, widths: tuple[int, ...], depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:

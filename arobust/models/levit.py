@@ -1,4 +1,7 @@
-"""LeViT: Graham et al., "LeViT: a Vision Transformer in ConvNet's Clothing" (2021), without distillation."""
+"""Implements LeViT: Graham et al., "LeViT: a Vision Transformer in ConvNet's Clothing" (2021).
+
+It has no distillation head.
+"""
 
 from functools import partial
 
@@ -15,9 +18,9 @@ _dense_norm = partial(ConvNorm, size=1)
 
 
 class Attention(nnx.Module):
-    """On a map of the given side, with a learned bias for each pair of row and column distances.
+    """Attends over a feature map of side `side`, with a learned bias for each pair of row and column distances.
 
-    The form that changes the width also halves the map: only tokens in even rows and columns ask.
+    If `inputs` and `outputs` differ, it also halves the map's sides: only pixels in even rows and columns are queries.
     """
 
     def __init__(self, inputs: int, outputs: int, heads: int, key_width: int, side: int, *, rngs: nnx.Rngs) -> None:
@@ -44,6 +47,8 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
+    """Applies attention and an MLP. Attention that halves the feature map has no residual connection."""
+
     def __init__(self, inputs: int, outputs: int, heads: int, key_width: int, side: int, *, rngs: nnx.Rngs) -> None:
         self.attention = Attention(inputs, outputs, heads, key_width, side, rngs=rngs)
         expand = _dense_norm(outputs, 2 * outputs, activation=jax.nn.hard_swish, rngs=rngs)
@@ -55,6 +60,8 @@ class Block(nnx.Module):
 
 
 class LeViT(nnx.Module):
+    """Classifies with a stem of four convolutions and three stages of attention."""
+
     def __init__(
         self,
         stem_strides: tuple[int, ...],
@@ -86,7 +93,7 @@ class LeViT(nnx.Module):
 
 
 levit256 = partial(LeViT, (2, 2, 2, 2), (256, 384, 512), (4, 4, 4), 32)
-# No published LeViT has the paper's count at 32 px. This is LeViT-128S, with strides of our choosing.
+# No published LeViT has the paper's parameter count at 32 px. This is LeViT-128S, with strides of our choosing.
 levit128s_cifar = partial(LeViT, (1, 1, 2, 2), (128, 256, 384), (2, 3, 4), 16)
 
 TWIN_NAMES: pytorch.Renames = (

@@ -1,4 +1,4 @@
-"""MLP-Mixer: Tolstikhin et al., "MLP-Mixer: An all-MLP Architecture for Vision" (2021)."""
+"""Implements MLP-Mixer: Tolstikhin et al., "MLP-Mixer: An all-MLP Architecture for Vision" (2021)."""
 
 import math
 from functools import partial
@@ -15,6 +15,8 @@ def _xavier(rngs: nnx.Rngs, shape: init.Shape) -> tuple[nnx.Param, nnx.Param]:
 
 
 class Block(nnx.Module):
+    """Mixes across tokens with one MLP, and then across channels with another."""
+
     def __init__(self, width: int, token_mlp: Mlp, channel_mlp: Mlp, eps: float) -> None:
         self.token_norm, self.token_mlp = LayerNorm(width, eps=eps), token_mlp
         self.mlp_norm, self.mlp = LayerNorm(width, eps=eps), channel_mlp
@@ -25,7 +27,10 @@ class Block(nnx.Module):
 
 
 class Mixer(nnx.Module):
-    """The small form reads a class token, where the original averages, and starts from PyTorch's defaults."""
+    """Classifies the average of the tokens after eight blocks.
+
+    The form for 32 px (`small`) classifies a class token instead, and is initialised with PyTorch's defaults.
+    """
 
     def __init__(
         self,

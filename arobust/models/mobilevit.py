@@ -1,6 +1,6 @@
-"""MobileViT-S: Mehta and Rastegari, "MobileViT" (2022), in the community version that the paper used.
+"""Implements MobileViT-S: Mehta and Rastegari, "MobileViT" (2022), in the community version that the paper used.
 
-Its attention is 32 wide in all, and its MLP widths differ from timm's.
+Its attention heads have 32 channels between them, and its MLP widths differ from timm's.
 """
 
 from functools import partial
@@ -17,6 +17,8 @@ _activated = partial(ConvNorm, activation=jax.nn.silu)
 
 
 class InvertedResidual(nnx.Module):
+    """Applies MobileNetV2's block: it widens the channels, convolves each one, and narrows them again."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
         hidden = 4 * inputs
         self.expand = _activated(inputs, hidden, 1, rngs=rngs)
@@ -30,7 +32,7 @@ class InvertedResidual(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Attends across 2x2 patches, separately for each place within a patch."""
+    """Runs a transformer across 2x2 patches, separately for each of the four places within a patch."""
 
     def __init__(self, channels: int, width: int, depth: int, mlp_width: int, heads: int, *, rngs: nnx.Rngs) -> None:
         self.local = Chain([_activated(channels, channels, 3, rngs=rngs), _activated(channels, width, 1, rngs=rngs)])
@@ -53,6 +55,8 @@ class Block(nnx.Module):
 
 
 class MobileViT(nnx.Module):
+    """Classifies with MobileViT-S. The form for 32 px (`small`) has one attention head and two fewer strides."""
+
     def __init__(self, *, small: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         heads, stride = (1, 1) if small else (4, 2)
         inverted, block = partial(InvertedResidual, rngs=rngs), partial(Block, heads=heads, rngs=rngs)

@@ -1,4 +1,4 @@
-"""PoolFormer: Yu et al., "MetaFormer Is Actually What You Need for Vision" (2022)."""
+"""Implements PoolFormer: Yu et al., "MetaFormer Is Actually What You Need for Vision" (2022)."""
 
 from functools import partial
 
@@ -13,6 +13,8 @@ DROP_PATH = 0.5  # the default of the paper's source
 
 
 class Block(nnx.Module):
+    """Applies a transformer block that has 3x3 average pooling in place of attention."""
+
     def __init__(self, width: int, drop_path: float, *, rngs: nnx.Rngs) -> None:
         self.pool_norm = MapNorm(width)
         self.pool_gain = init.constant((width,), 1e-5)
@@ -28,7 +30,7 @@ class Block(nnx.Module):
 
 
 class PoolFormer(nnx.Module):
-    """`stem` is the first convolution's size, stride and padding."""
+    """Classifies with four stages of `depths` blocks. `stem` is the first convolution's size, stride and padding."""
 
     def __init__(
         self, depths: tuple[int, ...], stem: tuple[int, int, int], *, num_classes: int, image_size: int, rngs: nnx.Rngs
@@ -42,12 +44,12 @@ class PoolFormer(nnx.Module):
         self.head = layers.Dense(WIDTHS[-1], num_classes, init=init.gaussian(0.02), rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # timm averages before this norm, which is another function.
+        # timm averages before this norm, which gives a different result.
         return self.head(layers.global_average(self.norm(self.stages(x))))
 
 
 poolformer_s12_cifar = partial(PoolFormer, (2, 2, 6, 2), (2, 2, 2))
-# The published stem. The paper's count implies the CIFAR stem at 224 px too, at four times the cost.
+# This has the published stem. The paper's parameter count implies CIFAR's, which costs four times as much at 224 px.
 poolformer_s24 = partial(PoolFormer, (4, 4, 12, 4), (7, 4, 2))
 
 TWIN_NAMES: pytorch.Renames = (

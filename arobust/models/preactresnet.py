@@ -1,4 +1,4 @@
-"""PreActResNet: He et al., "Identity Mappings in Deep Residual Networks" (2016)."""
+"""Implements PreActResNet: He et al., "Identity Mappings in Deep Residual Networks" (2016)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,10 @@ from arobust.models.layers.init import Scheme, gaussian, he_out, pytorch_default
 
 
 class Block(nnx.Module):
-    """Adds `branch`, a chain of `NormConv`, to its input. A `shortcut` reads the first activation, unless `raw`."""
+    """Adds the result of `branch`, a chain of `NormConv`, to its input.
+
+    A `shortcut` convolution reads the input after the branch's first norm and ReLU, or before them if `raw`.
+    """
 
     def __init__(self, branch: Chain, shortcut: Conv | None, *, raw: bool = False) -> None:
         self.branch, self.shortcut, self.raw = branch, shortcut, raw
@@ -29,6 +32,7 @@ class Block(nnx.Module):
 def projection(
     inputs: int, outputs: int, stride: int, *, bias: bool = False, init: Scheme = pytorch_default, rngs: nnx.Rngs
 ) -> Conv | None:
+    """Returns the 1x1 convolution for a block's shortcut, or None if the block keeps its input's shape."""
     if stride == 1 and inputs == outputs:
         return None
     return Conv(inputs, outputs, 1, stride=stride, bias=bias, init=init, rngs=rngs)
@@ -47,6 +51,8 @@ def bottleneck_block(inputs: int, outputs: int, stride: int, *, init: Scheme, rn
 
 
 class PreActResNet(nnx.Module):
+    """Classifies with stages of `depths` blocks. The form for 32 px (`small`) has a 3x3 stem and no max pooling."""
+
     def __init__(
         self,
         depths: tuple[int, ...],

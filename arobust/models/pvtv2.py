@@ -1,4 +1,4 @@
-"""PVTv2: Wang et al., "PVT v2: Improved Baselines with Pyramid Vision Transformer" (2022)."""
+"""Implements PVTv2: Wang et al., "PVT v2: Improved Baselines with Pyramid Vision Transformer" (2022)."""
 
 import math
 from collections import Counter
@@ -20,7 +20,10 @@ DENSE_INIT = init.gaussian(0.02)
 
 
 def _adaptive_pooling(size: int, *, distinct: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix that pools an axis to POOLED_SIDE cells, and how many cells each of its rows stands for."""
+    """Returns the matrix that averages an axis into POOLED_SIDE cells, and how many cells each row stands for.
+
+    With `distinct`, cells that cover the same pixels share one row.
+    """
     cells = [(i * size // POOLED_SIDE, math.ceil((i + 1) * size / POOLED_SIDE)) for i in range(POOLED_SIDE)]
     counted = list(Counter(cells).items()) if distinct else [(cell, 1) for cell in cells]
     matrix = np.zeros((len(counted), size), np.float32)
@@ -30,10 +33,10 @@ def _adaptive_pooling(size: int, *, distinct: bool) -> tuple[np.ndarray, np.ndar
 
 
 class PooledContext(layers.HasFastPath):
-    """The source of keys and values in "linear" attention: the map, pooled to 7x7.
+    """Pools the feature map to 7x7, to make the keys and values of PVTv2's "linear" attention.
 
-    Pooling enlarges a small map, so that most keys are copies. The fast path keeps one of each and adds the log
-    of its count to the logits, which gives the same softmax.
+    Pooling enlarges a small map, so that most keys are copies. The fast path keeps one of each, and also returns the
+    log of its count. Adding that to the attention logits gives the same softmax.
     """
 
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
@@ -56,7 +59,7 @@ class PooledContext(layers.HasFastPath):
 
 
 class StridedContext(nnx.Module):
-    """The source of keys and values otherwise: one token for each patch of the map."""
+    """Makes one token of each patch of the feature map, for the keys and values of PVTv2's standard attention."""
 
     def __init__(self, width: int, patch: int, *, rngs: nnx.Rngs) -> None:
         self.conv = Conv(width, width, patch, stride=patch, padding=0, init=init.he_out, rngs=rngs)
@@ -67,7 +70,7 @@ class StridedContext(nnx.Module):
 
 
 class Attention(layers.HasFastPath):
-    """Attention from every position to a reduced copy of the map."""
+    """Attends from every position to the smaller feature map that `context` makes, or to the whole map without one."""
 
     def __init__(self, width: int, context: PooledContext | StridedContext | None, *, rngs: nnx.Rngs) -> None:
         self.heads = width // HEAD_WIDTH
@@ -86,7 +89,7 @@ class Attention(layers.HasFastPath):
 
 
 class ConvMlp(nnx.Module):
-    """An MLP with a depthwise convolution inside, which is the network's only source of position."""
+    """Applies an MLP with a depthwise convolution inside, which stands in for position embeddings."""
 
     def __init__(self, width: int, hidden: int, *, relu: bool, rngs: nnx.Rngs) -> None:
         self.expand = Dense(width, hidden, init=DENSE_INIT, rngs=rngs)
@@ -107,6 +110,8 @@ def _context(stage: int, *, linear: bool, rngs: nnx.Rngs) -> PooledContext | Str
 
 
 class Level(nnx.Module):
+    """Holds stage `index` of the network: a strided convolution, `depth` transformer blocks and a norm."""
+
     def __init__(self, index: int, depth: int, *, linear: bool, rngs: nnx.Rngs) -> None:
         width = WIDTHS[index]
         inputs, size, stride = (WIDTHS[index - 1], 3, 2) if index else (3, 7, 4)
@@ -124,6 +129,8 @@ class Level(nnx.Module):
 
 
 class PVTv2(nnx.Module):
+    """Classifies with four stages of `depths` blocks. `linear` pools the keys and values of each block to 7x7."""
+
     def __init__(
         self, depths: tuple[int, ...], *, linear: bool, num_classes: int, image_size: int, rngs: nnx.Rngs
     ) -> None:

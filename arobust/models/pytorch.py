@@ -1,4 +1,4 @@
-"""Reading the weights of a network's PyTorch twin."""
+"""Converts weights from a network's twin, which is the PyTorch network that computes the same function."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# (pattern, replacement) pairs that turn one of our paths into the twin's, applied one after the other.
+# These (pattern, replacement) pairs are applied in order, and turn one of our parameter paths into the twin's name.
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 TIMM_BLOCK_NAMES: Renames = (
@@ -26,13 +26,18 @@ _BOOKKEEPING = ("num_batches_tracked", "relative_position_index", "attn_mask", "
 
 
 def twin_name(path: str, renames: Renames) -> str:
+    """Returns the name that the twin's state dict has for our parameter path `path`."""
     for pattern, replacement in (*_LEAVES, *renames):
         path = re.sub(pattern, replacement, path)
     return path
 
 
 def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames: Renames) -> dict[str, np.ndarray]:
-    """The twin's tensors under their own names, in the layouts of `ours` wherever they fit."""
+    """Transposes and reshapes the twin's `tensors` to the layouts of our weights, `ours`. They keep the twin's names.
+
+    PyTorch's bookkeeping buffers are dropped. Any other tensor that we have no place for is returned as it is, so that
+    the caller can name it in an error.
+    """
     paths = {twin_name(path, renames): path for path in ours}
     converted = {}
     for stored_name, tensor in tensors.items():
@@ -45,6 +50,7 @@ def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames:
 
 
 def _relayout(tensor: np.ndarray, shape: tuple[int, ...], is_kernel: bool) -> np.ndarray:
+    """Moves a kernel's axes from PyTorch's order to ours, and gives `tensor` as many axes as `shape` if it can."""
     if is_kernel:
         tensor = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
     # Leading axes of 1 are a convention: a dense layer may be stored as a 1x1 convolution, or the reverse.

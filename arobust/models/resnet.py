@@ -1,6 +1,7 @@
-"""ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016), with the stride on the 3x3 convolution.
+"""Implements ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016).
 
-The stem, the stages and the block also serve ResNeXt, WideResNet, PreActResNet, DenseNet and BoTNet.
+A bottleneck has its stride on the 3x3 convolution, as in torchvision. The stem, the stages and the block also serve
+ResNeXt, WideResNet, PreActResNet, DenseNet and BoTNet.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,10 @@ BOTTLENECK_WIDTHS = (256, 512, 1024, 2048)
 
 
 class Stem(ConvNorm):
-    """Size 7 is ImageNet's stem, which quarters the map. Smaller ones keep its size."""
+    """Applies the first convolution. At size 7 it is ImageNet's stem, whose stride and pooling divide each side by 4.
+
+    At a smaller size it keeps the image's resolution.
+    """
 
     def __init__(self, size: int, *, init: Scheme = pytorch_default, rngs: nnx.Rngs) -> None:
         self.pools = size == 7
@@ -30,7 +34,7 @@ class Stem(ConvNorm):
 
 
 def stages(depths: Sequence[int], widths: Sequence[int], inputs: int, block: Callable[..., nnx.Module]) -> Chain:
-    """Chains of `block(inputs, outputs, stride)`. Every stage but the first starts by halving the map."""
+    """Builds a chain of `block(inputs, outputs, stride)` for each stage. All but the first start with a stride of 2."""
     built = Chain()
     for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
         built.append(
@@ -41,7 +45,7 @@ def stages(depths: Sequence[int], widths: Sequence[int], inputs: int, block: Cal
 
 
 class Block(nnx.Module):
-    """Adds `branch` to its input, which a 1x1 convolution reshapes where needed."""
+    """Adds the result of `branch` to its input, which passes through a 1x1 convolution if their shapes differ."""
 
     def __init__(
         self,
@@ -63,6 +67,7 @@ class Block(nnx.Module):
 
 
 def basic_branch(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: nnx.Rngs) -> Chain:
+    """Builds the residual branch of ResNet-18, which has two 3x3 convolutions."""
     conv = partial(ConvNorm, init=init, rngs=rngs)
     return Chain([conv(inputs, outputs, 3, stride=stride, activation=jax.nn.relu), conv(outputs, outputs, 3)])
 
@@ -70,6 +75,7 @@ def basic_branch(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: 
 def bottleneck_branch(
     inputs: int, outputs: int, stride: int, *, narrowing: int = 4, groups: int = 1, init: Scheme, rngs: nnx.Rngs
 ) -> Chain:
+    """Builds a branch of 1x1, 3x3 and 1x1 convolutions, which has `outputs / narrowing` channels inside."""
     conv, inner = partial(ConvNorm, init=init, rngs=rngs), outputs // narrowing
     return Chain(
         [
@@ -81,6 +87,8 @@ def bottleneck_branch(
 
 
 class ResNet(nnx.Module):
+    """Classifies with a stem and stages of `depths` blocks, whose residual branches `branch` builds."""
+
     def __init__(
         self,
         depths: tuple[int, ...],

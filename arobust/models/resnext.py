@@ -1,6 +1,6 @@
-"""ResNeXt: Xie et al., "Aggregated Residual Transformations for Deep Neural Networks" (2017).
+"""Implements ResNeXt: Xie et al., "Aggregated Residual Transformations for Deep Neural Networks" (2017).
 
-A ResNet whose bottlenecks are twice as wide inside, with a grouped 3x3 convolution.
+It is a ResNet whose bottlenecks are twice as wide inside, with a grouped 3x3 convolution.
 """
 
 from functools import partial

@@ -1,4 +1,4 @@
-"""A five-layer CNN for quick runs. It is not one of the paper's networks."""
+"""Implements a five-layer CNN for quick runs. It is not one of the paper's networks."""
 
 import jax
 from flax import nnx

@@ -1,4 +1,4 @@
-"""Swin-T: Liu et al., "Swin Transformer: Hierarchical Vision Transformer using Shifted Windows" (2021)."""
+"""Implements Swin-T: Liu et al., "Swin Transformer: Hierarchical Vision Transformer using Shifted Windows" (2021)."""
 
 from functools import partial
 
@@ -16,17 +16,22 @@ HEAD_WIDTH = 32
 
 
 def _to_windows(x: jax.Array, window: int) -> jax.Array:
+    """Cuts a feature map into square windows, and makes each a sequence of tokens in a larger batch."""
     batch, height, width, channels = x.shape
     x = x.reshape(batch, height // window, window, width // window, window, channels)
     return x.swapaxes(2, 3).reshape(-1, window * window, channels)
 
 
 def _from_windows(x: jax.Array, window: int, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes `_to_windows`, for a feature map of the given shape."""
     return x.reshape(shape[0], shape[1] // window, shape[2] // window, window, window, -1).swapaxes(2, 3).reshape(shape)
 
 
 class WindowAttention(layers.SelfAttention):
-    """In the small form, all heads share one table of relative biases."""
+    """Attends within square windows, after rolling the feature map by `shift` pixels.
+
+    In the form for 32 px (`small`), all heads share one table of relative position biases.
+    """
 
     def __init__(self, width: int, window: int, shift: int, *, small: bool, rngs: nnx.Rngs) -> None:
         heads, scheme = width // HEAD_WIDTH, init.pytorch_default if small else init.gaussian(0.02)
@@ -43,7 +48,7 @@ class WindowAttention(layers.SelfAttention):
         return jnp.roll(x, self.shift, (1, 2)) if self.shift else x
 
     def _wrap_mask(self, shape: tuple[int, ...]) -> jax.Array:
-        """Keeps apart the tokens that only the roll brought into one window."""
+        """Returns a bias that blocks attention between pixels that the roll brought together from opposite edges."""
         rows, columns = (jnp.arange(side) >= side - self.shift for side in shape[1:3])
         regions = _to_windows((2 * rows[:, None] + columns)[None, :, :, None], self.window)
         mask = jnp.where(regions == regions.swapaxes(1, 2), 0.0, self.mask_value)
@@ -51,6 +56,8 @@ class WindowAttention(layers.SelfAttention):
 
 
 class PatchMerging(nnx.Module):
+    """Halves a feature map's sides and doubles its channels, by projecting each 2x2 square."""
+
     def __init__(self, inputs: int, *, rngs: nnx.Rngs) -> None:
         self.norm = LayerNorm(4 * inputs)
         self.reduction = layers.Dense(4 * inputs, 2 * inputs, bias=False, init=init.gaussian(0.02), rngs=rngs)
@@ -62,6 +69,7 @@ class PatchMerging(nnx.Module):
 
 
 def _embedding(stage: int, *, small: bool, rngs: nnx.Rngs) -> nnx.Module:
+    """Builds the layer that opens a stage, and sets its resolution and width."""
     inputs, width = (3, *WIDTHS)[stage], WIDTHS[stage]
     if small:
         patch = (2, 1, 2, 2)[stage]
@@ -72,12 +80,14 @@ def _embedding(stage: int, *, small: bool, rngs: nnx.Rngs) -> nnx.Module:
 
 
 class Swin(nnx.Module):
+    """Classifies with Swin-T. Its windows are 7x7, or 4x4 in the form for 32 px (`small`)."""
+
     def __init__(self, *, small: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         window, scheme = (4, init.pytorch_default) if small else (7, init.gaussian(0.02))
         rates = layers.rising_rates(0.0 if small else 0.1, sum(DEPTHS))
         self.small, self.stages = small, layers.Chain()
         for stage, (width, depth) in enumerate(zip(WIDTHS, DEPTHS, strict=True)):
-            # The original does not shift a map that is a single window. The small form's source does.
+            # The original does not shift a map that is a single window. The source for 32 px does.
             shift = window // 2 if small or image_size // (4 << stage) > window else 0
             blocks = [
                 layers.TransformerBlock(

@@ -1,4 +1,4 @@
-"""VGG-16 with batch norm: Simonyan and Zisserman, "Very Deep Convolutional Networks" (2015)."""
+"""Implements VGG-16 with batch norm: Simonyan and Zisserman, "Very Deep Convolutional Networks" (2015)."""
 
 import re
 from functools import partial
@@ -15,6 +15,8 @@ WIDTHS = (64, 128, 256, 512, 512)
 
 
 class VGG(nnx.Module):
+    """Classifies with 13 convolutions and three dense layers, or one in the form for 32 px (`small`)."""
+
     def __init__(self, *, small: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         conv_init, dense_init = (pytorch_default, pytorch_default) if small else (he_out, gaussian(0.01))
         conv = partial(layers.ConvNorm, size=3, bias=True, activation=jax.nn.relu, init=conv_init, rngs=rngs)
@@ -42,7 +44,7 @@ vgg16_cifar = partial(VGG, small=True)
 
 
 def _place_in_features(match: re.Match[str]) -> str:
-    """torchvision numbers every convolution, norm, ReLU and pooling in one sequence."""
+    """Returns torchvision's name for a layer. It numbers every convolution, norm, ReLU and pooling in one sequence."""
     stage, index = int(match[1]), int(match[2])
     return f"features.{3 * (sum(DEPTHS[:stage]) + index) + stage + (match[3] == 'norm')}"
 

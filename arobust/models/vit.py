@@ -1,4 +1,4 @@
-"""ViT: Dosovitskiy et al., "An Image is Worth 16x16 Words" (2021)."""
+"""Implements ViT: Dosovitskiy et al., "An Image is Worth 16x16 Words" (2021)."""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from arobust.models.layers import Chain, Dense, init
 
 
 class Size(NamedTuple):
-    """The defaults follow timm."""
+    """Holds the dimensions and the initialisation of a ViT. The defaults follow timm."""
 
     patch: int
     width: int
@@ -32,6 +32,7 @@ CIFAR = Size(4, 512, 6, 8, 512, False, 0.1, 1e-5, init.pytorch_default, class_to
 
 
 def encoder(size: Size, *, scale: float | None = None, rngs: nnx.Rngs) -> Chain:
+    """Builds a ViT's transformer blocks. `scale` replaces the usual factor on the attention logits."""
     attention = partial(layers.SelfAttention, qkv_bias=size.qkv_bias, scale=scale, init=size.dense_init, rngs=rngs)
     return Chain(
         layers.TransformerBlock(
@@ -46,6 +47,8 @@ def encoder(size: Size, *, scale: float | None = None, rngs: nnx.Rngs) -> Chain:
 
 
 class ViT(nnx.Module):
+    """Classifies by the class token of a transformer over patches. `hidden_head` adds a hidden layer to the head."""
+
     def __init__(
         self,
         size: Size,
@@ -77,7 +80,10 @@ vit_cifar = partial(ViT, CIFAR, scale=CIFAR.width**-0.5, hidden_head=True)
 
 
 def small_vit(*, num_classes: int, image_size: int, rngs: nnx.Rngs) -> ViT:
-    """For quick runs, and not one of the paper's networks. From 16 px up it cuts an image into 16 patches."""
+    """Builds a two-block ViT for quick runs. It is not one of the paper's networks.
+
+    A patch's side is a quarter of the image's, but at least 4 pixels.
+    """
     size = Size(max(image_size // 4, 4), 64, 2, 2, 128, dense_init=init.pytorch_default, position_std=0.2)
     return ViT(size, num_classes=num_classes, image_size=image_size, rngs=rngs)
 

@@ -1,4 +1,7 @@
-"""ViTAE-S, as of December 2021: Xu et al., "Vision Transformer Advanced by Exploring Intrinsic Inductive Bias"."""
+"""Implements ViTAE-S: Xu et al., "Vision Transformer Advanced by Exploring Intrinsic Inductive Bias".
+
+This is the network as it stood in December 2021.
+"""
 
 import math
 from functools import partial
@@ -17,7 +20,7 @@ FEATURES = 32
 
 
 class Pyramid(nnx.Module):
-    """Parallel convolutions with dilations 1, 2, ..., one for each of `paddings`."""
+    """Concatenates parallel convolutions with dilations 1, 2, ..., one for each of `paddings`."""
 
     def __init__(
         self, inputs: int, outputs: int, size: int, stride: int, paddings: tuple[int, ...], *, rngs: nnx.Rngs
@@ -37,7 +40,7 @@ def _orthogonal_features(rng: np.random.Generator) -> np.ndarray:
 
 
 class Performer(nnx.Module):
-    """Attention at linear cost, through frozen random features (Choromanski et al., 2021)."""
+    """Approximates attention at linear cost, through frozen random features (Choromanski et al., 2021)."""
 
     def __init__(self, inputs: int, *, rngs: nnx.Rngs) -> None:
         self.kqv = Dense(inputs, 3 * CELL_WIDTH, init=DENSE_INIT, rngs=rngs)
@@ -59,6 +62,8 @@ class Performer(nnx.Module):
 
 
 class ReductionCell(nnx.Module):
+    """Downsamples by a `Pyramid` and attention, adds three convolutions of the input, and applies an MLP."""
+
     def __init__(self, inputs: int, pyramid: Pyramid, first_strides: tuple[int, int], *, rngs: nnx.Rngs) -> None:
         self.pyramid = pyramid
         self.attention_norm = LayerNorm(pyramid.width)
@@ -79,7 +84,7 @@ class ReductionCell(nnx.Module):
 
 
 class NormalCell(layers.TransformerBlock):
-    """A transformer block with grouped convolutions beside its attention."""
+    """Applies a transformer block that has grouped convolutions in parallel with its attention."""
 
     def __init__(self, *, rngs: nnx.Rngs) -> None:
         attention = layers.SelfAttention(WIDTH, 6, init=DENSE_INIT, rngs=rngs)
@@ -93,7 +98,7 @@ class NormalCell(layers.TransformerBlock):
 
 
 class ViTAE(nnx.Module):
-    """The paper uses this one network at both image sizes."""
+    """Classifies with three downsampling steps and 14 normal cells. The paper uses it at both image sizes."""
 
     def __init__(self, *, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         pyramid = partial(Pyramid, rngs=rngs)

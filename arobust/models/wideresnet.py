@@ -1,4 +1,4 @@
-"""WideResNet: Zagoruyko and Komodakis, "Wide Residual Networks" (2016)."""
+"""Implements WideResNet: Zagoruyko and Komodakis, "Wide Residual Networks" (2016)."""
 
 from functools import partial
 
@@ -17,7 +17,11 @@ def _dropout_block(inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) ->
 
 
 class WideResNet(nnx.Module):
-    """WRN-depth-10. The paper's form has biases, dropout, and shortcuts that read the raw input."""
+    """Classifies with a WideResNet of `depth` layers and widening factor 10.
+
+    `papers` selects the paper's form, which has biases, dropout, and shortcuts that read a block's input before its
+    norm. Otherwise it is the usual baseline of robustness work.
+    """
 
     def __init__(self, depth: int, *, papers: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         block = partial(_dropout_block) if papers else partial(preactresnet.basic_block, init=he_out)

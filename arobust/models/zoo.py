@@ -1,4 +1,4 @@
-"""The table of networks, and the wrapper that makes each one a classifier of raw pixels."""
+"""Lists the networks by name, and wraps each one as a classifier of pixels in [0, 1]."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -42,10 +42,15 @@ from arobust.runtime import modules
 
 
 class Entry(NamedTuple):
-    """`build(num_classes=, image_size=, rngs=)` gives a network whose last layer is named `head`.
+    """Describes one network of the zoo.
 
-    It is designed for `image_size`, and works at any multiple of `size_step`. `twin_names` turn its parameter paths
-    into those of a PyTorch network that computes the same function.
+    Attributes:
+        build: Takes `num_classes`, `image_size` and `rngs`, and returns a network whose last layer is named `head`.
+        family: The architecture, which networks of different sizes share.
+        image_size: The side of the images that the network is designed for.
+        size_step: The network works on images whose side is any multiple of this.
+        twin_names: Turns its parameter paths into those of the PyTorch network that computes the same function, if any.
+        classes: The number of classes at which its parameter count is listed.
     """
 
     build: Callable[..., nnx.Module]
@@ -53,7 +58,7 @@ class Entry(NamedTuple):
     image_size: int
     size_step: int = 1
     twin_names: Renames | None = None
-    classes: int = 10  # only for quoting its size
+    classes: int = 10
 
 
 MODELS = {
@@ -69,7 +74,7 @@ MODELS = {
     "wrn28_10_cifar": Entry(wideresnet.wrn28_10_cifar, "wideresnet", 32),
     "wrn34_10_cifar": Entry(wideresnet.wrn34_10_cifar, "wideresnet", 32),
     "resnet18": Entry(resnet.resnet18, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
-    # The paper's, for CIFAR.
+    # The paper's networks for CIFAR.
     "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
     "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
     "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
@@ -90,7 +95,7 @@ MODELS = {
     "cvt13_cifar": Entry(cvt.cvt13_cifar, "cvt", 32),
     "levit128s_cifar": Entry(levit.levit128s_cifar, "levit", 32, 1, levit.TWIN_NAMES),
     "pvtv2_b1_cifar": Entry(pvtv2.pvtv2_b1_cifar, "pvtv2", 32, 1, pvtv2.TWIN_NAMES),
-    # The paper's, for Imagenette.
+    # The paper's networks for Imagenette.
     "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.TWIN_NAMES),
     "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.TWIN_NAMES),
     "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.TWIN_NAMES),
@@ -111,7 +116,7 @@ MODELS = {
     "cvt13": Entry(cvt.cvt13, "cvt", 224),
     "levit256": Entry(levit.levit256, "levit", 224, 1, levit.TWIN_NAMES),
     "pvtv2_b2": Entry(pvtv2.pvtv2_b2, "pvtv2", 224, 32, pvtv2.TWIN_NAMES),
-    # The paper's, for ImageNet.
+    # The paper's networks for ImageNet.
     "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.TWIN_NAMES, 1000),
     "resnet101": Entry(resnet.resnet101, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
 }
@@ -123,7 +128,10 @@ DTYPES = ("float32", "bfloat16")
 
 
 class Normalized(nnx.Module):
-    """Normalises inside the classifier, so that a radius is always in pixel units."""
+    """Normalises the pixels inside the classifier, so that an attack's radius is always in pixel units.
+
+    It also casts them to `dtype`, which sets the precision in which `network` computes.
+    """
 
     def __init__(
         self, name: str, network: nnx.Module, mean: Sequence[float], std: Sequence[float], dtype: DTypeLike
@@ -134,6 +142,7 @@ class Normalized(nnx.Module):
         self.dtype, self.fused_attention = jnp.dtype(dtype), False
 
     def __call__(self, images: Float[Array, "batch height width 3"]) -> Float[Array, "batch classes"]:
+        """Returns float32 logits for images of shape (batch, height, width, 3), with pixels in [0, 1]."""
         if images.ndim != 4 or images.shape[-1] != 3:
             raise UserError(f"The network takes images of shape (batch, height, width, 3), not {images.shape}.")
         inputs = (jnp.asarray(images) - self.mean[...]) / self.std[...]
@@ -156,11 +165,21 @@ def uses_fused_attention(model: nnx.Module, image_size: int) -> bool:
 
 
 def list_models() -> tuple[str, ...]:
-    """The names that `create_model` and a config's `model.name` accept."""
+    """Lists the networks of the zoo.
+
+    Returns:
+        The names that `create_model` and a config's `model.name` accept.
+
+    Example:
+        >>> import arobust
+        >>> [name for name in arobust.list_models() if name.startswith("pvtv2")]
+        ['pvtv2_b1_cifar', 'pvtv2_b2']
+    """
     return tuple(MODELS)
 
 
 def find(name: str) -> Entry:
+    """Returns the zoo's entry for `name`, or raises a `UserError` that suggests similar names."""
     if name not in MODELS:
         raise unknown("model", name, MODELS, listing="`arobust list models` shows them all.")
     return MODELS[name]
@@ -176,14 +195,31 @@ def create_model(
     std: Sequence[float] | None = None,
     dtype: DTypeLike = "float32",
 ) -> nnx.Module:
-    """A freshly initialised network, in evaluation mode: `model(images)` maps NHWC pixels in [0, 1] to logits.
+    """Builds a network of the zoo with fresh random weights, in evaluation mode.
 
-    `mean` and `std` default to CIFAR-10's for networks made for 32 px, and to ImageNet's for the others.
-    `dtype` is the precision of the computation, float32 or bfloat16. Weights and logits are always float32.
+    Args:
+        name: One of the names that `list_models` returns.
+        num_classes: The number of logits.
+        image_size: The side of the square images, in pixels.
+        seed: Fixes the initial weights.
+        mean: The mean of each colour channel, which the network subtracts from its input. By default it is CIFAR-10's
+            for a network designed for 32 px, and ImageNet's for the others.
+        std: The standard deviation of each channel, by which the network then divides. It defaults likewise.
+        dtype: The precision of the computation, float32 or bfloat16. Weights and logits are always float32.
 
-    >>> model = create_model("small_cnn", num_classes=10, image_size=32)
-    >>> model(jnp.zeros((2, 32, 32, 3))).shape
-    (2, 10)
+    Returns:
+        A Flax NNX module that maps images of shape (batch, height, width, 3), with pixels in [0, 1], to logits of
+        shape (batch, num_classes).
+
+    Raises:
+        UserError: If the name or the dtype is unknown, or the network cannot have that size.
+
+    Example:
+        >>> import arobust
+        >>> import numpy as np
+        >>> model = arobust.create_model("small_cnn", num_classes=10, image_size=32)
+        >>> model(np.zeros((2, 32, 32, 3), np.float32)).shape
+        (2, 10)
     """
     entry = find(name)
     if not any(dtype in (known, jnp.dtype(known).type, getattr(jnp, known)) for known in DTYPES):

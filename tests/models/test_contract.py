@@ -1,4 +1,4 @@
-"""What every network must do. A new entry in the zoo's table is tested here without further ado."""
+"""Checks what every network must do. A new entry in the zoo's table is tested here automatically."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ QUICK = ("small_cnn", "small_vit", "pvtv2_b1_cifar")
 
 
 def randomised(name, size, dtype):
-    """A fresh network's zero head, zero scales and unit variances would hide mistakes."""
+    """Builds a network with noise on its constant weights, since zero heads and unit variances would hide mistakes."""
     model, rng = arobust.create_model(name, num_classes=7, image_size=size, dtype=dtype), np.random.default_rng(0)
     constant = {path: w for path, w in jax.device_get(modules.get_weights(model)).items() if np.ptp(w) == 0}
     noisy = {path: w + rng.uniform(-0.1, 0.1, w.shape).astype(np.float32) for path, w in constant.items()}
@@ -26,7 +26,7 @@ def randomised(name, size, dtype):
 
 @jax.jit
 def logits_and_gradient(classifier, images):
-    """The gradient is that of the first image's logits alone."""
+    """Returns the logits of all images, and the input gradient of a weighted sum of the first image's logits."""
     logits, pull_back = jax.vjp(classifier, images)
     return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
 

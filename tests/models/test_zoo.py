@@ -1,4 +1,4 @@
-"""What can be told of each network without running it."""
+"""Checks each network's size and cost by tracing it, without running it."""
 
 import math
 

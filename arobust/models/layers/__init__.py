@@ -1,7 +1,7 @@
-"""Layers shared by the zoo, with PyTorch's conventions and without XLA's slow paths on CPU.
+"""Provides the layers that the zoo's networks share. They follow PyTorch's conventions.
 
-Maps are NHWC and tokens are (batch, tokens, channels). Parameters are float32, and each layer computes in the
-dtype of its input, so one cast at a network's entrance chooses its precision.
+A feature map is (batch, height, width, channels), and a sequence of tokens is (batch, tokens, channels). Parameters are
+float32, and each layer computes in the dtype of its input, so one cast at a network's entrance chooses its precision.
 """
 
 from arobust.models.layers import init

@@ -1,4 +1,4 @@
-"""Softmax attention."""
+"""Implements softmax attention and relative position biases."""
 
 import contextlib
 import contextvars
@@ -44,11 +44,12 @@ def fused_attention(enabled: bool) -> Iterator[Fusion]:
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
-    """Takes tokens or a map, whose positions become tokens row by row."""
+    """Splits the channels among `heads`. A feature map's positions become tokens, row by row."""
     return x.reshape(len(x), -1, heads, x.shape[-1] // heads).swapaxes(1, 2)
 
 
 def merge_heads(x: Float[Array, "batch heads tokens d"]) -> Float[Array, "batch tokens width"]:
+    """Joins the heads' channels again, which undoes `split_heads` for a sequence of tokens."""
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
 
 
@@ -61,7 +62,10 @@ def attend(
     bias: jax.Array | None = None,
     dropout: nnx.Dropout | None = None,
 ) -> Float[Array, "batch heads queries e"]:
-    """`softmax(scale * q.k + bias) v`, with the softmax in float32. `scale` defaults to `d ** -0.5`."""
+    """Returns `softmax(scale * queries . keys + bias) values`, with the softmax in float32.
+
+    `scale` defaults to `d ** -0.5`, and `dropout` acts on the attention weights.
+    """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     drops = dropout is not None and dropout.rate > 0 and not dropout.deterministic
     fusion = _FUSION.get()
@@ -78,6 +82,7 @@ def attend(
 
 
 def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """Returns the weighted sum of the values for each query, in float32."""
     return jnp.einsum("bhqk,bhke->bhqe", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
 
 
@@ -88,19 +93,20 @@ def _mix_by_softmax(logits: jax.Array, values: jax.Array) -> jax.Array:
 
 @_mix_by_softmax.defjvp
 def _mix_by_softmax_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    # In this form the backward pass sums over the result and not over all pairs of tokens, as FlashAttention's does.
+    # As in FlashAttention, the softmax's backward pass then sums over output channels, and not over all keys.
     weights, values = jax.nn.softmax(primals[0]), primals[1]
     mixed, change = _mix(weights, values), weights * tangents[0]
     return mixed, _mix(change, values) - change.sum(axis=-1, keepdims=True) * mixed + _mix(weights, tangents[1])
 
 
 def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:
+    """Returns whether cuDNN's attention kernel takes this dtype and these head widths."""
     width = queries.shape[-1]
     return queries.dtype == jnp.bfloat16 and width == values.shape[-1] and width % 8 == 0 and width <= 128
 
 
 class SelfAttention(nnx.Module):
-    """Multi-head self-attention over tokens or a map, with one projection for queries, keys and values."""
+    """Applies multi-head self-attention to tokens or a feature map. One dense layer makes queries, keys and values."""
 
     def __init__(
         self,
@@ -128,13 +134,16 @@ class SelfAttention(nnx.Module):
 
 
 def offsets(side: int, stride: int = 1) -> np.ndarray:
-    """Query minus key position on a square map, as (row or column, query, key). Queries are `stride` apart."""
+    """Returns each query's position minus each key's on a square feature map, as (row or column, query, key).
+
+    Every pixel is a key, and every `stride`-th pixel of every `stride`-th row is a query.
+    """
     grid = np.indices((side, side))
     return grid[:, ::stride, ::stride].reshape(2, -1, 1) - grid.reshape(2, 1, -1)
 
 
 class RelativeBias(nnx.Module):
-    """A learned term of the attention logits, for each head and each offset on a square map."""
+    """Learns a bias of the attention logits for each head and each offset between two pixels of a square map."""
 
     def __init__(self, side: int, heads: int, std: float, *, rngs: nnx.Rngs) -> None:
         self.side = side

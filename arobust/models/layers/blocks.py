@@ -1,4 +1,4 @@
-"""Small combinations of layers that several families use."""
+"""Defines the small combinations of layers that several families of networks use."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Layer = Callable[[jax.Array], jax.Array]
 
 @jax.custom_jvp
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact GELU. `jax.nn.gelu` is the tanh form by default, and otherwise calls the slower `erfc`."""
+    """Computes the exact GELU. `jax.nn.gelu` is the tanh form by default, and otherwise calls the slower `erfc`."""
     return (x * _normal_cdf(x.astype(jnp.float32))).astype(x.dtype)
 
 
@@ -34,7 +34,7 @@ def _normal_cdf(x: jax.Array) -> jax.Array:
 
 
 class ConvNorm(nnx.Module):
-    """A convolution that keeps the map's size but for its stride, batch norm, and an optional activation."""
+    """Applies a convolution, batch norm and an optional activation. Only the stride changes the map's size."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class ConvNorm(nnx.Module):
 
 
 class NormConv(nnx.Module):
-    """The pre-activation order: batch norm, ReLU, dropout, and a convolution."""
+    """Applies batch norm, ReLU, dropout and a convolution, which is the order of pre-activation ResNets."""
 
     def __init__(
         self,
@@ -79,6 +79,7 @@ class NormConv(nnx.Module):
         self.conv = Conv(inputs, outputs, size, stride=stride, bias=bias, init=init, rngs=rngs)
 
     def activate(self, x: jax.Array) -> jax.Array:
+        """Applies everything that comes before the convolution."""
         return self.dropout(jax.nn.relu(self.norm(x)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -86,7 +87,7 @@ class NormConv(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    """Two dense layers. `dropout` acts between them."""
+    """Applies two dense layers, with an activation and dropout between them."""
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ def _identity(x: jax.Array) -> jax.Array:
 
 
 class TransformerBlock(nnx.Module):
-    """The pre-norm block, around any attention and MLP. `drop`, a dropout or `DropPath`, ends both branches."""
+    """Adds `attention` and then `mlp` to the residual stream, each with a norm before it and `drop` after it."""
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""Convolution without wasted work, in the form that suits the platform it is compiled for."""
+"""Chooses how to compute a convolution, by its shape and by the platform that it is compiled for.
+
+A tap is one spatial position of a kernel: a 3x3 kernel has nine.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +14,7 @@ from arobust.models.layers.geometry import Geometry, native, native_input_gradie
 
 
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """The same function as `geometry.native`, differentiable in reverse mode."""
+    """Computes what `geometry.native` does, in less time. Only reverse-mode differentiation is supported."""
     kernel, geometry = _drop_idle_taps(x, kernel, geometry)
     if kernel.shape[:2] == (1, 1) and geometry.groups == 1 and all(pad[0] == 0 for pad in geometry.padding):
         rows, columns = (geometry.output_size(x.shape[1 + axis], 1, axis) for axis in (0, 1))
@@ -29,7 +32,7 @@ def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
-    """Slices off the taps that only ever meet padding, as eight of nine do on a 1x1 map."""
+    """Slices off the taps that only ever meet padding, as eight of a 3x3 kernel's nine do on a 1x1 feature map."""
     padding = list(geometry.padding)
     for axis, (before, after) in enumerate(geometry.padding):
         size, taps = x.shape[1 + axis], kernel.shape[axis]
@@ -44,6 +47,8 @@ def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tupl
 
 
 def _by_platform(on_cpu: Callable[..., jax.Array], elsewhere: Callable[..., jax.Array]) -> Callable:
+    """Returns a function that is compiled as `on_cpu` for a CPU, and as `elsewhere` for any other device."""
+
     # The inner jit makes layers of one shape share one trace.
     @partial(jax.jit, static_argnames="geometry")
     def chosen(*arrays: jax.Array, geometry: Geometry) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Convolutions rewritten around the slow paths of XLA on CPU. GPUs and TPUs never run them.
+"""Rewrites convolutions to avoid the slow paths of XLA on CPU. GPUs and TPUs never run this code.
 
 | Slow path | Rewritten as |
 | --- | --- |
@@ -31,6 +31,8 @@ _WIDE = 64  # channels
 
 
 def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Makes `function` compute in float32, and return the dtype of its first array."""
+
     @functools.wraps(function)
     def wrapped(*arrays: jax.Array, geometry: Geometry) -> jax.Array:
         return function(*(array.astype(jnp.float32) for array in arrays), geometry).astype(arrays[0].dtype)
@@ -40,6 +42,7 @@ def _in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 @_in_float32
 def forward(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Convolves `x` with `kernel` by whichever method is fastest for their shapes."""
     if _is_depthwise(kernel, geometry):
         return _depthwise(x, kernel, geometry)
     if winograd.pays(kernel, geometry):
@@ -117,6 +120,7 @@ def _convolve_dy(dy: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, 
 
 @_in_float32
 def kernel_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Returns the gradient with respect to `kernel`, given the gradient `dy` with respect to the output."""
     if _is_depthwise(kernel, geometry):
         dy, x = lax.optimization_barrier((dy, x))
         sums = [(view * dy).sum(axis=(0, 1, 2)) for view in _shifted_views(x, kernel, geometry)]
@@ -128,11 +132,13 @@ def kernel_gradient(dy: jax.Array, x: jax.Array, kernel: jax.Array, geometry: Ge
 
 
 def _group_by_group(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Computes a grouped convolution as one ordinary convolution for each group."""
     parts = zip(jnp.split(x, geometry.groups, axis=-1), jnp.split(kernel, geometry.groups, axis=-1), strict=True)
     return jnp.concatenate([native(*part, geometry._replace(groups=1)) for part in parts], axis=-1)
 
 
 def _over_patches(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Computes a convolution as a matrix product of the input's patches and the kernel (im2col)."""
     views, groups = _shifted_views(x, kernel, geometry), geometry.groups
     if groups == 1:
         return jnp.concatenate(views, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
@@ -146,10 +152,12 @@ def _is_depthwise(kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _is_small(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
+    """Returns whether the kernel spans the whole height or width of the feature map."""
     return any(x.shape[1 + axis] <= (kernel.shape[axis] - 1) * geometry.dilation + 1 for axis in (0, 1))
 
 
 def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Computes a depthwise convolution as a sum of shifted copies of `x`, each times one tap."""
     unpadded = geometry._replace(padding=((0, 0), (0, 0)))
 
     def multiply_add(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -161,7 +169,10 @@ def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array
 
 @jax.custom_vjp
 def fence(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """The identity, across which XLA on CPU fuses nothing, forwards or backwards. Any weight will do."""
+    """Returns `x`, and stops XLA on CPU from fusing operations across this point, forwards or backwards.
+
+    `weight` is any parameter of the network. It only supplies a condition that the compiler cannot evaluate.
+    """
     return lax.platform_dependent(x, weight, cpu=functools.partial(_unfused, _first), default=_first)
 
 
@@ -173,9 +184,10 @@ def _first(x: jax.Array, _: jax.Array) -> jax.Array:
 
 
 def _unfused(function: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Runs `function` once, as a kernel of its own. XLA would compute it again inside each of its consumers.
+    """Runs `function` as a separate computation, which XLA would otherwise repeat inside each of its consumers.
 
-    jax 0.10 drops optimization barriers before it fuses, but it cannot fuse across a branch.
+    jax 0.10 drops optimization barriers before it fuses, but it cannot fuse across a branch. So `function` runs in a
+    branch, which is taken unless the first weight of `kernel` is NaN.
     """
     result = jax.eval_shape(function, x, kernel)
     return lax.cond(
@@ -192,7 +204,7 @@ def _pad(x: jax.Array, geometry: Geometry) -> jax.Array:
 
 
 def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[jax.Array]:
-    """For each tap, row by row, the pixels that it meets: an array of the output's height and width."""
+    """Returns, for each tap in row-major order, the pixels that it meets, as an array of the output's size."""
     stride, dilation = geometry.stride, geometry.dilation
     height, width = (
         (geometry.output_size(x.shape[1 + axis], kernel.shape[axis], axis) - 1) * stride + 1 for axis in (0, 1)

@@ -1,4 +1,4 @@
-"""Layers that drop values in training. At rate 0 they hold no random state."""
+"""Defines the layers that drop values at random in training."""
 
 from collections.abc import Iterator
 
@@ -9,17 +9,19 @@ from flax import nnx
 
 
 class Dropout(nnx.Dropout):
+    """Extends Flax's dropout so that it holds no random state at rate 0."""
+
     def __init__(self, rate: float, *, rngs: nnx.Rngs) -> None:
         super().__init__(rate, rngs=rngs if rate else None)
 
 
 class DropPath(Dropout):
-    """Stochastic depth (Huang et al., 2016): drops a residual branch for whole examples."""
+    """Drops a residual branch for whole examples, which is stochastic depth (Huang et al., 2016)."""
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         return x * super().__call__(jnp.ones((len(x),) + (1,) * (x.ndim - 1), x.dtype))
 
 
 def rising_rates(last: float, blocks: int) -> Iterator[float]:
-    """A drop-path rate for each block, from 0 in the first."""
+    """Yields a `DropPath` rate for each block, rising linearly from 0 to `last`."""
     return iter(np.linspace(0, last, blocks).tolist())

@@ -1,4 +1,4 @@
-"""The switch between a network's fast form and its textbook form."""
+"""Switches a network between its optimised computation and the textbook one, which gives the same result."""
 
 from typing import TypeVar
 
@@ -8,15 +8,19 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 class HasFastPath(nnx.Module):
-    """A layer that, while `fast_path` is true, takes a faster route to the same result."""
+    """Marks a layer that computes its result in a faster way while `fast_path` is true."""
 
     fast_path: bool = True
 
     def set_view(self, fast_path: bool | None = None) -> None:
+        """Lets `nnx.view` turn the fast path on or off."""
         if fast_path is not None:
             self.fast_path = fast_path
 
 
 def plain_form(model: Model) -> Model:
-    """A view of `model` that shares its weights and takes no fast path: the reference for tests and counts."""
+    """Returns a view of `model` that shares its weights and takes no fast path.
+
+    Tests use it as their reference and to count operations. It also allows forward-mode differentiation.
+    """
     return nnx.view(model, fast_path=False, raise_if_not_found=False)

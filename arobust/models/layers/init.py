@@ -1,4 +1,4 @@
-"""Initial parameters.
+"""Draws the initial values of parameters.
 
 They are drawn by NumPy, seeded from `rngs`. `jax.random` would compile a program for every shape, which takes
 longer than the first training step, and its normal draws differ between JAX versions.
@@ -12,12 +12,15 @@ import numpy as np
 from flax import nnx
 
 Shape = tuple[int, ...]
-# Gives the kernel and the bias for a kernel of shape (..., inputs, outputs).
+# A scheme takes a kernel's shape, (..., inputs, outputs), and returns the initial kernel and bias.
 Scheme = Callable[[nnx.Rngs, Shape], tuple[nnx.Param, nnx.Param]]
 
 
 def draw(rngs: nnx.Rngs, shape: Shape, sample: Callable[[np.random.Generator], np.ndarray]) -> jax.Array:
-    """`sample`'s float32 array of the given shape. It also works under `jit` and `eval_shape`."""
+    """Calls `sample` with a NumPy generator seeded from `rngs`, and returns its result as a float32 array.
+
+    `shape` must be the shape of that result. It lets this function work under `jit` and `eval_shape` too.
+    """
 
     def on_host(seed: jax.Array) -> np.ndarray:
         return sample(np.random.default_rng(np.asarray(seed))).astype(np.float32, copy=False)
@@ -29,6 +32,7 @@ def draw(rngs: nnx.Rngs, shape: Shape, sample: Callable[[np.random.Generator], n
 
 
 def full(shape: Shape, value: float) -> jax.Array:
+    """Returns a float32 array filled with `value`. Unlike `jnp.full`, it compiles nothing."""
     return jax.device_put(np.full(shape, value, np.float32))
 
 
@@ -45,27 +49,34 @@ def uniform(rngs: nnx.Rngs, shape: Shape, bound: float) -> nnx.Param:
 
 
 def pytorch_default(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    """Draws kernel and bias uniformly within 1 / sqrt(fan-in) of zero, as PyTorch's layers do."""
     bound = math.prod(shape[:-1]) ** -0.5
     return uniform(rngs, shape, bound), uniform(rngs, shape[-1:], bound)
 
 
 def gaussian(std: float) -> Scheme:
-    """Also stands for timm's "truncated" normal, whose cut at 2.0 lies far out in the tail."""
+    """Returns the scheme that draws a normal kernel of deviation `std`, and sets the bias to zero.
+
+    It also replaces timm's truncated normal, whose cut at 2.0 lies far out in the tail.
+    """
     return lambda rngs, shape: (normal(rngs, shape, std), constant(shape[-1:]))
 
 
 def he_in(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    """Draws a normal kernel of variance 2 / fan-in, and sets the bias to zero."""
     return gaussian(math.sqrt(2 / math.prod(shape[:-1])))(rngs, shape)
 
 
 def he_out(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    """Draws a normal kernel of variance 2 / fan-out, and sets the bias to zero."""
     return gaussian(math.sqrt(2 / (math.prod(shape[:-2]) * shape[-1])))(rngs, shape)
 
 
 def lecun(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
+    """Draws a normal kernel of variance 1 / fan-in, and sets the bias to zero."""
     return gaussian(math.prod(shape[:-1]) ** -0.5)(rngs, shape)
 
 
 def zero_bias(rngs: nnx.Rngs, shape: Shape) -> tuple[nnx.Param, nnx.Param]:
-    """PyTorch's default kernel."""
+    """Draws the kernel as `pytorch_default` does, and sets the bias to zero."""
     return pytorch_default(rngs, shape)[0], constant(shape[-1:])

@@ -1,4 +1,4 @@
-"""Dense and convolutional layers."""
+"""Defines the dense and the convolutional layer."""
 
 import jax
 from flax import nnx
@@ -10,7 +10,7 @@ from arobust.models.layers.init import Scheme, pytorch_default
 
 
 class Dense(nnx.Module):
-    """Acts on the last axis, so on a map it is a 1x1 convolution. The kernel is (inputs, outputs)."""
+    """Multiplies the last axis by a kernel of (inputs, outputs). On a feature map that is a 1x1 convolution."""
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = True, init: Scheme = pytorch_default, rngs: nnx.Rngs
@@ -23,7 +23,7 @@ class Dense(nnx.Module):
 
 
 class Conv(HasFastPath):
-    """A square convolution with an HWIO kernel.
+    """Convolves a feature map with a square HWIO kernel.
 
     `padding` zeros go on every side, `size // 2` by default. Flax's "SAME" differs from that when strided.
     """

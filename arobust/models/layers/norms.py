@@ -1,4 +1,4 @@
-"""Normalisation layers. Their statistics are float32 whatever the input's dtype."""
+"""Defines the normalisation layers. They compute their statistics in float32, whatever the input's dtype."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from arobust.models.layers import init
 
 
 class BatchNorm(nnx.Module):
-    """Batch normalisation over all axes but the last, and over all devices.
+    """Normalises each channel over the batch and all positions, across all devices.
 
     Unlike Flax's, it feeds the running variance the unbiased estimate, as PyTorch does.
     """
@@ -36,6 +36,7 @@ class BatchNorm(nnx.Module):
         return (scaled + self.bias[...]).reshape(x.shape).astype(x.dtype)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
+        """Lets `nnx.view` choose between the batch's statistics and the running ones."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
@@ -52,11 +53,12 @@ class LayerNorm(nnx.Module):
         return (self.standardize(x.astype(jnp.float32)) * self.scale[...] + self.bias[...]).astype(x.dtype)
 
     def standardize(self, x: jax.Array) -> jax.Array:
+        """Brings `x` to mean 0 and variance 1. Subclasses override it to normalise in another way."""
         return standardize_rows(x.reshape(-1, x.shape[-1]), self.eps).reshape(x.shape)
 
 
 class MapNorm(LayerNorm):
-    """Group norm with one group: normalises over channels and positions together."""
+    """Normalises each example over its channels and positions together, which is group norm with one group."""
 
     def standardize(self, x: jax.Array) -> jax.Array:
         return standardize_rows(x.reshape(len(x), -1), self.eps).reshape(x.shape)
@@ -64,6 +66,7 @@ class MapNorm(LayerNorm):
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def standardize_rows(rows: jax.Array, eps: float) -> jax.Array:
+    """Brings each row of a matrix to mean 0 and variance 1. `eps` is added to the variance."""
     mean, var = _moments(rows, axis=1)
     return (rows - mean) * jax.lax.rsqrt(var + eps)
 
@@ -81,13 +84,16 @@ def _standardize_jvp(eps: float, primals: tuple[jax.Array], tangents: tuple[jax.
 
 @jax.custom_jvp
 def _scale_columns(rows: jax.Array, scale: jax.Array, mean: jax.Array, gain: jax.Array) -> jax.Array:
-    """`mean` and `gain` must be those of `rows`: the derivative accounts for them."""
+    """Standardises each column of `rows` and multiplies it by `scale`.
+
+    `mean` and `gain` must be the columns' own mean and inverse deviation, because the derivative assumes so.
+    """
     return (rows - mean) * (gain * scale)
 
 
 @_scale_columns.defjvp
 def _scale_columns_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    # In this order the backward pass needs two sums over the batch and the devices, the gradients of scale and bias.
+    # In this order the backward pass sums over the batch and devices only twice: for the gradients of scale and bias.
     (rows, scale, mean, gain), change = primals, tangents[0] * (primals[1] * primals[3])
     standard = (rows - mean) * gain
     along = tangents[1] - (change * standard).mean(axis=0)

@@ -1,4 +1,4 @@
-"""Pooling over maps. None of it uses `reduce_window`, whose gradient takes ten times as long on CPU."""
+"""Pools feature maps without `reduce_window`, whose gradient takes ten times as long on CPU."""
 
 import functools
 
@@ -11,12 +11,12 @@ from arobust.models.layers.geometry import Geometry
 
 
 def global_average(x: jax.Array) -> jax.Array:
-    """The mean over all positions of a map or all tokens of a sequence."""
+    """Averages over all positions of a feature map, or all tokens of a sequence."""
     return x.mean(axis=tuple(range(1, x.ndim - 1)))
 
 
 def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
-    """Tied maxima share the gradient, where PyTorch gives it to the first."""
+    """Takes the maximum of each square window. Tied maxima share the gradient, where PyTorch gives it to the first."""
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)], constant_values=-jnp.inf)
     for axis in (1, 2):
         span = (x.shape[axis] - size) // stride * stride + 1
@@ -25,12 +25,12 @@ def max_pool(x: jax.Array, size: int, stride: int, padding: int) -> jax.Array:
 
 
 def halve(x: jax.Array) -> jax.Array:
-    """The mean of each 2x2 square, of a map with even sides."""
+    """Averages each 2x2 square of a feature map, whose sides must be even."""
     return (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) / 4
 
 
 def local_average(x: jax.Array) -> jax.Array:
-    """The mean of each pixel's 3x3 neighbourhood, as far as it lies inside the map."""
+    """Averages each pixel's 3x3 neighbourhood, leaving out the part that lies outside the feature map."""
     channels = x.shape[-1]
     sums = convolve(x, jnp.ones((3, 3, 1, channels), x.dtype), Geometry(((1, 1), (1, 1)), groups=channels))
     rows, columns = (np.convolve(np.ones(side), np.ones(3))[1:-1] for side in x.shape[1:3])

@@ -1,4 +1,4 @@
-"""Between maps and sequences of tokens."""
+"""Converts between feature maps and sequences of tokens."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from arobust.models.layers.linear import Conv
 
 
 class PatchTokens(nnx.Module):
-    """Projects non-overlapping patches, row by row. A class token goes in front, unless its deviation is None."""
+    """Turns non-overlapping patches into tokens, row by row.
+
+    A learned class token goes in front, drawn with deviation `class_token_std`. If that is None, there is none.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,10 @@ class PatchTokens(nnx.Module):
 
 
 def add_to_patches(tokens: jax.Array, layer: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Adds `layer` of the patch tokens, laid out on their square grid, to them. The class token passes by."""
+    """Lays the patch tokens out as a square feature map, and adds `layer` of that map to them.
+
+    The class token, which comes first, is returned unchanged.
+    """
     patches, side = tokens[:, 1:], math.isqrt(tokens.shape[1] - 1)
     change = layer(patches.reshape(len(tokens), side, side, -1)).reshape(patches.shape)
     return jnp.concatenate([tokens[:, :1], patches + change], axis=1)
