@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Shaped
 
 from arobust.models import layers, pytorch
 from arobust.models.layers import LayerNorm, init
@@ -15,7 +16,9 @@ DEPTHS = (2, 2, 6, 2)
 HEAD_WIDTH = 32
 
 
-def _to_windows(x: jax.Array, window: int) -> jax.Array:
+def _to_windows(
+    x: Shaped[Array, "batch height width channels"], window: int
+) -> Shaped[Array, "windows tokens channels"]:
     """Cuts a feature map into square windows, and makes each a sequence of tokens in a larger batch."""
     batch, height, width, channels = x.shape
     x = x.reshape(batch, height // window, window, width // window, window, channels)

@@ -141,7 +141,7 @@ class Normalized(nnx.Module):
         self.name, self.network = name, network
         self.dtype, self.fused_attention = jnp.dtype(dtype), False
 
-    def __call__(self, images: Float[Array, "batch height width 3"]) -> Float[Array, "batch classes"]:
+    def __call__(self, images: Array | np.ndarray) -> Float[Array, "batch classes"]:
         """Returns float32 logits for images of shape (batch, height, width, 3), with pixels in [0, 1]."""
         if images.ndim != 4 or images.shape[-1] != 3:
             raise UserError(f"The network takes images of shape (batch, height, width, 3), not {images.shape}.")

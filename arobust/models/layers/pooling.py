@@ -5,12 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from arobust.models.layers.convolution import convolve
 from arobust.models.layers.geometry import Geometry
 
 
-def global_average(x: jax.Array) -> jax.Array:
+def global_average(x: Float[Array, "batch *positions channels"]) -> Float[Array, "batch channels"]:
     """Averages over all positions of a feature map, or all tokens of a sequence."""
     return x.mean(axis=tuple(range(1, x.ndim - 1)))
 

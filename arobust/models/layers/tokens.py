@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Conv
@@ -30,7 +31,7 @@ class PatchTokens(nnx.Module):
         self.conv = Conv(inputs, width, patch, stride=patch, padding=0, init=init, rngs=rngs)
         self.class_token = None if class_token_std is None else normal(rngs, (width,), class_token_std)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array) -> Float[Array, "batch tokens width"]:
         x = self.conv(x)
         x = x.reshape(len(x), -1, x.shape[-1])
         if self.class_token is None:
@@ -38,7 +39,9 @@ class PatchTokens(nnx.Module):
         return jnp.concatenate([jnp.broadcast_to(self.class_token[...].astype(x.dtype), x[:, :1].shape), x], axis=1)
 
 
-def add_to_patches(tokens: jax.Array, layer: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def add_to_patches(
+    tokens: Float[Array, "batch tokens width"], layer: Callable[[jax.Array], jax.Array]
+) -> Float[Array, "batch tokens width"]:
     """Lays the patch tokens out as a square feature map, and adds `layer` of that map to them.
 
     The class token, which comes first, is returned unchanged.
