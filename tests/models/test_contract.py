@@ -12,7 +12,7 @@ from arobust.runtime import modules
 from tests.helpers import relative_error
 from tests.models.expected import cases, gradient_tolerance, smallest_size
 
-QUICK = ("small_cnn", "small_vit", "pvtv2_b1_cifar")
+QUICK = ("small_cnn", "small_vit")
 
 
 def randomised(name, size, dtype):

@@ -8,38 +8,43 @@ from arobust.models.layers.geometry import Geometry, native
 from tests.helpers import relative_error
 
 # height, width, inputs, outputs, size, stride, padding, dilation, groups
-CASES = [
-    (8, 8, 3, 4, 3, 1, 1, 1, 1),
+# The quick cases take each way of computing a convolution at least once.
+QUICK_CASES = [
     (9, 6, 3, 4, 3, 2, 1, 1, 1),
+    (9, 9, 3, 4, 4, 4, 0, 1, 1),  # patches, with a remainder
+    (4, 4, 4, 4, 3, 2, 3, 3, 1),
+    (7, 7, 4, 6, 1, 2, 0, 1, 1),
+    (2, 2, 4, 6, 3, 1, 1, 1, 1),
+    (1, 1, 4, 6, 3, 1, 1, 1, 1),
+    (7, 6, 4, 4, 3, 2, 1, 1, 4),
+    (6, 6, 4, 6, 3, 1, 1, 1, 2),
+    (6, 6, 128, 128, 3, 2, 1, 1, 32),
+    (9, 8, 64, 4, 3, 2, 1, 1, 1),  # wide enough for a convolution for each grid
+    (2, 3, 128, 128, 3, 1, 1, 1, 1),  # Winograd's
+]
+SLOW_CASES = [
+    (8, 8, 3, 4, 3, 1, 1, 1, 1),
     (16, 16, 3, 4, 7, 4, 3, 1, 1),
     (16, 13, 3, 4, 3, 4, 1, 1, 1),  # skips pixels
-    (9, 9, 3, 4, 4, 4, 0, 1, 1),  # patches, with a remainder
     (8, 8, 3, 4, 2, 2, 2, 1, 1),  # some outputs see only padding
     (8, 8, 3, 4, 5, 2, 3, 1, 1),
     (16, 16, 3, 4, 7, 4, 8, 3, 1),
-    (4, 4, 4, 4, 3, 2, 3, 3, 1),
-    (7, 7, 4, 6, 1, 2, 0, 1, 1),
     (2, 2, 4, 6, 3, 2, 1, 1, 1),
-    (2, 2, 4, 6, 3, 1, 1, 1, 1),
-    (1, 1, 4, 6, 3, 1, 1, 1, 1),
     (6, 5, 4, 4, 3, 1, 1, 1, 4),
-    (7, 6, 4, 4, 3, 2, 1, 1, 4),
     (1, 1, 4, 4, 3, 1, 1, 1, 4),
-    (6, 6, 4, 6, 3, 1, 1, 1, 2),
     (7, 8, 8, 24, 3, 2, 1, 1, 4),
     (2, 2, 24, 8, 3, 1, 1, 1, 4),
-    (6, 6, 128, 128, 3, 2, 1, 1, 32),
     (6, 6, 4, 8, 3, 1, 1, 1, 4),  # two filters for each channel
-    (9, 8, 64, 4, 3, 2, 1, 1, 1),  # wide enough for a convolution for each grid
     (12, 11, 64, 4, 7, 4, 2, 1, 1),
     (10, 9, 64, 4, 3, 3, 0, 2, 1),
     (8, 4, 128, 144, 3, 1, 1, 1, 1),  # Winograd's
     (7, 5, 144, 128, 3, 1, 1, 1, 1),
-    (2, 3, 128, 128, 3, 1, 1, 1, 1),
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", [*QUICK_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)], ids=str
+)
 def test_values_and_gradients_are_those_of_xla(case):
     height, width, inputs, outputs, size, stride, padding, dilation, groups = case
     geometry, rng = Geometry(((padding, padding),) * 2, stride, dilation, groups), np.random.default_rng(0)

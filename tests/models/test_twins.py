@@ -7,21 +7,24 @@ from arobust.models import zoo
 from tests.helpers import relative_error
 from tests.models.expected import gradient_tolerance
 
-twins = pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
-timm = pytest.importorskip("timm")
-
-# Any other twin is slow. The exhaustive ones are larger sizes of networks that CI compares.
-MARKS = {"pvtv2_b1_cifar": (), "resnet18_cifar": ()} | dict.fromkeys(
-    ("resnet101", "wide_resnet50", "vit_b16"), pytest.mark.exhaustive
-)
+TWINNED = [name for name, entry in zoo.MODELS.items() if entry.twin_names]
+# These are larger sizes of networks that CI compares.
+MARKS = dict.fromkeys(("resnet101", "wide_resnet50", "vit_b16"), pytest.mark.exhaustive)
 
 
-def test_every_network_that_claims_a_twin_is_compared_with_it():
-    assert set(twins.TWINS) == {name for name, entry in zoo.MODELS.items() if entry.twin_names}
+@pytest.fixture
+def twins():
+    """Imports PyTorch and timm only when a test needs them, since that is slow."""
+    return pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in twins.TWINS])
-def test_logits_and_input_gradients_are_the_twins(name, quick_compilation):
+@pytest.mark.slow
+def test_every_twin_belongs_to_a_network_that_claims_one(twins):
+    assert set(twins.TWINS) == set(TWINNED)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in TWINNED])
+def test_logits_and_input_gradients_are_the_twins(name, twins, quick_compilation):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
     images = np.random.default_rng(0).random((2, size, size, 3), np.float32)
@@ -31,7 +34,8 @@ def test_logits_and_input_gradients_are_the_twins(name, quick_compilation):
 
 
 @pytest.mark.slow
-def test_pretrained_resnet50_gives_timms_logits(real_data):
+def test_pretrained_resnet50_gives_timms_logits(twins, real_data):
+    timm = pytest.importorskip("timm")
     name, model = "timm/resnet50.a1_in1k", arobust.create_model("resnet50", num_classes=1000, image_size=224)
     try:
         reference = timm.create_model(f"hf_hub:{name}", pretrained=True).eval().requires_grad_(False)

@@ -30,7 +30,13 @@ def multiply_accumulates(jaxpr):
     return total
 
 
-@pytest.mark.parametrize("name", COUNTS)
+# These are quick to trace, and between them use most kinds of layer.
+QUICK = ("vgg16_cifar", "resnext29_cifar", "vit_cifar", "mixer_cifar", "cct7_cifar", "pvtv2_b1_cifar", "swin_t_cifar")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in COUNTS]
+)
 def test_parameters_and_multiply_accumulates(name):
     (classes, parameters, macs), size = COUNTS[name], zoo.find(name).image_size
     model = nnx.eval_shape(lambda: arobust.create_model(name, num_classes=classes, image_size=size))
