@@ -43,7 +43,9 @@ def test_every_block_that_is_counted_is_computed_again(name):
     model, size = without_weights(name)
     blocks = layers.rematerialize_blocks(model)
     assert (blocks == 0) == (name == "two_block")
-    assert remats_in_gradient(model, size) == blocks
+    # MobileViT's nine transformer blocks lie inside other blocks, so they appear twice.
+    nested = 9 if zoo.find(name).family == "mobilevit" else 0
+    assert remats_in_gradient(model, size) == blocks + nested
 
 
 @pytest.mark.slow
