@@ -21,7 +21,7 @@ def rematerialize_blocks(model: nnx.Module) -> int:
     for block in blocks:
         # The block itself changes, and not its chain, because a network may call its blocks one by one, as CPVT does.
         # A wrapper around the block would change its parameter paths.
-        object.__setattr__(block, "__class__", _rematerializing(type(block)))
+        object.__setattr__(block, "__class__", _rematerializing(block.__class__))
     return len(blocks)
 
 
