@@ -52,10 +52,12 @@ def build(settings: Settings, num_classes: int) -> nnx.Module:
 def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
     """Applies `model.rematerialize` and `model.fused_attention`, which change speed and memory but not results."""
     if settings.model.rematerialize and not layers.rematerialize_blocks(model):
-        logger.warning("model.rematerialize does nothing here: the network has no layers.Chain named `blocks`.")
+        logger.warning("model.rematerialize has no effect, since the network keeps no blocks in a layers.Chain.")
     if settings.model.fused_attention:
         if not isinstance(model, zoo.Normalized) or settings.model.dtype != "bfloat16":
             raise UserError("model.fused_attention needs a network of the zoo, and model.dtype=bfloat16.")
+        if not zoo.uses_fused_attention(model, settings.data.image_size):
+            logger.warning("model.fused_attention has no effect, since the network has no attention without a bias.")
         model.fused_attention = True
     return model
 

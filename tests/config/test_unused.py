@@ -7,6 +7,7 @@ import pytest
 import arobust
 from arobust.commands import train
 from arobust.config import config_files, parsing, unused
+from arobust.weights import networks
 from tests.helpers import TinyNet, tiny_config
 
 
@@ -53,3 +54,14 @@ def test_keys_that_do_not_reach_a_users_network_are_named(model, tmp_path, caplo
     config = tiny_config(model__dtype="bfloat16", data__std=(1, 1, 1), eval__examples=10**6, eval__eps__l1=1)
     train.prepare(parsing.to_settings(config), tmp_path, model)
     assert named(caplog) == {"model.dtype", "data.std", "eval.examples", "eval.eps.l1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("two_block", {"model.fused_attention", "model.rematerialize"}), ("small_vit", set())]
+)
+def test_speed_settings_that_a_network_cannot_use_are_named(name, expected, caplog):
+    config = tiny_config(
+        model__name=name, model__dtype="bfloat16", model__fused_attention=True, model__rematerialize=True
+    )
+    networks.build(parsing.to_settings(config), 10)
+    assert named(caplog) == expected
