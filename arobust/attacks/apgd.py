@@ -4,7 +4,7 @@ Linf and L2: Croce and Hein, "Reliable Evaluation of Adversarial Robustness with
 Parameter-free Attacks" (2020), Algorithm 1. L1: Croce and Hein, "Mind the Box" (2021), Algorithm 1.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace
+from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
 
 
 class Visit(NamedTuple):
@@ -58,6 +58,8 @@ class ApgdState(NamedTuple):
 @pytree
 class Apgd(_AutoPgd):
     """For Linf and L2."""
+
+    norms: ClassVar = ("linf", "l2")
 
     def _share(self, percent: int) -> jax.Array:
         return jnp.maximum(self.steps * percent // 100, 1).astype(jnp.int32)
@@ -117,6 +119,8 @@ class L1Apgd(_AutoPgd):
     The wide phases find which pixels matter. Their points lie outside the ball, so the driver does not count them.
     """
 
+    norms: ClassVar = ("l1",)
+
     def _steps_in(self, phase: jax.Array) -> jax.Array:
         wide = -(-3 * self.steps // 10)
         return jnp.where(phase > 1, wide, self.steps - 2 * wide)
@@ -153,4 +157,6 @@ class L1Apgd(_AutoPgd):
 
 
 def apgd(threat: ThreatModel, steps: int, *, relative: bool = True) -> Attack:
-    return (L1Apgd if isinstance(threat, L1) else Apgd)(threat, steps, relative)
+    kinds = {"linf": Apgd, "l2": Apgd, "l1": L1Apgd}
+    require_norm(threat, kinds, "APGD")
+    return kinds[threat.name](threat, steps, relative)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.threats import Image, ThreatModel
+from arobust.attacks.threats import Image, ThreatModel, require_norm
 
 T = TypeVar("T")
 
@@ -43,6 +43,12 @@ class Attack(abc.ABC):
     steps: Any
     # For each query of a round, whether it needs the gradient. All slots of a batch go through them in step.
     queries: ClassVar[tuple[bool, ...]] = (True,)
+    norms: ClassVar[tuple[str, ...] | None] = None
+
+    def __post_init__(self) -> None:
+        # JAX also rebuilds pytrees around placeholders, which are not threat models.
+        if self.norms is not None and isinstance(self.threat, ThreatModel):
+            require_norm(self.threat, self.norms, f"The attack {type(self).__name__}")
 
     @abc.abstractmethod
     def init(self, trial: Trial) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.threats import L1, L2, Image, ThreatModel
+from arobust.attacks.threats import L1, L2, Image, ThreatModel, require_norm
 from arobust.attacks.thresholds import least_float
 
 OVERSHOOT = 1.05
@@ -28,6 +28,7 @@ class FabState(NamedTuple):
 @pytree
 class Fab(Attack):
     queries: ClassVar = (True, False)
+    norms: ClassVar = ("linf", "l2", "l1")
 
     def init(self, trial: Trial) -> FabState:
         return FabState(trial.image, jnp.int32(0))
@@ -57,6 +58,7 @@ def step_to_plane(threat: ThreatModel, point: Image, normal: Image, height: jax.
 
     If the plane is out of reach, it goes as far towards it as the box allows.
     """
+    require_norm(threat, Fab.norms, "FAB")
     direction = -jnp.sign(normal) * jnp.where(height < 0, -1, 1)
     room = jnp.where(direction > 0, 1 - point, point)
     # The plane is the same at any scale, and this one keeps squares from underflowing.

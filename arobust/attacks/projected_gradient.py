@@ -1,6 +1,6 @@
 """Projected gradient descent (Madry et al., 2018), and its variant inside TRADES."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,8 @@ class DenseL1Pgd(Pgd):
     It spreads the radius over all pixels, where the optimum puts it on a few, and so it is weak.
     """
 
+    norms: ClassVar = ("l1",)
+
     def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
         point = jnp.clip(state.point + self.step_size * self.threat.unit(gradient), 0, 1)
         return self.threat.shrink(point, trial.image)
@@ -54,6 +56,8 @@ class DenseL1Pgd(Pgd):
 @pytree
 class TradesPgd(Pgd):
     """The inner loop of TRADES (Zhang et al., 2019, Algorithm 1). A trial's `target` is its clean logits."""
+
+    norms: ClassVar = ("linf", "l2", "l1")
 
     def start(self, trial: Trial) -> Image:
         # The divergence has no gradient at the image itself.

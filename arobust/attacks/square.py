@@ -14,7 +14,7 @@ import numpy as np
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace
+from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
 
 FIRST_AREA = 0.8
 # The window's area halves after each of these queries, whatever the budget, as in AutoAttack.
@@ -44,6 +44,7 @@ class Square(Attack):
     """For Linf: vertical stripes, then windows pushed to a corner of the ball."""
 
     queries: ClassVar = (False,)
+    norms: ClassVar[tuple[str, ...]] = ("linf",)
 
     def init(self, trial: Trial) -> SquareState:
         point = self.start(jax.random.fold_in(trial.key, self.steps + 1), trial.image)
@@ -89,6 +90,8 @@ class Square(Attack):
 @pytree
 class MassSquare(Square):
     """For L2 and L1: a grid of bumps, then moves of the perturbation's mass from one window to another."""
+
+    norms: ClassVar = ("l2", "l1")
 
     @property
     def order(self) -> int:
@@ -160,4 +163,6 @@ def _unit(array: np.ndarray, order: int) -> np.ndarray:
 
 
 def square(threat: ThreatModel, queries: int) -> Attack:
-    return (Square if isinstance(threat, Linf) else MassSquare)(threat, queries)
+    kinds = {"linf": Square, "l2": MassSquare, "l1": MassSquare}
+    require_norm(threat, kinds, "Square")
+    return kinds[threat.name](threat, queries)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Collection
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -133,6 +134,15 @@ class L1(ThreatModel):
 
 
 THREATS: dict[str, type[ThreatModel]] = {"linf": Linf, "l2": L2, "l1": L1}
+
+
+def require_norm(threat: ThreatModel, norms: Collection[str], subject: str) -> None:
+    """Raises unless the threat's norm is among `norms`, those for which `subject` (an attack or suite) has a rule."""
+    if threat.name not in norms:
+        raise UserError(
+            f"{subject} has no rule for the norm {threat.name!r}, only for: {', '.join(norms)}.\n"
+            "Choose one of those norms, or another attack."
+        )
 
 
 def displace(image: Image, delta: Image) -> Image:

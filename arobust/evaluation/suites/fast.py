@@ -8,11 +8,13 @@ Square runs briefly as a check on the gradients, and in full only where they fai
 Every threshold is a ratio of margins, so that nothing depends on the scale of a model's logits.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from arobust.attacks.apgd import apgd
 from arobust.attacks.square import square
-from arobust.attacks.threats import L1, ThreatModel
+from arobust.attacks.threats import ThreatModel, require_norm
 from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
 
@@ -25,14 +27,31 @@ PROBE_QUERIES = 100
 MOST_UPSETS = 0.1
 
 
+class _Budget(NamedTuple):
+    survey_steps: int
+    screen_steps: int
+    pursue_steps: int
+    reach: float  # a target is a close call if it lacks at most this share of the lead that it has gained
+
+
+_BUDGETS = {
+    "linf": _Budget(10, 4, 20, reach=0.15),
+    "l2": _Budget(10, 4, 20, reach=0.15),
+    # L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
+    "l1": _Budget(20, 10, 50, reach=0.5),
+}
+
+
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
+    """Returns the column `fast_<norm>`."""
+
     def stage(name: str, steps: int, choose_targets: TargetRule) -> Stage:
         return Stage(name, apgd(threat, steps, relative=False), choose_targets)
 
-    # L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
-    sweep, screen, pursue, reach = (20, 10, 50, 0.5) if isinstance(threat, L1) else (10, 4, 20, 0.15)
+    require_norm(threat, _BUDGETS, "The suite 'fast'")
+    survey, screen, pursue, reach = _BUDGETS[threat.name]
     stages = (
-        stage("sweep", sweep, untargeted()),
+        stage("sweep", survey, untargeted()),
         stage("screen", screen, likeliest(MOST_TARGETS)),
         stage("pursue", pursue, _nearest_targets(3, reach=4 * reach)),
         stage("finish", 100, _nearest_targets(2, reach=reach)),

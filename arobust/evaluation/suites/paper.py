@@ -1,0 +1,32 @@
+"""The `paper` suite runs the attacks behind the paper's tables, which are RobustART's.
+
+Only Linf gets AutoAttack. L2 and L1 get PGD alone, so their accuracies are upper bounds on the robust ones.
+"""
+
+from arobust.attacks.projected_gradient import DenseL1Pgd
+from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.evaluation.engine.stages import Column, Stage
+from arobust.evaluation.suites import autoattack, pgd
+
+WEAK_L1 = (
+    "this is the paper's L1 attack, and it is weak: its steps are dense, so the accuracy is far too high. "
+    "For a sound figure use the suite 'fast' or 'autoattack'."
+)
+
+
+def _dense_pgd(threat: ThreatModel, classes: int) -> list[Column]:
+    attack = DenseL1Pgd(threat, pgd.STEPS, 0.075 * threat.eps)
+    return [Column("dense_pgd", threat, (Stage("pgd", attack),), (WEAK_L1,))]
+
+
+_COLUMNS = {
+    "linf": (pgd.columns, autoattack.columns),
+    "l2": (pgd.columns,),
+    "l1": (_dense_pgd,),
+}
+
+
+def columns(threat: ThreatModel, classes: int) -> list[Column]:
+    """Returns `pgd_linf` and `autoattack_linf`, or `pgd_l2`, or `dense_pgd_l1`."""
+    require_norm(threat, _COLUMNS, "The suite 'paper'")
+    return [column for build in _COLUMNS[threat.name] for column in build(threat, classes)]
