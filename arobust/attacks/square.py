@@ -31,7 +31,7 @@ class SquareState(NamedTuple):
 class _Draw(NamedTuple):
     """One query's random choices."""
 
-    stage: jax.Array  # how often the area has halved
+    halvings: jax.Array  # how often the area has halved
     corners: jax.Array  # (window, row or column), of two windows
     rows: jax.Array  # (window, height): whether the window covers that row
     columns: jax.Array
@@ -69,7 +69,7 @@ class Square(Attack):
         return self.threat.project(rows, image.reshape(rows.shape)).reshape(image.shape)
 
     def sides(self, height: int, width: int) -> list[int]:
-        sides = [round(math.sqrt(FIRST_AREA / 2**stage * height * width)) for stage in range(len(HALVINGS) + 1)]
+        sides = [round(math.sqrt(FIRST_AREA / 2**halvings * height * width)) for halvings in range(len(HALVINGS) + 1)]
         return [
             min(max(side, 1) if isinstance(self.threat, Linf) else max(side, 3) | 1, height, width) for side in sides
         ]
@@ -77,14 +77,14 @@ class Square(Attack):
     def _draw(self, trial: Trial, query: jax.Array) -> _Draw:
         height, width, channels = trial.image.shape
         chances = jax.random.uniform(jax.random.fold_in(trial.key, query), (5 + channels,))
-        stage = (query > jnp.array(HALVINGS)).sum()
-        side = jnp.array(self.sides(height, width))[stage]
+        halvings = (query > jnp.array(HALVINGS)).sum()
+        side = jnp.array(self.sides(height, width))[halvings]
         corners = (chances[:4].reshape(2, 2) * (jnp.array([height, width]) - side)).astype(jnp.int32)
         rows, columns = (
             (jnp.arange(size) >= first) & (jnp.arange(size) < first + side)
             for size, first in ((height, corners[:, :1]), (width, corners[:, 1:]))
         )
-        return _Draw(stage, corners, rows, columns, jnp.where(chances[5:] < 0.5, -1.0, 1.0), chances[4] < 0.5)
+        return _Draw(halvings, corners, rows, columns, jnp.where(chances[5:] < 0.5, -1.0, 1.0), chances[4] < 0.5)
 
 
 @pytree
@@ -141,7 +141,12 @@ class MassSquare(Square):
         for sheet, side in zip(sheets, self.sides(height, width), strict=True):
             pattern = _pattern(side, self.order)
             sheet[:, height : height + side, width : width + side] = pattern, pattern.T
-        corner = draw.stage, draw.transposed.astype(jnp.int32), height - draw.corners[0, 0], width - draw.corners[0, 1]
+        corner = (
+            draw.halvings,
+            draw.transposed.astype(jnp.int32),
+            height - draw.corners[0, 0],
+            width - draw.corners[0, 1],
+        )
         return jax.lax.dynamic_slice(sheets, corner, (1, 1, height, width)).reshape(height, width, 1)
 
 

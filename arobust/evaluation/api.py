@@ -38,9 +38,9 @@ def evaluate(
     >>> evaluate(model, images, np.array([0, 0]), eps={"linf": 8 / 255}, suite="pgd").accuracy
     {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
     """
-    protocol, threats = suites.find(suite), threat_models(eps)
+    chosen, threats = suites.find(suite), threat_models(eps)
     evaluator = Evaluator.start(model, images, labels, batch_size=batch_size, seed=seed)
-    return run_columns(evaluator, protocol.columns_for(threats, evaluator.classes))
+    return run_columns(evaluator, chosen.columns_for(threats, evaluator.classes))
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:

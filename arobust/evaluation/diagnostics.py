@@ -10,7 +10,7 @@ from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.suites import fast
 from arobust.runtime import modules
 
-_FAULTS = {
+_SYMPTOMS = {
     "zero_gradient": (
         "the gradient was exactly zero for {count} images, so gradient attacks could not move them and the accuracy "
         "may be too high. Look for gradient masking: rounding, a saturated activation or a stop_gradient."
@@ -70,14 +70,14 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
         return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
 
 
-def describe_fault(column: str, fault: str, count: int) -> list[str]:
-    return [f"{column}: {_FAULTS[fault].format(count=count)}"] if count else []
+def describe_symptom(column: str, symptom: str, count: int) -> list[str]:
+    return [f"{column}: {_SYMPTOMS[symptom].format(count=count)}"] if count else []
 
 
 def of_column(column: Column, ledger: Ledger) -> list[str]:
     warnings = [f"{column.name}: {note}" for note in column.notes]
-    for fault, seen in ledger.faults.items():
-        warnings += describe_fault(column.name, fault, seen.sum())
+    for symptom, seen in ledger.symptoms.items():
+        warnings += describe_symptom(column.name, symptom, seen.sum())
     stages = [stage.name for stage in column.stages if not any(stage.attack.queries) and stage.name in ledger.stages]
     broken = sum(int(ledger.stages[name].broken.sum()) for name in stages)
     upsets = fast.count_upsets(ledger)

@@ -79,7 +79,9 @@ class Evaluator:
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
         """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
-        ledger = Ledger(self.clean.correct if unbroken is None else unbroken, self.driver.images.shape[1:], storage)
+        ledger = Ledger.open(
+            self.clean.correct if unbroken is None else unbroken, self.driver.images.shape[1:], storage
+        )
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in ledger.stages:
@@ -135,4 +137,4 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
         parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-    return clean, diagnostics.describe_fault("clean", "nonfinite_logits", nonfinite)
+    return clean, diagnostics.describe_symptom("clean", "nonfinite_logits", nonfinite)

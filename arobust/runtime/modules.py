@@ -103,16 +103,16 @@ def fingerprint(model: nnx.Module) -> str:
 
 def check_fit(expected: Mapping[str, Any], found: Mapping[str, Any], source: object) -> None:
     """Refuses weights whose names or shapes differ from those that a network has."""
-    faults = [f"it lacks {name}" for name in expected if name not in found]
-    faults += [f"the network has no place for {name}" for name in found if name not in expected]
-    faults += [
+    mismatches = [f"it lacks {name}" for name in expected if name not in found]
+    mismatches += [f"the network has no place for {name}" for name in found if name not in expected]
+    mismatches += [
         f"{name} has shape {tuple(found[name].shape)} where the network needs {tuple(value.shape)}"
         for name, value in expected.items()
         if name in found and tuple(found[name].shape) != tuple(value.shape)
     ]
-    if faults:
-        more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
+    if mismatches:
+        more = f" (and {len(mismatches) - 3} more)" if len(mismatches) > 3 else ""
         raise UserError(
-            f"{source} does not fit the network: {'; '.join(faults[:3])}{more}.\n"
+            f"{source} does not fit the network: {'; '.join(mismatches[:3])}{more}.\n"
             "Check that the network, image size and number of classes are those it was saved from."
         )

@@ -103,7 +103,7 @@ def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape, quick_compi
 
 @pytest.mark.parametrize("norm", THREATS)
 @pytest.mark.parametrize(
-    ("name", "build", "plan", "reach"),
+    ("name", "build", "targets", "reach"),
     [
         ("apgd-ce", lambda threat: apgd(threat, 100), untargeted(), 0.7),
         ("apgd-t", lambda threat: apgd(threat, 100), likeliest(9), 0.9),
@@ -112,11 +112,11 @@ def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape, quick_compi
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_attack_alone_breaks_a_linear_model_well_within_its_radius(name, build, plan, reach, norm, one_device):
+def test_each_attack_alone_breaks_a_linear_model_well_within_its_radius(name, build, targets, reach, norm, one_device):
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, norm)
     threat = THREATS[norm](float(np.quantile(radii, 0.8)))
     evaluator = Evaluator.start(model, images, labels, batch_size=None, seed=0)
-    unbroken = evaluator.attack(Column(name, threat, (Stage(name, build(threat), plan),))).unbroken
+    unbroken = evaluator.attack(Column(name, threat, (Stage(name, build(threat), targets),))).unbroken
     assert unbroken[radii > threat.eps].all()
     assert (radii < reach * threat.eps).sum() > 4 and not unbroken[radii < reach * threat.eps].any()

@@ -96,7 +96,7 @@ def _probed(clean: Clean, ledger: Ledger) -> np.ndarray:
 
 def _distrusted(clean: Clean, ledger: Ledger) -> np.ndarray:
     """Every example if the probe beat the gradients, and otherwise those whose own gradient was zero or not finite."""
-    suspect = ledger.faults["zero_gradient"] | ledger.faults["nonfinite_gradient"]
+    suspect = ledger.symptoms["zero_gradient"] | ledger.symptoms["nonfinite_gradient"]
     everything = count_upsets(ledger) > 0 or ledger.stages[PROBE].broken.any()
     return np.where(suspect | everything, clean.labels, SKIP)[None]
 
