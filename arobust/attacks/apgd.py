@@ -1,4 +1,4 @@
-"""Auto-PGD: PGD that sets its own step size.
+"""Implements APGD (Auto-PGD), a PGD that sets its own step size.
 
 Linf and L2: Croce and Hein, "Reliable Evaluation of Adversarial Robustness with an Ensemble of Diverse
 Parameter-free Attacks" (2020), Algorithm 1. L1: Croce and Hein, "Mind the Box" (2021), Algorithm 1.
@@ -16,6 +16,8 @@ from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, requ
 
 
 class Visit(NamedTuple):
+    """Holds a point that was tried, with its loss and gradient, so that the attack can go back to it."""
+
     point: Image
     loss: jax.Array
     gradient: Image
@@ -23,10 +25,10 @@ class Visit(NamedTuple):
 
 @pytree
 class _AutoPgd(Attack):
-    """A trial whose target is its own label maximises the cross-entropy. Any other maximises the target's lead over
-    the label: in units of the logits' spread (the DLR loss), or without `relative` as it is.
+    """Chooses among APGD's three losses. The choice is traced, so that a model is compiled once for all of them.
 
-    The choice is traced, so that a model is compiled once for all three.
+    A trial whose target is its own label maximises the cross-entropy. Any other maximises the target's lead over the
+    label. With `relative`, that lead is divided by the spread of the logits, which gives the DLR loss.
     """
 
     relative: Any = True
@@ -38,17 +40,20 @@ class _AutoPgd(Attack):
 
 
 def _no_visit(image: Image) -> Visit:
+    """Returns a placeholder for the best point, which any real visit beats."""
     return Visit(image, jnp.float32(-jnp.inf), jnp.zeros_like(image))
 
 
 class ApgdState(NamedTuple):
+    """Holds APGD's state. A window is the run of steps between two checkpoints, at which the step size may halve."""
+
     point: Image
     step: jax.Array
     previous: Image
     best: Visit
     step_size: jax.Array
     last_loss: jax.Array
-    rises: jax.Array  # of the loss, in this window
+    rises: jax.Array  # how many steps of this window raised the loss
     window: jax.Array
     window_end: jax.Array
     # The best loss when the last window ended, or -inf if the step was halved then.
@@ -57,11 +62,12 @@ class ApgdState(NamedTuple):
 
 @pytree
 class Apgd(_AutoPgd):
-    """For Linf and L2."""
+    """Takes steps with momentum in Linf or L2, and halves their size whenever the loss stops rising."""
 
     norms: ClassVar = ("linf", "l2")
 
     def _share(self, percent: int) -> jax.Array:
+        """Returns that percentage of the steps, and at least 1."""
         return jnp.maximum(self.steps * percent // 100, 1).astype(jnp.int32)
 
     def init(self, trial: Trial) -> ApgdState:
@@ -114,7 +120,7 @@ class L1ApgdState(NamedTuple):
 
 @pytree
 class L1Apgd(_AutoPgd):
-    """Three phases, of 30%, 30% and 40% of the steps, at three, two and one times the radius.
+    """Takes sparse steps in L1, in three phases: 30%, 30% and 40% of the steps, at 3, 2 and 1 times the radius.
 
     The wide phases find which pixels matter. Their points lie outside the ball, so the driver does not count them.
     """
@@ -157,6 +163,7 @@ class L1Apgd(_AutoPgd):
 
 
 def apgd(threat: ThreatModel, steps: int, *, relative: bool = True) -> Attack:
+    """Returns the APGD for this norm. Its targeted loss is DLR, or without `relative` the plain logit difference."""
     kinds = {"linf": Apgd, "l2": Apgd, "l1": L1Apgd}
     require_norm(threat, kinds, "APGD")
     return kinds[threat.name](threat, steps, relative)

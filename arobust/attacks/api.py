@@ -1,4 +1,4 @@
-"""Attacks as plain functions, for use in one's own training loop."""
+"""Offers attacks as plain functions, for use in one's own training loop."""
 
 from typing import Any
 
@@ -28,11 +28,27 @@ def pgd(
     step_size: Any,
     key: jax.Array,
 ) -> Float[Array, "batch height width channels"]:
-    """The last iterate of PGD on the cross-entropy, from a random start, for NHWC images in [0, 1].
+    """Runs PGD on the cross-entropy from a random start (Madry et al., 2018), and returns its last iterate.
 
-    `norm` is "linf", "l2" or "l1"; in L1 the steps are sparse and the projection is exact. An NNX module is
-    attacked in evaluation mode and is left unchanged. An image whose gradient was not finite comes back as NaN.
-    It works under `jax.jit`, where `eps`, `steps` and `step_size` may be traced, and values are not checked.
+    It works under `jax.jit`, where `eps`, `steps` and `step_size` may be traced. Traced values are not checked.
+
+    Args:
+        model: An NNX module, or any JAX function from images to logits. A module is attacked in evaluation mode and
+            is left unchanged.
+        images: Floats in [0, 1], of shape (batch, height, width, channels).
+        labels: One integer class for each image.
+        norm: "linf", "l2" or "l1". In L1 the steps are sparse and the projection is exact.
+        eps: The radius in pixel units, such as `8 / 255`.
+        steps: The number of gradient steps.
+        step_size: The length of each step, in the same norm and units as `eps`.
+        key: The JAX random key for the start.
+
+    Returns:
+        The attacked images in float32, each in [0, 1] and within `eps` of its original. An image whose gradient was
+        not finite comes back as NaN, so that it cannot pass for a failed attack.
+
+    Raises:
+        UserError: If an argument has the wrong shape, type or range.
 
     >>> def model(images):
     ...     brightness = images.mean(axis=(1, 2, 3))

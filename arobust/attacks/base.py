@@ -1,7 +1,7 @@
-"""What an attack is: a rule that says, for one example, which point to try next.
+"""Defines `Attack`, the base of all attacks: a rule that says, for one example, which point to try next.
 
 An attack never calls the model and never declares success. A driver does both: `run_steps` for training, and
-`arobust.evaluation.driver` for evaluation.
+`arobust.evaluation.engine.driver` for evaluation.
 """
 
 import abc
@@ -19,7 +19,14 @@ T = TypeVar("T")
 
 
 class Trial(NamedTuple):
-    """One attempt on one example. `target` is what the loss needs besides the label, such as a class to reach."""
+    """A trial is one run of an attack on one example.
+
+    Attributes:
+        image: The clean image.
+        label: Its class.
+        target: Whatever else the loss needs, such as a class to reach. The label itself means an untargeted trial.
+        key: The source of all of the trial's randomness.
+    """
 
     image: Image
     label: jax.Array
@@ -28,7 +35,13 @@ class Trial(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """The model's answer at the point that the attack asked for. `gradient` is the loss's, or None."""
+    """Holds the model's answer at the point that the attack asked for.
+
+    Attributes:
+        logits: The model's output there.
+        loss: The attack's loss of those logits.
+        gradient: The loss's gradient with respect to the point, or None if the query did not ask for it.
+    """
 
     logits: Float[Array, " classes"]
     loss: Float[Array, ""]
@@ -37,11 +50,22 @@ class Feedback(NamedTuple):
 
 @pytree
 class Attack(abc.ABC):
-    """A state is a pytree of fixed shapes, with a `point` to query and a count of the `step`s taken."""
+    """An attack proposes points for one example, and learns from the model's answer to each.
+
+    A subclass is decorated with `@pytree`, and defines `init`, `loss` and `update`. Its state is a pytree whose shapes
+    and dtypes never change, with at least the fields `point` (the next image to try) and `step` (the steps taken).
+
+    Attributes:
+        threat: The norm and radius.
+        steps: The number of steps in a full trial.
+        queries: For each model query in one round of the attack, whether it needs the gradient. `update` is called
+            after each query. Most attacks make one query a round.
+        norms: The names of the norms that the attack has a rule for; it refuses others. None means any norm, and suits
+            an attack that uses only the threat model's own methods.
+    """
 
     threat: ThreatModel
     steps: Any
-    # For each query of a round, whether it needs the gradient. All slots of a batch go through them in step.
     queries: ClassVar[tuple[bool, ...]] = (True,)
     norms: ClassVar[tuple[str, ...] | None] = None
 
@@ -52,27 +76,28 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def init(self, trial: Trial) -> Any:
-        """The state that holds the first point."""
+        """Returns the first state, which holds the first point to try."""
 
     @abc.abstractmethod
     def loss(self, logits: Float[Array, " classes"], trial: Trial) -> Float[Array, ""]:
-        """The value to maximise."""
+        """Returns the value that the attack maximises, given one example's logits."""
 
     @abc.abstractmethod
     def update(self, state: Any, trial: Trial, feedback: Feedback) -> Any:
-        """The state that holds the next point."""
+        """Returns the next state, given the model's answer at `state.point`."""
 
     def is_last(self, state: Any) -> jax.Array:
-        """Whether this state's point is the last one to try."""
+        """Returns whether this state's point is the last one to try."""
         return state.step >= self.steps
 
     @property
     def rounds(self) -> Any:
-        """How many a whole trial takes."""
+        """Counts the rounds in a full trial: one for the start, and one for each step."""
         return self.steps + 1
 
 
 def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """Selects one of two pytrees of the same structure, by a traced condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
@@ -83,7 +108,7 @@ def query(
     trials: Trial,
     with_gradient: bool = True,
 ) -> Feedback:
-    """Puts a batch of points through the model."""
+    """Runs the model on a batch of points, and returns each one's logits, loss and, if asked for, gradient."""
 
     def total(points: jax.Array) -> tuple[jax.Array, Feedback]:
         logits = classifier(points).astype(jnp.float32)
@@ -98,7 +123,7 @@ def query(
 
 
 def run_steps(classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial) -> jax.Array:
-    """Takes every step on a batch in one compiled loop, and returns the last points.
+    """Takes all of an attack's steps on a batch, in one compiled loop, and returns the last points.
 
     An example that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
     """
@@ -115,5 +140,5 @@ def run_steps(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
 
 
 def example_keys(key: jax.Array, examples: jax.Array) -> jax.Array:
-    """A key for each example index, whichever slot or device it lands on."""
+    """Derives a key from each example's index, so that its randomness does not depend on batch or device."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, examples)

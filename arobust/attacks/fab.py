@@ -1,7 +1,7 @@
-"""Targeted FAB: Croce and Hein, "Minimally Distorted Adversarial Examples with a Fast Adaptive Boundary Attack" (2020).
+"""Implements targeted FAB, which walks along the decision boundary towards the image.
 
-It walks along the decision boundary towards the image. Its points are not confined to the ball: the driver counts
-one only when it falls inside.
+Croce and Hein, "Minimally Distorted Adversarial Examples with a Fast Adaptive Boundary Attack" (2020). Its points are
+not confined to the ball: the driver counts one only when it falls inside.
 """
 
 from typing import ClassVar, NamedTuple
@@ -15,9 +15,9 @@ from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, L2, Image, ThreatModel, require_norm
 from arobust.attacks.thresholds import least_float
 
-OVERSHOOT = 1.05
-MOST_BIAS = 0.1  # towards the step that starts from the image itself
-STEP_BACK = 0.9
+OVERSHOOT = 1.05  # steps go this far past the linearised boundary, so as to cross the real one
+MOST_BIAS = 0.1  # the greatest weight of the step from the image, against that from the present point
+STEP_BACK = 0.9  # a misclassified point keeps this share of its perturbation
 
 
 class FabState(NamedTuple):
@@ -27,6 +27,8 @@ class FabState(NamedTuple):
 
 @pytree
 class Fab(Attack):
+    """Each round steps to the linearised boundary with the target, then backs towards the image if it has crossed."""
+
     queries: ClassVar = (True, False)
     norms: ClassVar = ("linf", "l2", "l1")
 
@@ -54,7 +56,7 @@ class Fab(Attack):
 
 
 def step_to_plane(threat: ThreatModel, point: Image, normal: Image, height: jax.Array) -> Image:
-    """The step of least norm with `height + normal . step = 0` that keeps `point` in the box.
+    """Returns the step of least norm with `height + normal . step = 0` that keeps `point` in the box.
 
     If the plane is out of reach, it goes as far towards it as the box allows.
     """
@@ -70,9 +72,10 @@ def step_to_plane(threat: ThreatModel, point: Image, normal: Image, height: jax.
 
 
 def _fill_together(slopes: Image, speeds: Image | float, room: Image, needed: jax.Array) -> Image:
-    """Every pixel moves at its speed until it hits a wall, for the time it takes to gain `needed`.
+    """Returns how far each pixel moves in Linf or L2, so that the sum of `slopes * moves` is `needed`.
 
-    The gain is concave and piecewise linear in time, so Newton's method rises to the exact answer in a few steps.
+    All pixels move for the same time, each at its own speed, and stop when they have used up their `room`. The sum
+    is concave and piecewise linear in that time, so Newton's method rises to the exact answer in a few steps.
     """
 
     def newton(times: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -86,6 +89,7 @@ def _fill_together(slopes: Image, speeds: Image | float, room: Image, needed: ja
 
 
 def _fill_steepest_first(slopes: Image, room: Image, needed: jax.Array) -> Image:
+    """Returns how far each pixel moves in L1: the steepest use up their `room` first, until `needed` is gained."""
     gains = slopes * room
     last = least_float(lambda slope: jnp.where(slopes > slope, gains, 0).sum() <= needed)
     full, partial = jnp.where(slopes > last, gains, 0).sum(), jnp.where(slopes == last, gains, 0).sum()

@@ -1,4 +1,4 @@
-"""Checks of images, labels and logits. Compiled code cannot raise, so a mistake there would pass for robustness."""
+"""Checks images, labels and logits beforehand. Compiled code cannot raise, so a mistake would pass for robustness."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from arobust.errors import UserError
 
 
 def check_layout(images: Any, labels: Any) -> None:
-    """Looks at shapes and dtypes only, so it also works on traced arrays."""
+    """Raises unless these are NHWC float images with one integer label each. It also works on traced arrays."""
     shape = tuple(images.shape)
     if len(shape) != 4 or 0 in shape:
         raise UserError(f"Images must be a non-empty (batch, height, width, channels) array, not {shape}.")
@@ -29,6 +29,7 @@ def check_layout(images: Any, labels: Any) -> None:
 
 
 def check_pixels(images: np.ndarray) -> None:
+    """Raises unless every pixel lies in [0, 1]."""
     low, high = images.min(), images.max()
     if not 0 <= low <= high <= 1:
         found = "include NaN" if np.isnan(low) else f"range from {low:g} to {high:g}"
@@ -39,13 +40,14 @@ def check_pixels(images: np.ndarray) -> None:
 
 
 def check_labels(labels: np.ndarray, classes: int) -> None:
+    """Raises unless every label is one of the model's classes."""
     wrong = labels[(labels < 0) | (labels >= classes)]
     if wrong.size:
         raise UserError(f"The model has {classes} classes, so labels run from 0 to {classes - 1}. Found {wrong[0]}.")
 
 
 def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> int:
-    """Traces the model on a batch of this shape, without running it, and checks what comes out."""
+    """Returns how many logits the model gives for an image, or raises if its output is not logits. It only traces."""
     logits = jax.eval_shape(lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32"))
     found = getattr(logits, "shape", None)
     if found is None or len(found) != 2 or found[0] != shape[0] or found[1] < 2:

@@ -1,4 +1,4 @@
-"""Functions of one example's logits. Attacks maximise them."""
+"""Defines the losses that attacks maximise. Each takes the logits of a single example."""
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +8,27 @@ Logits = Float[Array, " classes"]
 
 
 def pick(logits: Logits, label: jax.Array) -> jax.Array:
+    """Returns `logits[label]`, by a mask, since the gradient of indexing is a slow scatter."""
     return jnp.where(jnp.arange(len(logits)) == label, logits, 0).sum()
 
 
 def without(logits: Logits, label: jax.Array) -> Logits:
+    """Returns the logits with that of `label` set to -inf."""
     return jnp.where(jnp.arange(len(logits)) == label, -jnp.inf, logits)
 
 
 def margin(logits: Logits, label: jax.Array) -> jax.Array:
-    """How far the best wrong class is ahead of the label."""
+    """Returns how far the best wrong class is ahead of the label. It is negative while the answer is right."""
     return without(logits, label).max() - pick(logits, label)
 
 
 def lead(logits: Logits, label: jax.Array, target: jax.Array) -> jax.Array:
+    """Returns how far the class `target` is ahead of the label."""
     return pick(logits, target) - pick(logits, label)
 
 
 def spread(logits: Logits) -> jax.Array:
-    """The denominator of the targeted DLR loss (Croce and Hein, 2020, equation 7). With under 4 classes it is 1."""
+    """Returns the denominator of the targeted DLR loss (Croce and Hein, 2020, equation 7), or 1 under 4 classes."""
     if len(logits) < 4:
         return jnp.float32(1)
     largest, rest = [], logits
@@ -36,7 +39,7 @@ def spread(logits: Logits) -> jax.Array:
 
 
 def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
-    """The log-odds of a wrong answer, which attacks use in place of the cross-entropy.
+    """Returns the log-odds of a wrong answer, which attacks use in place of the cross-entropy.
 
     The cross-entropy is its softplus, so the two rank points alike and their gradients point the same way. But in
     float32 the cross-entropy's gradient loses the label's part at a logit gap of 17, and is zero at 110.
@@ -45,6 +48,6 @@ def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
 
 
 def kl_divergence(clean: Logits, perturbed: Logits) -> jax.Array:
-    """KL(softmax(clean) || softmax(perturbed)), from log-probabilities so that an underflow cannot give NaN."""
+    """Returns KL(softmax(clean) || softmax(perturbed)), from log-probabilities so that underflow cannot give NaN."""
     log_p, log_q = jax.nn.log_softmax(clean), jax.nn.log_softmax(perturbed)
     return (jnp.exp(log_p) * (log_p - log_q)).sum()

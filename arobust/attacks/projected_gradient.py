@@ -1,4 +1,4 @@
-"""Projected gradient descent (Madry et al., 2018), and its variant inside TRADES."""
+"""Implements projected gradient descent (Madry et al., 2018), the paper's L1 variant, and that inside TRADES."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,14 +18,16 @@ class PgdState(NamedTuple):
 
 @pytree
 class Pgd(Attack):
-    """Steps of one size up the cross-entropy, from a random start."""
+    """Takes steps of `step_size` up the cross-entropy from a random start, and projects after each."""
 
     step_size: Any
 
     def start(self, trial: Trial) -> Image:
+        """Returns the first point."""
         return self.threat.sample(trial.key, trial.image)
 
     def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
+        """Returns the point after one step from `state.point`."""
         step = self.threat.ascent(gradient, state.point, self.step_size)
         return self.threat.project(state.point + step, trial.image)
 
@@ -41,7 +43,7 @@ class Pgd(Attack):
 
 @pytree
 class DenseL1Pgd(Pgd):
-    """The paper's L1 attack, that of ART 1.10: L2's formulas with the L1 norm put in.
+    """Reproduces the paper's L1 attack, that of ART 1.10, which uses L2's formulas with the L1 norm put in.
 
     It spreads the radius over all pixels, where the optimum puts it on a few, and so it is weak.
     """
@@ -55,7 +57,10 @@ class DenseL1Pgd(Pgd):
 
 @pytree
 class TradesPgd(Pgd):
-    """The inner loop of TRADES (Zhang et al., 2019, Algorithm 1). A trial's `target` is its clean logits."""
+    """Maximises the KL divergence from the clean prediction, as TRADES does (Zhang et al., 2019, Algorithm 1).
+
+    A trial's `target` must be its clean logits.
+    """
 
     norms: ClassVar = ("linf", "l2", "l1")
 

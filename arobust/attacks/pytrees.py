@@ -1,4 +1,4 @@
-"""Frozen dataclasses whose fields `jit` traces."""
+"""Provides `@pytree`, which lets attacks and threat models be arguments of `jit`."""
 
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True)
 def pytree(cls: type[T]) -> type[T]:
-    """The class itself is part of the structure, and so of the key under which `jit` keeps a program.
+    """Makes `cls` a frozen dataclass whose fields `jit` traces, and for which `jit` compiles programs of its own.
 
-    With `jax.tree_util.register_dataclass`, two classes with the same fields have equal structures (jax 0.10). When
-    their hashes happen to meet, an L1 attack silently runs the program that was compiled for L2.
+    With `jax.tree_util.register_dataclass`, two classes with the same fields have equal structures (jax 0.10), so an
+    L1 attack could silently run the program that was compiled for L2. Here the class is part of the structure.
     """
     made: Any = dataclasses.dataclass(frozen=True)(cls)
     names = [field.name for field in dataclasses.fields(made)]

@@ -1,4 +1,4 @@
-"""Square: random search that needs no gradient.
+"""Implements the Square attack, a random search that needs no gradient.
 
 Andriushchenko et al., "Square Attack" (2020), Algorithms 1 to 3; in L1, Croce and Hein, "Mind the Box" (2021). The
 authors' code shares each window among a batch. Here every example draws its own.
@@ -16,7 +16,7 @@ from arobust.attacks.base import Attack, Feedback, Trial
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
 
-FIRST_AREA = 0.8
+FIRST_AREA = 0.8  # the share of the image that the first window covers
 # The window's area halves after each of these queries, whatever the budget, as in AutoAttack.
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -29,19 +29,19 @@ class SquareState(NamedTuple):
 
 
 class _Draw(NamedTuple):
-    """One query's random choices."""
+    """Holds the random choices of one query. Linf uses only the first of the two windows."""
 
     halvings: jax.Array  # how often the area has halved
-    corners: jax.Array  # (window, row or column), of two windows
+    corners: jax.Array  # (window, 2): the top row and left column of each window
     rows: jax.Array  # (window, height): whether the window covers that row
-    columns: jax.Array
+    columns: jax.Array  # (window, width): likewise
     signs: jax.Array  # one for each channel
-    transposed: jax.Array
+    transposed: jax.Array  # whether the pattern of L2 and L1 lies on its side
 
 
 @pytree
 class Square(Attack):
-    """For Linf: vertical stripes, then windows pushed to a corner of the ball."""
+    """Starts from vertical stripes in Linf, then sets random windows to +eps or -eps and keeps what helps."""
 
     queries: ClassVar = (False,)
     norms: ClassVar[tuple[str, ...]] = ("linf",)
@@ -60,15 +60,18 @@ class Square(Attack):
         return SquareState(point, state.step + 1, best, jnp.where(better, feedback.loss, state.best_margin))
 
     def start(self, key: jax.Array, image: Image) -> Image:
+        """Returns the first point."""
         return jnp.clip(image + self.threat.eps * jax.random.rademacher(key, image.shape[1:], image.dtype), 0, 1)
 
     def propose(self, best: Image, image: Image, draw: _Draw) -> Image:
+        """Returns a random change of the best point so far."""
         # A row of the image at a time: XLA cannot vectorise a loop over three channels.
         change = jnp.where(draw.columns[0, :, None], 2 * self.threat.eps * draw.signs, 0).ravel()
         rows = best.reshape(len(best), -1) + jnp.where(draw.rows[0, :, None], jax.lax.optimization_barrier(change), 0)
         return self.threat.project(rows, image.reshape(rows.shape)).reshape(image.shape)
 
     def sides(self, height: int, width: int) -> list[int]:
+        """Returns the window's side after each number of halvings of its area."""
         sides = [round(math.sqrt(FIRST_AREA / 2**halvings * height * width)) for halvings in range(len(HALVINGS) + 1)]
         return [
             min(max(side, 1) if isinstance(self.threat, Linf) else max(side, 3) | 1, height, width) for side in sides
@@ -89,12 +92,13 @@ class Square(Attack):
 
 @pytree
 class MassSquare(Square):
-    """For L2 and L1: a grid of bumps, then moves of the perturbation's mass from one window to another."""
+    """Starts from a grid of bumps in L2 or L1, then moves the perturbation's mass between random windows."""
 
     norms: ClassVar = ("l2", "l1")
 
     @property
     def order(self) -> int:
+        """Gives the p of the Lp norm."""
         return 1 if isinstance(self.threat, L1) else 2
 
     def start(self, key: jax.Array, image: Image) -> Image:
@@ -136,7 +140,8 @@ class MassSquare(Square):
         return delta / (self._channel_norms(delta) + 1e-12)
 
     def _pattern_at(self, draw: _Draw, height: int, width: int) -> jax.Array:
-        """An image that is zero but for the pattern in the first window. Every size is laid out beforehand."""
+        """Returns an image that is zero but for the pattern in the first window."""
+        # The side is traced, so the pattern of every side is laid out beforehand.
         sheets = np.zeros((len(HALVINGS) + 1, 2, 2 * height, 2 * width), np.float32)
         for sheet, side in zip(sheets, self.sides(height, width), strict=True):
             pattern = _pattern(side, self.order)
@@ -151,13 +156,13 @@ class MassSquare(Square):
 
 
 def _pattern(side: int, order: int) -> np.ndarray:
-    """A bump above a dip, at norm 1."""
+    """Returns the square pattern that is written into a window: a bump above a dip, scaled to norm 1."""
     halves = [sign * _bump(rows, side, order) for sign, rows in ((1, side // 2), (-1, side - side // 2)) if rows]
     return _unit(np.concatenate(halves), order)
 
 
 def _bump(rows: int, columns: int, order: int) -> np.ndarray:
-    """Concentric rectangles. Each adds its own height to all that lie inside it."""
+    """Returns a peak of norm 1, made of concentric rectangles that are stacked on each other."""
     rings = np.maximum.outer(np.abs(np.arange(rows) - rows // 2), np.abs(np.arange(columns) - columns // 2))
     heights = np.arange(1.0, max(rows, columns) // 2 + 2) ** (-2 if order == 2 else -4)
     return _unit(heights[::-1].cumsum()[::-1][rings], order)
@@ -168,6 +173,7 @@ def _unit(array: np.ndarray, order: int) -> np.ndarray:
 
 
 def square(threat: ThreatModel, queries: int) -> Attack:
+    """Returns the Square attack for this norm, with a budget of `queries` after its start."""
     kinds = {"linf": Square, "l2": MassSquare, "l1": MassSquare}
     require_norm(threat, kinds, "Square")
     return kinds[threat.name](threat, queries)

@@ -1,4 +1,4 @@
-"""Threat models: the norm ball around an image, cut by the box [0, 1]. Every method takes a single example."""
+"""Defines the threat models, which say what an attacker may do to an image. Every method takes a single example."""
 
 import abc
 import dataclasses
@@ -24,31 +24,40 @@ ABSOLUTE_SLACK = 1e-7
 
 @dataclasses.dataclass(frozen=True)
 class ThreatModel(abc.ABC):
+    """A point is feasible if it lies within `eps` of the image (in the ball) and its pixels in [0, 1] (in the box).
+
+    Attributes:
+        eps: The radius, in pixel units. It may be traced.
+        name: The norm's name in configs and columns, such as "linf".
+    """
+
     eps: Any
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def norm(self, delta: Image) -> jax.Array: ...
+    def norm(self, delta: Image) -> jax.Array:
+        """Returns the size of a perturbation."""
 
     @abc.abstractmethod
     def sample(self, key: jax.Array, image: Image) -> Image:
-        """A random feasible point."""
+        """Returns a random feasible point."""
 
     @abc.abstractmethod
     def ascent(self, gradient: Image, point: Image, size: Any) -> Image:
-        """A step of norm `size` up the gradient from `point`. It is zero where the gradient is."""
+        """Returns a step of norm `size` up the gradient from `point`. A zero gradient gives a zero step."""
 
     @abc.abstractmethod
     def project(self, point: Image, image: Image) -> Image:
-        """A feasible point near `point`: in Linf and L1 the nearest."""
+        """Returns a feasible point near `point`. In Linf and L1 it is the nearest."""
 
     def contains(self, point: Image, image: Image) -> jax.Array:
-        """False for a point with NaNs."""
+        """Returns whether `point` is feasible, allowing for float32 rounding. A point with NaNs is not."""
         in_box = jnp.abs(point - jnp.clip(point, 0, 1)).sum() == 0  # faster than reducing bools
         return in_box & (self.norm(point - image) <= self.eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK)
 
     def unit(self, direction: Image) -> Image:
-        """`direction` at norm 1, or zero. Dividing by its peak first keeps tiny gradients from underflowing."""
+        """Scales `direction` to norm 1. Zero stays zero."""
+        # Dividing by the peak first keeps the squares of a tiny gradient from underflowing.
         direction = direction / _nonzero(jnp.abs(direction).max())
         return direction / _nonzero(self.norm(direction))
 
@@ -60,6 +69,8 @@ class ThreatModel(abc.ABC):
 
 @pytree
 class Linf(ThreatModel):
+    """Allows each pixel value to change by at most `eps`."""
+
     name = "linf"
 
     def norm(self, delta: Image) -> jax.Array:
@@ -77,6 +88,8 @@ class Linf(ThreatModel):
 
 @pytree
 class L2(ThreatModel):
+    """Allows a perturbation whose Euclidean length is at most `eps`."""
+
     name = "l2"
 
     def norm(self, delta: Image) -> jax.Array:
@@ -96,7 +109,10 @@ class L2(ThreatModel):
 
 @pytree
 class L1(ThreatModel):
-    """Croce and Hein, "Mind the Box: l1-APGD for Sparse Adversarial Attacks on Image Classifiers" (2021)."""
+    """Allows changes whose absolute values sum to at most `eps`.
+
+    It follows Croce and Hein, "Mind the Box: l1-APGD for Sparse Adversarial Attacks on Image Classifiers" (2021).
+    """
 
     name = "l1"
     # The most that one step of `ascent` moves a pixel. It sets how many pixels share the step.
@@ -116,13 +132,13 @@ class L1(ThreatModel):
         return size * self.sparse_direction(jnp.where(free, gradient, 0), jnp.ceil(size / self.PIXEL_STEP))
 
     def sparse_direction(self, gradient: Image, count: jax.Array) -> Image:
-        """The signs of the `count` largest entries, and of any tied with them, at norm 1."""
+        """Returns the signs of the gradient's `count` largest entries, and of any tied with them, scaled to norm 1."""
         magnitudes = jnp.abs(gradient)
         signs = jnp.where(magnitudes >= kth_largest(magnitudes, count), jnp.sign(gradient), 0)
         return signs / _nonzero(self.norm(signs))
 
     def project(self, point: Image, image: Image) -> Image:
-        """Soft thresholding, with each pixel's move capped by the box (Proposition 3.1)."""
+        """Projects exactly, by soft thresholding with each pixel's move capped by the box (Proposition 3.1)."""
         delta = point - image
         wanted, room = jnp.abs(delta), jnp.where(delta > 0, 1 - image, image)
 
@@ -146,7 +162,7 @@ def require_norm(threat: ThreatModel, norms: Collection[str], subject: str) -> N
 
 
 def displace(image: Image, delta: Image) -> Image:
-    """`image + delta` in the box, rounded towards `image`.
+    """Returns `image + delta`, clipped to [0, 1] and rounded towards `image`.
 
     Rounding to nearest can add up, over thousands of pixels, to a point outside a small L1 or L2 ball.
     """
@@ -161,7 +177,10 @@ def _nonzero(divisor: jax.Array) -> jax.Array:
 
 
 def threat_model(norm: str, eps: Any, *, called: str = "eps") -> ThreatModel:
-    """Checks a user's norm and radius. The radius may be traced, or text such as "8/255"."""
+    """Returns the threat model of a user's norm and radius, or raises if either is not valid.
+
+    The radius may be traced, or text such as "8/255". `called` is its name in error messages.
+    """
     if norm not in THREATS:
         raise unknown("norm", norm, THREATS)
     if isinstance(eps, jax.core.Tracer):

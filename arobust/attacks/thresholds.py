@@ -1,4 +1,4 @@
-"""Exact thresholds without sorting, which is slow on every backend."""
+"""Finds exact thresholds by bisection, since sorting is slow on every backend."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,10 @@ from jax import lax
 
 
 def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """The least float32 >= 0 at which `holds`, which must stay true from there on. Infinity if there is none.
+    """Returns the least float32 >= 0 for which `holds` is true, or infinity if there is none.
 
-    Non-negative floats are ordered as their bit patterns are, so 31 halvings find the very float.
+    `holds` must also be true for every larger value. Non-negative floats are ordered as their bit patterns are, so
+    31 halvings find the exact float.
     """
 
     def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -24,5 +25,5 @@ def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
 
 
 def kth_largest(magnitudes: jax.Array, k: jax.Array) -> jax.Array:
-    """Counts from 1, among non-negative values. It is 0 if fewer than k are positive."""
+    """Returns the k-th largest of these non-negative values, counting from 1, or 0 if fewer than k are positive."""
     return least_float(lambda threshold: jnp.where(magnitudes > threshold, 1.0, 0.0).sum() < k)

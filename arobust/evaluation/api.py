@@ -1,4 +1,4 @@
-"""`evaluate`: from a model and labelled images to verdicts."""
+"""Provides `evaluate`, which attacks a model on labelled images and returns a verdict for each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,11 +25,26 @@ def evaluate(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Evaluation:
-    """Attacks `model` on NHWC `images` in [0, 1], at each radius of `eps`, such as `{"linf": 8 / 255, "l2": 0.5}`.
+    """Measures a model's accuracy on clean images and under attack, on all local devices.
 
-    `model` is an NNX module, which is used in evaluation mode and float32 and left unchanged, or any JAX function
-    from images to logits. `suite` is "autoattack", "fast", "paper" or "pgd". The work is split over all local
-    devices. Verdicts depend on `seed`, and not on `batch_size` or the devices.
+    Args:
+        model: An NNX module, or any JAX function from images to logits. Any normalisation goes inside it. A module is
+            run in evaluation mode and float32, and is left unchanged.
+        images: Floats in [0, 1], of shape (examples, height, width, channels).
+        labels: One integer class for each image.
+        eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
+        suite: The attacks to run. "autoattack" is the standard for publishing, and "fast" aims at the same verdicts
+            for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"
+            reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too.
+        batch_size: How many images go through the model at once. None chooses by the device and the image size.
+        seed: The seed of the attacks' randomness. Verdicts depend on it, and not on `batch_size` or the devices.
+
+    Returns:
+        An `Evaluation`, with a column `<attack>_<norm>` for each attack and norm. Read its `warnings` before you
+        trust its figures.
+
+    Raises:
+        UserError: If an argument has the wrong shape, type or range.
 
     >>> def model(images):
     ...     brightness = images.mean(axis=(1, 2, 3))
@@ -44,6 +59,7 @@ def evaluate(
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
+    """Returns a threat model for each norm and radius in `eps`, or raises if one is not valid."""
     if not isinstance(eps, Mapping):
         raise UserError(f"eps maps norms to radii, as in {{'linf': 8 / 255}}. It is {eps!r}.")
     return [threat_model(norm, radius, called=f"eps[{norm!r}]") for norm, radius in eps.items()]

@@ -1,4 +1,4 @@
-"""Verdicts on corrupted images, and the scores that derive from them."""
+"""Classifies corrupted images, and derives the corruption benchmark's scores from the verdicts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ ALEXNET_ERRORS = (
 
 
 def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
-    """By (severity, example), whether the corrupted image is classified correctly."""
+    """Returns, by (severity, example), whether the image is classified correctly under the corruption `name`."""
     verdicts = []
     for severity in SEVERITIES:
         split = corrupted.split(name, severity)
@@ -29,7 +29,10 @@ def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
 
 
 def scores(correct: Mapping[str, np.ndarray], *, on_imagenet: bool) -> dict[str, Any]:
-    """From each corruption's verdicts, by (severity, example). Any beyond the 15 are left out."""
+    """Returns the accuracy for each corruption and severity, their mean, and on ImageNet the normalised mCE.
+
+    `correct` holds what `judge` gave for each corruption. Corruptions beyond the benchmark's 15 are ignored.
+    """
     accuracy = {name: correct[name].mean(axis=1) for name in NAMES}
     errors = 1 - np.mean(list(accuracy.values()), axis=1)
     return {

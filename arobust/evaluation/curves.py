@@ -1,4 +1,4 @@
-"""Accuracy against radius."""
+"""Measures how robust accuracy falls as the radius grows."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,18 +15,26 @@ MULTIPLES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0)  # of the evaluation's radius
 
 
 class Curve(NamedTuple):
+    """Holds the verdicts at several radii of one norm.
+
+    Attributes:
+        eps: The radii, from 0 upwards.
+        correct: By (radius, example), whether the example survived.
+        warnings: Reasons to doubt the curve.
+    """
+
     eps: list[float]
-    correct: np.ndarray  # (radius, example)
+    correct: np.ndarray
     warnings: tuple[str, ...] = ()
 
 
 def accuracy_curve(
     evaluator: Evaluator, threat: ThreatModel, storage: Callable[[str], Storage | None] = lambda name: None
 ) -> Curve:
-    """By the `fast` suite, from the largest radius down.
+    """Runs the `fast` suite at each of `MULTIPLES` times the threat's radius.
 
-    Breaking an example is quick and failing to is slow. In this order each fails once: what survives a radius has
-    survived the smaller ones inside it.
+    It starts at the largest radius. An example that survives one radius has survived all smaller ones, so the slow
+    work of failing to break it is done only once. `storage` says where the column of that name saves its progress.
     """
     radii = sorted({multiple * threat.eps for multiple in MULTIPLES})
     radii = [eps for eps in radii if eps < 1 or not isinstance(threat, Linf)]
@@ -35,6 +43,6 @@ def accuracy_curve(
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = dataclasses.replace(column, attack=f"curve_{fast.REVISION}_{index}")
-        survivors |= evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors).unbroken
+        survivors |= evaluator.attack(column, storage(column.name), spared=survivors).unbroken
         correct[index] = survivors
     return Curve(radii, correct)

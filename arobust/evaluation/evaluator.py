@@ -1,7 +1,8 @@
-"""One model on one set of images: the checks, the clean pass, and then any number of columns."""
+"""Evaluates one model on one set of images: checks them, classifies the clean images, then runs any columns."""
 
 import contextlib
 import dataclasses
+import logging
 import time
 from typing import Any, Self
 
@@ -21,12 +22,23 @@ from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
 
+logger = logging.getLogger(__name__)
+
 SAVE_EVERY_SECONDS = 30.0
 
 
 @dataclasses.dataclass
 class Evaluator:
-    """A model and a set of images that have passed their checks. Make one with `Evaluator.start`."""
+    """Attacks a model and a set of images that have passed their checks. Make one with `Evaluator.start`.
+
+    Attributes:
+        driver: Puts batches through the model.
+        classes: The number of logits that the model gives.
+        clean: The model's answers on the clean images.
+        warnings: Reasons to doubt any figure of this model, found before attacking it.
+        show_progress: Whether to show progress bars, and log a line for each finished stage.
+        saves_on_stop: Whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
+    """
 
     driver: Driver
     classes: int
@@ -51,7 +63,7 @@ class Evaluator:
     ) -> Self:
         """Checks the inputs and classifies the clean images. Every host must call it.
 
-        With `saves_on_stop`, SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
+        The arguments are those of `arobust.evaluate` and this class's attributes. `mesh` defaults to all local devices.
         """
         if batch_size is not None and batch_size < 1:
             raise UserError(f"batch_size must be at least 1, or None to let arobust choose. It is {batch_size}.")
@@ -77,29 +89,37 @@ class Evaluator:
         warnings += diagnostics.of_model(model, driver)
         return cls(driver, classes, clean, warnings, show_progress, saves_on_stop)
 
-    def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
-        """Runs the column on the `standing` examples, by default all correct ones, or resumes it from `storage`."""
-        ledger = Ledger.open(
-            self.clean.correct if unbroken is None else unbroken, self.driver.images.shape[1:], storage
-        )
+    def attack(self, column: Column, storage: Storage | None = None, spared: np.ndarray | None = None) -> Ledger:
+        """Runs the column's stages, or resumes them from `storage`, and returns its ledger. Every host must call it.
+
+        `spared` marks examples that are already known to survive. They are not attacked, and the ledger leaves them
+        out of `unbroken`.
+        """
+        spared = np.zeros_like(self.clean.correct) if spared is None else spared
+        ledger = Ledger.open(self.clean.correct & ~spared, self.driver.images.shape[1:], storage)
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in ledger.stages:
                     ledger.begin(stage.name, stage.choose_targets(self.clean, ledger))
                 if ledger.open_trials(stage.name).any():
-                    self._run(column, stage, ledger)
+                    self._run(f"{column.name}: {stage.name}", stage, ledger, spared)
             ledger.save()
             if self.saves_on_stop:
                 _stop_if_asked(ledger)
         return ledger
 
-    def _run(self, column: Column, stage: Stage, ledger: Ledger) -> None:
+    def _run(self, title: str, stage: Stage, ledger: Ledger, spared: np.ndarray) -> None:
+        """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals."""
+
+        def accuracy() -> str:
+            return f"accuracy so far {(ledger.unbroken | spared).mean():.1%}"
+
         total = int(ledger.open_trials(stage.name).sum())
         shown = time.monotonic()
-        with progress_bar(f"{column.name}: {stage.name}", total, "trial", show=self.show_progress) as bar:
+        with progress_bar(title, total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
-                bar.set_postfix_str(f"accuracy so far {ledger.unbroken.mean():.1%}", refresh=False)
+                bar.set_postfix_str(accuracy(), refresh=False)
                 bar.update(total - int(ledger.open_trials(stage.name).sum() - in_slots) - bar.n)
 
             for in_slots in self.driver.run(stage, ledger):
@@ -113,9 +133,12 @@ class Evaluator:
                 if self.saves_on_stop:
                     _stop_if_asked(ledger)
             show(0)
+        if self.show_progress:
+            logger.info("%s broke %d of the images; %s", title, ledger.stages[stage.name].broken.sum(), accuracy())
 
 
 def _stop_if_asked(ledger: Ledger | None = None) -> None:
+    """Saves the ledger and raises `Stopped` if any host has received a signal. Every host must call it."""
     if signal := hosts.highest(stopping.received()):
         if ledger is not None:
             ledger.save()
@@ -123,6 +146,7 @@ def _stop_if_asked(ledger: Ledger | None = None) -> None:
 
 
 def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, list[str]]:
+    """Checks and classifies the clean images. Returns the answers, and any warnings about them."""
     parts, nonfinite = [], 0
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]

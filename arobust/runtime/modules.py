@@ -1,4 +1,4 @@
-"""Everything that training and evaluation need to know of Flax NNX: modes, named weights and random state."""
+"""Holds all that training and evaluation need to know of Flax NNX: modes, named weights and random state."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -14,14 +14,14 @@ from jaxtyping import Array, Float
 
 from arobust.errors import UserError
 
-# From pixels in [0, 1] to logits.
+# A classifier maps pixels in [0, 1] to logits.
 Classifier = Callable[[Float[Array, "batch height width channels"]], Float[Array, "batch classes"]]
 Weights = dict[str, jax.Array]
 Model = TypeVar("Model", bound=nnx.Module)
 
 
 def in_mode(model: Model, *, training: bool) -> Model:
-    """A view of `model` that shares its weights. The original keeps its own mode."""
+    """Returns a view of `model` in training or evaluation mode. It shares the weights; `model` keeps its mode."""
     view = nnx.view(model, deterministic=not training, use_running_average=not training, raise_if_not_found=False)
     # `nnx.view` skips layers that have these attributes but no `set_view`.
     view.train() if training else view.eval()
@@ -29,7 +29,7 @@ def in_mode(model: Model, *, training: bool) -> Model:
 
 
 def in_float32(model: Model) -> Model:
-    """A view of `model` in which every layer with a half-precision `dtype` computes in float32."""
+    """Returns a view of `model` in which every layer with a half-precision `dtype` computes in float32."""
     view = nnx.merge(*nnx.split(model))
     for _, module in nnx.iter_modules(view):
         if vars(module).get("dtype") in (jnp.bfloat16, jnp.float16):
@@ -38,7 +38,7 @@ def in_float32(model: Model) -> Model:
 
 
 def as_classifier(model: Classifier) -> Partial:
-    """`model` in evaluation mode, as a pytree. An NNX module's weights are its leaves, so `jit` traces them."""
+    """Returns `model` in evaluation mode, as a callable that `jit` takes as an argument, with NNX weights traced."""
     if isinstance(model, nnx.Module):
         return Partial(_apply, *nnx.split(in_mode(model, training=False)))
     if not callable(model):
@@ -57,25 +57,27 @@ def _variables(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, nnx.V
 
 
 def get_weights(model: nnx.Module, only: nnx.filterlib.Filter = ...) -> Weights:
-    """Parameters and buffers by dotted path. Random state is left out: training derives it from the step."""
+    """Returns parameters and buffers by dotted path. Random state is left out: training derives it from the step."""
     lasting = nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate))
     return {name: variable.get_value() for name, variable in _variables(model, nnx.All(lasting, only)).items()}
 
 
 def set_weights(model: nnx.Module, weights: Mapping[str, Any]) -> None:
+    """Writes these weights, by dotted path, into `model`. Those that are not named stay as they are."""
     variables = _variables(model, ...)
     for name, value in weights.items():
         variables[name].set_value(value)
 
 
 def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
-    """A separate copy of `model` with these weights. It may be made and changed inside any transformation."""
+    """Returns a separate copy of `model` with these weights. It may be made and changed inside `jit` or `grad`."""
     copy = nnx.clone(model)
     set_weights(copy, weights)
     return copy
 
 
 def has_random_state(model: nnx.Module) -> bool:
+    """Returns whether the model holds a random stream, as one with dropout does."""
     return bool(_variables(model, nnx.RngKey))
 
 
@@ -90,11 +92,12 @@ def reseed(model: nnx.Module, key: jax.Array) -> None:
 
 
 def count_parameters(model: nnx.Module) -> int:
+    """Returns the number of trainable values."""
     return sum(value.size for value in get_weights(model, nnx.Param).values())
 
 
 def fingerprint(model: nnx.Module) -> str:
-    """The SHA-256 of the names and values of all weights."""
+    """Returns the SHA-256 of the names and values of all weights."""
     digest = hashlib.sha256()
     for name, value in sorted(get_weights(model).items()):
         digest.update(name.encode() + np.asarray(value).tobytes())

@@ -1,1 +1,1 @@
-"""The machinery that runs attacks in batches, judges their images and records the outcome."""
+"""Runs attacks in batches, judges the images that they propose, and records the outcome."""

@@ -1,7 +1,7 @@
-"""The host's half of the driver: it keeps the slots full of the trials that are still open.
+"""Runs a stage's trials from the host, and keeps the batch's slots (see `slots.py`) full of those still open.
 
-It steps from the host, not inside a compiled loop, where XLA on CPU takes many times longer over the
-convolutions of a user's own model. Every host keeps the same books, and reads the images for its own slots.
+Each round is a separate call, because inside a compiled loop XLA on CPU takes many times longer over the convolutions
+of a user's own model. Every host keeps the same ledger, and reads only the images for its own slots.
 """
 
 import functools
@@ -22,25 +22,29 @@ from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
 
-LEAST_BATCH = 8  # even one example has several trials, and the probe for batch mates needs some
-_LONG_TRIAL = 1000  # rounds, which repay compiling for a batch size of their own
+LEAST_BATCH = 8  # even one example has several trials, and the test for dependence on batch mates needs some
+_LONG_TRIAL = 1000  # a trial of this many rounds repays compiling for a batch size of its own
 
 
-class _Programs(NamedTuple):
+class Programs(NamedTuple):
+    """Holds the compiled functions through which the driver does all of its work on the devices."""
+
     predict: Callable
     refill: Callable
     advance: Callable
 
 
 @functools.cache
-def _programs(mesh: Mesh) -> _Programs:
+def programs(mesh: Mesh) -> Programs:
+    """Returns the programs for this mesh. They multiply at full float32 precision, whatever the caller has set."""
+
     def jit(function: Callable, **options: Any) -> Callable:
         # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
         precise = jax.default_matmul_precision("highest")(function)
         sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh)
         return jax.jit(precise, out_shardings=sharding, compiler_options=compiler_options, **options)
 
-    return _Programs(
+    return Programs(
         jit(lambda classifier, images: classifier(images).astype(jnp.float32)),
         jit(device.refill, donate_argnames="slots"),
         jit(device.advance, donate_argnames="slots"),
@@ -48,7 +52,7 @@ def _programs(mesh: Mesh) -> _Programs:
 
 
 def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) -> int:
-    """A multiple of the device count, and no more than the examples need."""
+    """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need."""
     if wanted is None:
         if devices.is_cpu(mesh):
             # A larger batch is a little faster, but idles once few examples are left.
@@ -61,7 +65,17 @@ def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) ->
 
 
 class Driver:
-    """`images` is anything that gives float pixels for an array of indices."""
+    """Puts batches through one classifier, to predict or to attack.
+
+    Attributes:
+        classifier: The model, whose weights are on the devices.
+        images: Anything with a `shape` that gives float pixels for an array of indices.
+        labels: The class of each image.
+        batch_size: The number of rows in a batch, over all devices.
+        seed: The seed of all trials.
+        mesh: The devices over which a batch is split.
+        predictions: How many images `predict` has put through the model, padding included.
+    """
 
     def __init__(
         self, classifier: Partial, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
@@ -70,17 +84,19 @@ class Driver:
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
         self.predictions = 0
-        self._programs = _programs(mesh)
+        self._programs = programs(mesh)
 
     def batches(self) -> list[np.ndarray]:
+        """Returns the indices of all examples, cut into batches."""
         examples = np.arange(len(self.labels))
         return np.split(examples, examples[self.batch_size :: self.batch_size])
 
     def pixels(self, examples: np.ndarray) -> np.ndarray:
+        """Returns the clean images of these examples, in float32."""
         return np.asarray(self.images[examples], np.float32)
 
     def own_pixels(self, examples: np.ndarray, images: Any = None) -> np.ndarray:
-        """A batch, from our images or others, in which the rows that other hosts classify are left black."""
+        """Reads one batch from `images`, by default the clean ones. Rows that other hosts classify are left black."""
         images = self.images if images is None else images
         own = devices.is_own(np.arange(len(examples)), self.batch_size, self.mesh)
         pixels = np.zeros((len(examples), *images.shape[1:]), np.float32)
@@ -88,14 +104,18 @@ class Driver:
         return pixels
 
     def predict(self, pixels: np.ndarray, classifier: Partial | None = None) -> np.ndarray:
-        """The logits of at most one batch, from our classifier or another."""
+        """Returns the logits of at most one batch of images, from `classifier` or by default the driver's own."""
         padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
         self.predictions += self.batch_size
         model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
         return devices.fetch(self._programs.predict(model, self._split(padded)))[: len(pixels)]
 
     def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
-        """Runs the stage's open trials into the ledger. It keeps yielding how much of those in the slots is done."""
+        """Runs the stage's open trials, and records each in the ledger as it ends.
+
+        It yields every few rounds, so that the caller can save and show progress. The value is the work done on the
+        trials that are still in the slots, counted in whole trials.
+        """
         queue, targets = _queue(ledger.open_trials(stage.name), ledger), ledger.stages[stage.name].targets
         # A raw key, since a sharded array of typed keys cannot be donated.
         name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
@@ -124,12 +144,16 @@ class Driver:
             still_open = devices.fetch(slots.status.open)
             if (busy & ~still_open).any():
                 _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
-                # Once an example has fallen, its other trials are moot.
+                # Once an example is broken, its other trials are given up.
                 busy = busy & still_open & ledger.unbroken[orders.example]
             yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
-        """Long trials mostly run to their end, in waves. Even waves keep the last from being nearly all padding."""
+        """Returns how many slots to use for a stage with this many trials.
+
+        Long trials mostly run to their end, and so start and end together in waves. On a CPU the waves are made equal
+        in size, so that the last is not nearly all padding.
+        """
         if stage.attack.rounds < _LONG_TRIAL or not devices.is_cpu(self.mesh):
             return self.batch_size
         waves = math.ceil(trials / self.batch_size)
@@ -143,6 +167,7 @@ class Driver:
     def _load(
         self, orders: device.Orders, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
     ) -> device.Orders:
+        """Returns the orders that start these (variant, example) trials in the `free` slots."""
         # Copies, because a CPU device may still be reading the last orders in place.
         orders = device.Orders(*(field.copy() for field in orders))
         variants, examples = np.array(trials).T
@@ -161,7 +186,7 @@ class Driver:
 
 
 def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
-    """Variant by variant, so that most examples fall before their later trials start."""
+    """Yields the waiting (variant, example) trials by variant, so that most examples break before their later ones."""
     for variant, row in enumerate(waiting):
         for example in np.flatnonzero(row):
             if ledger.unbroken[example]:
@@ -169,6 +194,7 @@ def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
 
 
 def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:
+    """Enters the trials of the `closed` slots in the ledger, with any adversarial images that they found."""
     status = devices.fetch(slots.status)
     broken = closed[status.broken[closed]]
     found = dict(zip(broken, devices.fetch(slots.adversarial, broken), strict=True)) if len(broken) else {}

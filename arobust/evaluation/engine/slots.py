@@ -1,4 +1,7 @@
-"""The device's half of the driver: a fixed batch of trials, stepped and judged together."""
+"""Steps and judges a batch of trials on the device. These are the functions that `driver.py` compiles.
+
+A slot is one row of the batch. It holds one trial at a time, and is refilled with another when that one has ended.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,11 +18,21 @@ DECISIVE_MARGIN = 1e-5
 
 
 class Status(NamedTuple):
-    """What the host reads of a slot. It stays as it is once the slot has closed."""
+    """Tells the host how a slot's trial stands. It stays as it is once the trial has ended.
+
+    Attributes:
+        open: Whether the trial is still running.
+        broken: Whether it has found a feasible point that is misclassified.
+        best_loss: The highest loss at a feasible point.
+        best_margin: The highest lead of a wrong class over the label at a feasible point.
+        zero_gradient: Whether the gradient was exactly zero at the first point.
+        nonfinite_gradient: Whether any gradient held a NaN or an infinity.
+        nonfinite_logits: Whether the logits at any feasible point gave no answer.
+    """
 
     open: Any
     broken: Any
-    best_loss: Any  # the bests are over the points that lay in the ball
+    best_loss: Any
     best_margin: Any
     zero_gradient: Any
     nonfinite_gradient: Any
@@ -27,6 +40,8 @@ class Status(NamedTuple):
 
 
 class Slots(NamedTuple):
+    """Holds each slot's trial, the attack's state, the latest adversarial point that it found, and its status."""
+
     trial: Trial
     state: Any
     adversarial: jax.Array
@@ -34,7 +49,11 @@ class Slots(NamedTuple):
 
 
 class Orders(NamedTuple):
-    """What the host puts into the slots where `load` is true. `keep` is false for those that are to close."""
+    """Tells each slot what to do at a refill.
+
+    Where `load` is true, the slot starts the trial that the other fields describe. Elsewhere it carries on if `keep`
+    is true, and gives up its trial if not.
+    """
 
     load: Any
     keep: Any
@@ -46,22 +65,25 @@ class Orders(NamedTuple):
 
 
 def is_correct(logits: Any, labels: Any) -> Any:
-    """NaNs and infinities are no answer, although `argmax` may happen to pick the label among them."""
+    """Returns whether the label has the highest logit. NaNs and infinities are wrong, whatever `argmax` picks."""
     return (logits.argmax(-1) == labels) & (abs(logits) < jnp.inf).all(-1)
 
 
 def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
+    """Returns one slot at the start of the trial that `order` describes."""
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
     trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
     return Slots(trial, attack.init(trial), order.image, Status(order.load, no, worst, worst, no, no, no))
 
 
 def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
-    """The shapes and dtypes of the slots."""
+    """Returns the shapes and dtypes of the slots, without computing anything."""
     return jax.eval_shape(jax.vmap(_fresh, (None, None, 0)), attack, key, orders)
 
 
 def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slots:
+    """Starts and gives up trials as `orders` says."""
+
     def refill_one(slot: Slots, order: Orders) -> Slots:
         kept = slot._replace(status=slot.status._replace(open=slot.status.open & order.keep))
         return choose(order.load, _fresh(attack, key, order), kept)
@@ -70,7 +92,7 @@ def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slot
 
 
 def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
-    """One round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
+    """Runs one round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
     for with_gradient in attack.queries:
         feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient)
         slots = jax.vmap(_judge_and_update, (None, 0, 0))(attack, slots, feedback)
@@ -78,6 +100,7 @@ def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
 
 
 def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
+    """Decides whether one slot's point is adversarial, notes any symptoms, and moves its attack on."""
     trial, state, adversarial, old = slot
     logits, gradient = feedback.logits, feedback.gradient
     finite_logits, margin = jnp.isfinite(logits).all(), losses.margin(logits, trial.label)

@@ -1,4 +1,4 @@
-"""What a suite is made of."""
+"""Defines the parts of a suite: a column is a sequence of stages, and a stage runs one attack."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -15,29 +15,45 @@ MOST_TARGETS = 9
 
 
 class Clean(NamedTuple):
-    """The model's answers on the clean images."""
+    """Holds the model's answers on the clean images.
+
+    Attributes:
+        labels: By example, the true class.
+        correct: By example, whether the model gave that class.
+        rivals: By (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them.
+        leads: By (rank, example), each rival's logit minus the label's.
+    """
 
     labels: np.ndarray
     correct: np.ndarray
-    rivals: np.ndarray  # (rank, example): the likeliest wrong classes, at most MOST_TARGETS of them
-    leads: np.ndarray  # (rank, example): their logits minus the label's
+    rivals: np.ndarray
+    leads: np.ndarray
 
 
-# Gives a table of trials: the target class of each (variant, example), or SKIP. The label as target means none.
-# The ledger holds the earlier stages.
+# A target rule says which trials a stage runs, given the clean answers and the ledger of the earlier stages. It returns
+# a table with a column for each example and a row for each variant (a target or a restart). An entry is the trial's
+# target class, or the example's label for an untargeted trial, or `ledger.SKIP` for no trial.
 TargetRule = Callable[[Clean, Ledger], np.ndarray]
 
 
 def untargeted(restarts: int = 1) -> TargetRule:
+    """Returns the rule that gives every example `restarts` untargeted trials."""
     return lambda clean, ledger: np.tile(clean.labels, (restarts, 1))
 
 
 def likeliest(targets: int) -> TargetRule:
+    """Returns the rule that aims a trial at each of an example's `targets` likeliest wrong classes."""
     return lambda clean, ledger: clean.rivals[:targets]
 
 
 class Stage(NamedTuple):
-    """An attack, run on the examples that earlier stages left standing. Its name keys its randomness."""
+    """A stage runs one attack on the examples that the column's earlier stages left unbroken.
+
+    Attributes:
+        name: The stage's key in the ledger. It also seeds the trials, so renaming a stage changes its randomness.
+        attack: The attack to run.
+        choose_targets: Says which trials each example gets.
+    """
 
     name: str
     attack: Attack
@@ -46,7 +62,7 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One reported accuracy: the share of examples that survive all of its stages.
+    """A column gives one reported accuracy: the share of examples that survive all of its stages.
 
     Attributes:
         attack: The name of the attack or ensemble, such as "pgd".
