@@ -28,15 +28,17 @@ def linear(images):
 
 
 class Linear(nnx.Module):
-    """The same model with its constants as weights, so that its variants share their compiled programs."""
+    """By default it equals `linear`. Its constants are weights, so that its variants share their compiled programs."""
 
-    def __init__(self, mean=0.0, std=1.0, scale=1.0, classes=4):
-        self.mean, self.std, self.scale = (nnx.Variable(jnp.float32(value)) for value in (mean, std, scale))
-        self.classes = classes
+    def __init__(self, kernel=W, bias=3.85, mean=0.0, std=1.0, scale=1.0, others=(0, -10, -11)):
+        self.kernel, self.bias, self.mean, self.std, self.scale, self.others = (
+            nnx.Variable(jnp.asarray(value, jnp.float32)) for value in (kernel, bias, mean, std, scale, others)
+        )
 
     def __call__(self, images):
         normalised = (images - self.mean[...]) / self.std[...]
-        return self.scale[...] * linear(normalised * self.std[...] + self.mean[...])[:, : self.classes]
+        lead = self.bias[...] - (normalised * self.kernel[...]).sum(axis=(1, 2, 3))
+        return self.scale[...] * jnp.column_stack([lead, jnp.tile(self.others[...], (len(images), 1))])
 
 
 def breaking_radii(logits, weights, norm):

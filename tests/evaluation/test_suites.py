@@ -4,18 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import arobust
 from arobust.attacks.threats import L2
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.evaluator import Evaluator
-from tests.helpers import GRAY, ZERO, Linear, assert_feasible, breaking_radii, linear, random_linear
+from arobust.runtime import modules
+from tests.helpers import GRAY, ZERO, Linear, W, assert_feasible, breaking_radii, linear, random_linear
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
 NORMS = ("linf", "l2", "l1")
 # The linear model breaks at 0.05, 0.0904 and 0.1167.
 BELOW, ABOVE = {"linf": 0.049, "l2": 0.089, "l1": 0.115}, {"linf": 0.051, "l2": 0.092, "l1": 0.14}
+# The same function, from weights that would break at four times those radii if the normalisation were left out.
+NORMALISED = {"kernel": W / 4, "bias": 0.35, "mean": 0.5, "std": 0.25}
 
 
 def accuracies(model, eps, suite):
@@ -24,12 +28,17 @@ def accuracies(model, eps, suite):
 
 
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
-@pytest.mark.parametrize(
-    "options", [{}, {"mean": 0.5, "std": 0.25}, {"scale": 10_000.0}], ids=["plain", "normalised", "saturated"]
-)
+@pytest.mark.parametrize("options", [{}, NORMALISED, {"scale": 10_000.0}], ids=["plain", "normalised", "saturated"])
 def test_the_ensembles_break_a_linear_model_at_its_radius(suite, options):
     assert accuracies(Linear(**options), BELOW, suite) == [1, 1, 1]
     assert accuracies(Linear(**options), ABOVE, suite) == [0, 0, 0]
+
+
+def test_normalisation_is_saved_and_loaded_with_the_weights(tmp_path):
+    weights = jax.device_get(modules.get_weights(Linear(**NORMALISED)))
+    save_file(weights, tmp_path / "normalised.safetensors")
+    modules.set_weights(model := Linear(), load_file(tmp_path / "normalised.safetensors"))
+    assert [accuracies(model, {"linf": eps}, "fast") for eps in (0.049, 0.051)] == [[1], [0]]
 
 
 def test_pgd_on_a_linear_model():
@@ -53,7 +62,7 @@ def test_the_papers_l1_attack_is_weak_and_says_so():
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
-    model = Linear(classes=classes)
+    model = Linear(others=(0, -10)[: classes - 1])
     kept, broken = (arobust.evaluate(model, GRAY, ZERO, eps={"linf": eps}) for eps in (0.049, 0.051))
     assert (kept.robust[0], broken.robust[0]) == (True, False)
     assert "margin loss" in kept.warnings[0]
