@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arobust.attacks.threats import Linf, ThreatModel
+from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.ledger import Storage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import fast
@@ -20,7 +21,7 @@ class Curve(NamedTuple):
     Attributes:
         eps: The radii, from 0 upwards.
         correct: By (radius, example), whether the example survived.
-        warnings: Reasons to doubt the curve.
+        warnings: Reasons to doubt the curve, such as masked gradients at any of its radii.
     """
 
     eps: list[float]
@@ -40,9 +41,13 @@ def accuracy_curve(
     radii = [eps for eps in radii if eps < 1 or not isinstance(threat, Linf)]
     correct = np.tile(evaluator.clean.correct, (len(radii), 1))
     survivors = np.zeros_like(evaluator.clean.correct)
+    symptoms: dict[str, np.ndarray] = {}
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = dataclasses.replace(column, attack=f"curve_{fast.REVISION}_{index}")
-        survivors |= evaluator.attack(column, storage(column.name), spared=survivors).unbroken
+        ledger = evaluator.attack(column, storage(column.name), spared=survivors)
+        survivors |= ledger.unbroken
         correct[index] = survivors
-    return Curve(radii, correct)
+        for name, seen in diagnostics.find_symptoms(column, ledger).items():
+            symptoms[name] = seen | symptoms.get(name, False)
+    return Curve(radii, correct, tuple(diagnostics.describe_symptoms(f"curve_{threat.name}", symptoms)))

@@ -1,14 +1,19 @@
-"""Reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
+"""Finds reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
+
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from flax import nnx
 
+from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.ledger import Ledger
 from arobust.evaluation.engine.stages import Column
-from arobust.evaluation.suites import fast
 from arobust.runtime import modules
+
+# AutoAttack warns if Square breaks more than this share of the images after the gradient attacks have had their turn.
+MOST_BROKEN_BY_SEARCH = 0.002
 
 _SYMPTOMS = {
     "zero_gradient": (
@@ -23,9 +28,17 @@ _SYMPTOMS = {
         "the logits were non-finite (NaN or infinite) for {count} images. An allowed input with such logits counts "
         "as misclassified. Check the weights, and look for an overflow in the model."
     ),
+    "misleading_gradient": (
+        "the loss did not move as the gradient predicted for {count} images. That is a sign of gradient masking, so "
+        "they got the whole of AutoAttack, and even so the accuracy may be too high. Look for rounding, a very steep "
+        "activation or a stop_gradient, and smooth it or attack it adaptively."
+    ),
+    "black_box": (
+        "the black-box Square attack beat the white-box attacks on {count} images. That is a sign of gradient "
+        "masking, so the accuracy may be too high. Remove or smooth the model's non-differentiable parts, or attack it "
+        "adaptively."
+    ),
 }
-
-
 _RANDOMISED = (
     "The model is randomised: its logits vary between calls, so these figures are not valid. "
     "Turn off its dropout or noise; attacks on randomised defences are beyond arobust."
@@ -38,15 +51,10 @@ _PROBABILITIES = (
     "The model returns probabilities, not logits, which flattens its gradients, so the accuracy may be too high. "
     "Remove the final softmax."
 )
-_BLACK_BOX = (
-    "{column}: the black-box Square attack beat the white-box attacks on {count} images. That is a sign of gradient "
-    "masking, so the accuracy may be too high. Remove or smooth the model's non-differentiable parts, or attack it "
-    "adaptively."
-)
 
 
 def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
-    """Probes the model on the first batch."""
+    """Returns a warning if the model is randomised, mixes the images of a batch, or returns probabilities."""
     pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
     logits, warnings = driver.predict(pixels), []
     if isinstance(model, nnx.Module):
@@ -70,17 +78,23 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
         return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
 
 
-def describe_symptom(column: str, symptom: str, count: int) -> list[str]:
-    return [f"{column}: {_SYMPTOMS[symptom].format(count=count)}"] if count else []
+def find_symptoms(column: Column, ledger: Ledger) -> dict[str, np.ndarray]:
+    """Returns, for each symptom that has a warning, which examples showed it in this finished column."""
+    by_search = np.zeros_like(ledger.unbroken)
+    for stage in column.stages:
+        if not any(stage.attack.queries) and stage.name in ledger.stages:
+            by_search |= ledger.stages[stage.name].broken
+    upsets = masking.upsets(ledger)
+    black_box = (by_search | upsets) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or upsets.any())
+    return ledger.symptoms | {"black_box": black_box, "misleading_gradient": masking.misled(ledger)}
+
+
+def describe_symptoms(subject: str, symptoms: Mapping[str, np.ndarray]) -> list[str]:
+    """Returns a warning for each symptom that any example showed. `subject` names the figure, such as a column."""
+    return [f"{subject}: {_SYMPTOMS[name].format(count=seen.sum())}" for name, seen in symptoms.items() if seen.any()]
 
 
 def of_column(column: Column, ledger: Ledger) -> list[str]:
-    warnings = [f"{column.name}: {note}" for note in column.notes]
-    for symptom, seen in ledger.symptoms.items():
-        warnings += describe_symptom(column.name, symptom, seen.sum())
-    stages = [stage.name for stage in column.stages if not any(stage.attack.queries) and stage.name in ledger.stages]
-    broken = sum(int(ledger.stages[name].broken.sum()) for name in stages)
-    upsets = fast.count_upsets(ledger)
-    if broken > 0.002 * len(ledger.unbroken) or upsets:  # AutoAttack's threshold
-        warnings.append(_BLACK_BOX.format(column=column.name, count=max(broken, upsets)))
-    return warnings
+    """Returns the warnings for a finished column: its own notes, and then what its attacks ran into."""
+    notes = [f"{column.name}: {note}" for note in column.notes]
+    return notes + describe_symptoms(column.name, find_symptoms(column, ledger))

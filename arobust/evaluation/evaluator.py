@@ -147,7 +147,7 @@ def _stop_if_asked(ledger: Ledger | None = None) -> None:
 
 def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, list[str]]:
     """Checks and classifies the clean images. Returns the answers, and any warnings about them."""
-    parts, nonfinite = [], 0
+    parts, nonfinite = [], []
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)
@@ -155,10 +155,10 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
             _stop_if_asked()
         logits = driver.predict(pixels)
         finite = np.isfinite(logits).all(-1, keepdims=True)
-        nonfinite += int((~finite).sum())
+        nonfinite.append(~finite)
         usable, own = np.where(finite, logits, 0), np.arange(classes) == labels[:, None]
         leads = np.where(own, -np.inf, usable - usable[own][:, None])
         rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
         parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-    return clean, diagnostics.describe_symptom("clean", "nonfinite_logits", nonfinite)
+    return clean, diagnostics.describe_symptoms("clean", {"nonfinite_logits": np.concatenate(nonfinite)})

@@ -67,6 +67,7 @@ class Ledger:
     Attributes:
         unbroken: By example, whether it is under attack and no trial has broken it yet.
         symptoms: For each name in `SYMPTOMS`, by example, whether any of its trials showed that symptom.
+        gradient_errors: By example, the two errors that a `GradientCheck` measured, or NaN.
         passes: The numbers of forward and of backward passes so far.
         stages: The record of each stage that has begun, by name, in order.
         store: The adversarial images.
@@ -75,6 +76,7 @@ class Ledger:
 
     unbroken: np.ndarray
     symptoms: dict[str, np.ndarray]
+    gradient_errors: np.ndarray
     passes: np.ndarray
     stages: dict[str, StageRecord]
     store: ImageStore
@@ -93,6 +95,7 @@ class Ledger:
         return cls(
             unbroken=saved.get(_UNBROKEN, examples.copy()),
             symptoms={name: saved.get(name, np.zeros_like(examples)) for name in SYMPTOMS},
+            gradient_errors=saved.get("gradient_errors", np.full((len(examples), 2), np.nan, np.float32)),
             passes=saved.get("passes", np.zeros(2, np.int64)),
             stages={
                 name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields))
@@ -120,6 +123,7 @@ class Ledger:
         record.best_margin[variant, example] = outcome.best_margin
         for name, seen in self.symptoms.items():
             seen[example] |= getattr(outcome, name)
+        self.gradient_errors[example] = np.fmax(self.gradient_errors[example], outcome.gradient_errors)
         if image is not None and self.unbroken[example]:
             self.store.add(example, image)
             self.unbroken[example], record.broken[example] = False, True
@@ -133,6 +137,7 @@ class Ledger:
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
             arrays |= self.symptoms | {_UNBROKEN: self.unbroken, "passes": self.passes}
+            arrays["gradient_errors"] = self.gradient_errors
             self.storage.ledger.parent.mkdir(parents=True, exist_ok=True)
             files.write_arrays(self.storage.ledger, arrays)
             self.storage.after_save()

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, query
+from arobust.attacks.gradient_check import GradientCheck
 
 # A margin below this share of the largest logit may change sign on other hardware. Such a point counts, but the
 # trial goes on in search of a clearer one.
@@ -28,6 +29,7 @@ class Status(NamedTuple):
         zero_gradient: Whether the gradient was exactly zero at the first point.
         nonfinite_gradient: Whether any gradient held a NaN or an infinity.
         nonfinite_logits: Whether the logits at any feasible point gave no answer.
+        gradient_errors: The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
     """
 
     open: Any
@@ -37,6 +39,7 @@ class Status(NamedTuple):
     zero_gradient: Any
     nonfinite_gradient: Any
     nonfinite_logits: Any
+    gradient_errors: Any
 
 
 class Slots(NamedTuple):
@@ -73,7 +76,8 @@ def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
     """Returns one slot at the start of the trial that `order` describes."""
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
     trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
-    return Slots(trial, attack.init(trial), order.image, Status(order.load, no, worst, worst, no, no, no))
+    status = Status(order.load, no, worst, worst, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
+    return Slots(trial, attack.init(trial), order.image, status)
 
 
 def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
@@ -122,4 +126,7 @@ def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
         )
         feedback = feedback._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
     adversarial = jnp.where(success, state.point, adversarial)
-    return Slots(trial, attack.update(state, trial, feedback), adversarial, choose(old.open, new, old))
+    state = attack.update(state, trial, feedback)
+    if isinstance(attack, GradientCheck):
+        new = new._replace(gradient_errors=attack.errors(state))
+    return Slots(trial, state, adversarial, choose(old.open, new, old))

@@ -1,9 +1,11 @@
-"""The `fast` suite: AutoAttack's strength, with the passes spent only where they pay.
+"""The `fast` suite aims at AutoAttack's verdicts, and spends its passes only where they pay.
 
 Nearly all that AutoAttack breaks falls to targeted APGD, and a few steps already show which target is nearest and
 whether it is in reach (as in Gao et al., "Fast and Reliable Evaluation of Adversarial Robustness with Minimum-Margin
 Attack", 2022). So every target gets a few steps, the nearest get more, and only close calls get the full budget.
-Square runs briefly as a check on the gradients, and in full only where they fail it.
+
+Those savings rely on the gradient. So each survivor's gradient is then checked, and the images on which it cannot be
+trusted (see `masking.py`) get the whole of AutoAttack, with the very trials that the suite `autoattack` would run.
 
 Every threshold is a ratio of margins, so that nothing depends on the scale of a model's logits.
 """
@@ -13,18 +15,18 @@ from typing import NamedTuple
 import numpy as np
 
 from arobust.attacks.apgd import apgd
+from arobust.attacks.gradient_check import gradient_check
 from arobust.attacks.square import square
 from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.evaluation import masking
 from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
+from arobust.evaluation.suites import autoattack
 
-REVISION = 1
+REVISION = 2
 
-PROBE = "square probe"
 PROBED_EXAMPLES = 32
 PROBE_QUERIES = 100
-# Gradients are distrusted if random search gets closer than they did on more than this share of the probed examples.
-MOST_UPSETS = 0.1
 
 
 class _Budget(NamedTuple):
@@ -51,19 +53,20 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
     require_norm(threat, _BUDGETS, "The suite 'fast'")
     survey, screen, pursue, reach = _BUDGETS[threat.name]
     stages = (
-        stage("sweep", survey, untargeted()),
+        stage("survey", survey, untargeted()),
         stage("screen", screen, likeliest(MOST_TARGETS)),
-        stage("pursue", pursue, _nearest_targets(3, reach=4 * reach)),
+        stage("pursue", pursue, _nearest_targets(3, reach=4 * reach, always_one=True)),
         stage("finish", 100, _nearest_targets(2, reach=reach)),
         stage("restart", 100, _nearest_targets(1, reach=reach / 3, restarts=3)),
-        Stage(PROBE, square(threat, PROBE_QUERIES), _probed),
-        Stage("square", square(threat, 5000), _distrusted),
+        Stage(masking.CHECK, gradient_check(threat), _nearest_targets(1, reach=0, always_one=True)),
+        Stage(masking.PROBE, square(threat, PROBE_QUERIES), _sample_of_trusted),
+        *map(_only_where_distrusted, autoattack.stages(threat)),
     )
     return [Column("fast", threat, stages)]
 
 
 def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
-    """For each (rank, example), the greatest lead over the label that a trial for that target has reached."""
+    """Returns, by (rank, example), the greatest lead over the label that any trial for that rival has reached."""
     leads = clean.leads
     for record in ledger.stages.values():
         for targets, losses in zip(record.targets, record.best_loss, strict=True):
@@ -71,10 +74,11 @@ def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
     return leads
 
 
-def _nearest_targets(count: int, *, reach: float, restarts: int = 1) -> TargetRule:
-    """The targets nearest to winning, if what they lack is at most `reach` times what the attacks have gained.
+def _nearest_targets(count: int, *, reach: float, restarts: int = 1, always_one: bool = False) -> TargetRule:
+    """Returns the rule that aims `restarts` trials at each of the `count` rivals that are nearest to winning.
 
-    The nearest of all is always pursued once, whatever it lacks.
+    A rival is skipped if the lead that it lacks is more than `reach` times what the attacks have gained for it. With
+    `always_one`, the nearest of all is never skipped.
     """
 
     def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
@@ -82,31 +86,24 @@ def _nearest_targets(count: int, *, reach: float, restarts: int = 1) -> TargetRu
         close = -leads <= reach * (leads - clean.leads)
         order = np.argsort(-leads, axis=0, kind="stable")
         close = np.take_along_axis(close, order, axis=0)
-        close[0] |= "pursue" not in ledger.stages
+        close[0] |= always_one
         targets = np.where(close, np.take_along_axis(clean.rivals, order, axis=0), SKIP)
         return np.tile(targets[:count], (restarts, 1))
 
     return choose_targets
 
 
-def _probed(clean: Clean, ledger: Ledger) -> np.ndarray:
-    chosen = ledger.unbroken & (ledger.unbroken.cumsum() <= PROBED_EXAMPLES)
-    return np.where(chosen, clean.labels, SKIP)[None]
+def _sample_of_trusted(clean: Clean, ledger: Ledger) -> np.ndarray:
+    """Chooses survivors that passed the check, evenly from all over the test set, which is often sorted by class."""
+    trusted = np.flatnonzero(ledger.unbroken & ~masking.suspects(ledger))
+    chosen = trusted[np.linspace(0, len(trusted) - 1, min(len(trusted), PROBED_EXAMPLES)).round().astype(int)]
+    return np.where(np.isin(np.arange(len(clean.labels)), chosen), clean.labels, SKIP)[None]
 
 
-def _distrusted(clean: Clean, ledger: Ledger) -> np.ndarray:
-    """Every example if the probe beat the gradients, and otherwise those whose own gradient was zero or not finite."""
-    suspect = ledger.symptoms["zero_gradient"] | ledger.symptoms["nonfinite_gradient"]
-    everything = count_upsets(ledger) > 0 or ledger.stages[PROBE].broken.any()
-    return np.where(suspect | everything, clean.labels, SKIP)[None]
+def _only_where_distrusted(stage: Stage) -> Stage:
+    """Returns the same stage, under the same name and so with the same randomness, for distrusted images only."""
 
+    def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
+        return np.where(masking.distrusted(ledger), stage.choose_targets(clean, ledger), SKIP)
 
-def count_upsets(ledger: Ledger) -> int:
-    """On how many examples the probe came clearly closer than any gradient attack, or 0 if on too few to matter."""
-    if PROBE not in ledger.stages:
-        return 0
-    by_search = ledger.stages[PROBE].best_margin[0]
-    margins = [record.best_margin for name, record in ledger.stages.items() if not name.startswith("square")]
-    by_gradient = np.fmax.reduce(np.concatenate(margins))
-    upsets = int((by_search > 0.99 * by_gradient).sum())  # both are negative while an example stands
-    return upsets if upsets > MOST_UPSETS * (~np.isnan(by_search)).sum() else 0
+    return stage._replace(choose_targets=choose_targets)

@@ -1,0 +1,76 @@
+"""Decides from a ledger on which images the gradient cannot be trusted.
+
+It reads two stages of the `fast` suite. `CHECK` measures each image's gradient (see `attacks/gradient_check.py`).
+`PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Every
+answer depends only on trials that ran to their end, and so not on the batch size or on resuming.
+"""
+
+import numpy as np
+
+from arobust.evaluation.engine.ledger import Ledger
+
+CHECK = "gradient check"
+PROBE = "square probe"
+
+# An image fails the check if its gradient leaves more than these shares of the loss's change unexplained, on random
+# moves or on moves up the gradient. Sound networks stay well below both; docs/evaluation.md has the figures.
+FAILING_ERRORS = np.array([0.5, 0.4])
+# Once failures are too common to be chance, the model has a flaw, and a much smaller error may be a sign of it.
+COMMON = 0.02
+DOUBTFUL_ERROR = 0.15
+# An error this large is no chance even on a single image: the gradient explains next to nothing.
+GROSS_ERROR = 0.9
+# The probe has beaten the gradients if it came closer than they did on more than this share of its images.
+MOST_UPSETS = 0.1
+
+
+def suspects(ledger: Ledger) -> np.ndarray:
+    """Returns, by example, whether its own gradient is in doubt: zero, not finite, or not borne out by the check."""
+    errors = ledger.gradient_errors
+    failed = (errors > FAILING_ERRORS).any(axis=1)
+    if _is_common(failed, ledger):
+        failed = (errors > DOUBTFUL_ERROR).any(axis=1)
+    flat = np.isnan(errors).all(axis=1)
+    return _checked(ledger) & (failed | flat | ledger.symptoms["zero_gradient"] | ledger.symptoms["nonfinite_gradient"])
+
+
+def misled(ledger: Ledger) -> np.ndarray:
+    """Returns, by example, whether its gradient is so clearly wrong that the user must be told.
+
+    That is so if steps up the gradient did not do as it predicted, or if the image failed the check and then broke.
+    Errors on random moves alone do not count, since the rounding of a half-precision model causes them too.
+    """
+    if CHECK not in ledger.stages:
+        return np.zeros_like(ledger.unbroken)
+    errors, checked = ledger.gradient_errors, _checked(ledger)
+    off_course = checked & (errors[:, 1] > FAILING_ERRORS[1])
+    fell = checked & (errors > FAILING_ERRORS).any(axis=1) & ~ledger.unbroken
+    is_clear = _is_common(off_course | fell, ledger) or (errors[checked, 1] > GROSS_ERROR).any()
+    return (off_course | fell) & is_clear
+
+
+def upsets(ledger: Ledger) -> np.ndarray:
+    """Returns, by example, whether the probe came clearly closer than any gradient attack. A few are ignored."""
+    if PROBE not in ledger.stages:
+        return np.zeros_like(ledger.unbroken)
+    names = list(ledger.stages)
+    by_gradient = np.fmax.reduce(np.concatenate([ledger.stages[n].best_margin for n in names[: names.index(PROBE)]]))
+    by_search = ledger.stages[PROBE].best_margin[0]
+    closer = by_search > 0.99 * by_gradient  # both margins are negative while an example is unbroken
+    return closer & (closer.sum() > MOST_UPSETS * (~np.isnan(by_search)).sum())
+
+
+def distrusted(ledger: Ledger) -> np.ndarray:
+    """Returns the suspects, or every example if the probe beat the gradients on images that passed the check."""
+    return suspects(ledger) | upsets(ledger).any() | ledger.stages[PROBE].broken.any()
+
+
+def _checked(ledger: Ledger) -> np.ndarray:
+    """Returns, by example, whether it went through the whole check."""
+    record = ledger.stages[CHECK]
+    return ~np.isnan(record.best_loss[0]) & ~record.broken
+
+
+def _is_common(failed: np.ndarray, ledger: Ledger) -> bool:
+    checked = _checked(ledger)
+    return bool((failed & checked).sum() > max(COMMON * checked.sum(), 1))

@@ -1,0 +1,100 @@
+"""Small digit classifiers whose gradients mislead an attack, each in its own way, and some honest ones.
+
+All are one function with different parameters, so they share their compiled programs. They need no outside data.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from sklearn import datasets, neural_network
+
+RADII = {"linf": 0.08, "l2": 0.8, "l1": 4.0}
+EXAMPLES = 128
+_TRAINING_EXAMPLES = 1297
+_HIDDEN_UNITS = 32
+
+
+class Flaws(NamedTuple):
+    """Says how a network differs from the honest tanh network that was trained. The defaults change nothing.
+
+    Attributes:
+        steepness: Multiplies the input of tanh.
+        levels: Rounds pixels to this many steps, with the gradient passed straight through. 0 leaves them alone.
+        ripple: The height of a fast sine wave that is added to each pixel value.
+        visible_units: Only this many hidden units pass any gradient back.
+        true_gradient: Multiplies the gradient.
+        false_gradient: Adds this much of an unrelated linear model's gradient.
+        flawed_examples: How many of the images, counted from the last, get these flaws.
+    """
+
+    steepness: float = 1
+    levels: float = 0
+    ripple: float = 0
+    visible_units: float = _HIDDEN_UNITS
+    true_gradient: float = 1
+    false_gradient: float = 0
+    flawed_examples: float = EXAMPLES
+
+
+_ROUNDED = Flaws(levels=32, true_gradient=0, false_gradient=0.001)
+
+HONEST = {
+    "as trained": Flaws(),
+    "tanh(2x)": Flaws(steepness=2),
+}
+HARD = {
+    "tanh(20x)": Flaws(steepness=20),
+    "tanh(50x)": Flaws(steepness=50),
+    "tanh(50x) on 32 images": Flaws(steepness=50, flawed_examples=32),
+    "rounding, small false gradient, on 96 images": _ROUNDED._replace(flawed_examples=96),
+    "rounding, small false gradient, on 8 images": _ROUNDED._replace(flawed_examples=8),
+    "rounding, large false gradient": _ROUNDED._replace(false_gradient=1),
+    "reversed gradient": Flaws(true_gradient=-1),
+    "ripple": Flaws(ripple=0.01),
+    "gradient of a quarter of the units": Flaws(visible_units=_HIDDEN_UNITS / 4),
+}
+
+
+def _network(weights: list[jax.Array], flaws: Flaws, images: jax.Array) -> jax.Array:
+    """The flaws act on images whose left column is white. No radius in `RADII` can change which those are."""
+    kernel, bias, head, head_bias, decoy = weights
+    is_flawed = images[:, :, 0].mean(axis=(1, 2))[:, None] > 0.5
+    own = Flaws(*(jnp.where(is_flawed, flawed, honest) for flawed, honest in zip(flaws, Flaws(), strict=True)))
+    pixels = images[:, :, 1:].reshape(len(images), -1)
+    rounded = jnp.where(own.levels > 0, jnp.round(pixels * own.levels) / jnp.maximum(own.levels, 1), pixels)
+    seen = _with_gradient_of(pixels, rounded) + own.ripple * jnp.sin(1000 * pixels)
+    hidden = jnp.tanh(own.steepness * (seen @ kernel + bias))
+    hidden = _with_gradient_of(hidden * (jnp.arange(_HIDDEN_UNITS) < own.visible_units), hidden)
+    logits = hidden @ head + head_bias
+    return _with_gradient_of(own.true_gradient * logits + own.false_gradient * (pixels @ decoy), logits)
+
+
+def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(value) + (surrogate - jax.lax.stop_gradient(surrogate))
+
+
+@functools.cache
+def _trained() -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Returns the honest network's weights, and test images and labels that it was not trained on."""
+    digits = datasets.load_digits()
+    images = np.repeat(digits.images[..., None] / 16, 3, axis=-1)
+    pixels = images[:, :, 1:].reshape(len(images), -1)
+    network = neural_network.MLPClassifier(
+        (_HIDDEN_UNITS,), "tanh", alpha=0.1, learning_rate_init=0.01, tol=1e-3, random_state=0
+    ).fit(pixels[:_TRAINING_EXAMPLES], digits.target[:_TRAINING_EXAMPLES])
+    (kernel, head), (bias, head_bias) = network.coefs_, network.intercepts_
+    decoy = np.random.default_rng(0).standard_normal((len(kernel), 10))
+    weights = [array.astype(np.float32) for array in (kernel, bias, head, head_bias, decoy)]
+    return weights, images[-EXAMPLES:].astype(np.float32), digits.target[-EXAMPLES:]
+
+
+def build(flaws: Flaws) -> tuple[Partial, np.ndarray, np.ndarray]:
+    """Returns the classifier with these flaws, its test images and their labels."""
+    weights, images, labels = _trained()
+    images = images.copy()
+    images[:, :, 0] = (np.arange(EXAMPLES) >= EXAMPLES - flaws.flawed_examples)[:, None, None]
+    return Partial(_network, weights, Flaws(*np.float32(flaws))), images, labels
