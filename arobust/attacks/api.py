@@ -11,6 +11,7 @@ from arobust.attacks import inputs
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import threat_model
+from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
 from arobust.runtime.modules import Classifier, as_classifier
 
@@ -31,6 +32,8 @@ def pgd(
     """Runs PGD on the cross-entropy from a random start (Madry et al., 2018), and returns its last iterate.
 
     It works under `jax.jit`, where `eps`, `steps` and `step_size` may be traced. Traced values are not checked.
+    Outside `jit`, each call traces the model again and compiles only if it has changed. In a tight loop, put the call
+    under your own `jax.jit` or `nnx.jit`, which saves the tracing too.
 
     Args:
         model: An NNX module, or any JAX function from images to logits. A module is attacked in evaluation mode and
@@ -69,6 +72,7 @@ def pgd(
     for name, value in (("steps", steps), ("step_size", step_size)):
         if not isinstance(value, jax.core.Tracer) and not float(value) >= 0:
             raise UserError(f"{name} must be at least 0, not {value}.")
+    classifier = as_traced_now(classifier, images.shape)
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
     return jax.lax.stop_gradient(
         _run_steps(*jax.lax.stop_gradient((classifier, Pgd(threat, steps, step_size), trials)))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from arobust.attacks.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.ledger import Ledger
@@ -60,8 +61,8 @@ def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
     if isinstance(model, nnx.Module):
         model = nnx.clone(model)
         modules.reseed(model, jax.random.key(1))
-    # A function is traced anew, since randomness from Python is frozen into a compiled program.
-    if _differ(logits, driver.predict(pixels, modules.as_classifier(model))):
+    # The model is traced anew, since randomness from Python is frozen into a compiled program.
+    if _differ(logits, driver.predict(pixels, as_traced_now(modules.as_classifier(model), pixels.shape))):
         warnings.append(_RANDOMISED)
     else:
         # Every second image gets darker, inverted mates. Inverting alone would leave gray as it is.

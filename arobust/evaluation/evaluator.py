@@ -13,6 +13,7 @@ from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
 from arobust.attacks import inputs
+from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.driver import Driver, choose_batch_size
@@ -74,16 +75,16 @@ class Evaluator:
         mesh = mesh or devices.data_mesh()
         batch_size = choose_batch_size(batch_size, images.shape, mesh)
         model = modules.in_float32(model) if isinstance(model, nnx.Module) else model
-        classifier = modules.as_classifier(model)
+        classifier, shape = modules.as_classifier(model), (batch_size, *images.shape[1:])
         try:
-            classes = inputs.count_classes(classifier, (batch_size, *images.shape[1:]))
+            classes = inputs.count_classes(classifier, shape)
         except TraceContextError as error:
             raise UserError(
                 "The function calls an NNX module in training mode, whose dropout or batch norm would make the "
                 "model randomised and its figures not valid.\nCall the module's eval() first, or pass it directly."
             ) from error
         inputs.check_labels(labels, classes)
-        on_devices = devices.put(classifier, devices.replicated(mesh))
+        on_devices = devices.put(as_traced_now(classifier, shape), devices.replicated(mesh))
         driver = Driver(on_devices, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh)
         clean, warnings = _judge_clean(driver, classes, saves_on_stop)
         warnings += diagnostics.of_model(model, driver)
