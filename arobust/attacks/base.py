@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from arobust.attacks.losses import without_infinity
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel, require_norm
 
@@ -80,7 +81,7 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, logits: Float[Array, " classes"], trial: Trial) -> Float[Array, ""]:
-        """Returns the value that the attack maximises, given one example's logits."""
+        """Returns the value that the attack maximises, given one example's logits, none of which is -inf."""
 
     @abc.abstractmethod
     def update(self, state: Any, trial: Trial, feedback: Feedback) -> Any:
@@ -112,7 +113,7 @@ def query(
 
     def total(points: jax.Array) -> tuple[jax.Array, Feedback]:
         logits = classifier(points).astype(jnp.float32)
-        losses = jax.vmap(attack.loss)(logits, trials)
+        losses = jax.vmap(attack.loss)(without_infinity(logits), trials)
         # A sum, not a mean, so that an example's gradient does not depend on the batch size.
         return losses.sum(), Feedback(logits, losses, None)
 

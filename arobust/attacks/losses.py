@@ -6,6 +6,14 @@ from jaxtyping import Array, Float
 
 Logits = Float[Array, " classes"]
 
+# Stands in for a logit of -inf. It is far below any real logit, and its square still fits in float32.
+RULED_OUT = -1e9
+
+
+def without_infinity(logits: Float[Array, "*batch classes"]) -> Float[Array, "*batch classes"]:
+    """Replaces -inf, by which a model rules a class out, with a finite value that keeps losses and gradients finite."""
+    return jnp.where(logits == -jnp.inf, RULED_OUT, logits)
+
 
 def pick(logits: Logits, label: jax.Array) -> jax.Array:
     """Returns `logits[label]`, by a mask, since the gradient of indexing is a slow scatter."""
@@ -49,5 +57,5 @@ def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
 
 def kl_divergence(clean: Logits, perturbed: Logits) -> jax.Array:
     """Returns KL(softmax(clean) || softmax(perturbed)), from log-probabilities so that underflow cannot give NaN."""
-    log_p, log_q = jax.nn.log_softmax(clean), jax.nn.log_softmax(perturbed)
+    log_p, log_q = (jax.nn.log_softmax(without_infinity(logits)) for logits in (clean, perturbed))
     return (jnp.exp(log_p) * (log_p - log_q)).sum()

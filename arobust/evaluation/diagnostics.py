@@ -26,8 +26,8 @@ _SYMPTOMS = {
         "Look for a sqrt, log or division at zero; jax_debug_nans finds the place."
     ),
     "nonfinite_logits": (
-        "the logits were non-finite (NaN or infinite) for {count} images. An allowed input with such logits counts "
-        "as misclassified. Check the weights, and look for an overflow in the model."
+        "the logits were non-finite (a NaN, a +inf, or all -inf) for {count} images. An allowed input with such logits "
+        "counts as misclassified. Check the weights, and look for an overflow in the model."
     ),
     "misleading_gradient": (
         "the loss did not move as the gradient predicted for {count} images. That is a sign of gradient masking, so "
@@ -75,8 +75,10 @@ def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
-    with np.errstate(invalid="ignore"):  # non-finite logits have their own warning
-        return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
+    """Returns whether any image's finite logits differ by more than rounding between these two batches."""
+    finite = np.isfinite(first) & np.isfinite(second)
+    first, second = (np.where(finite, logits, 0).astype(np.float64) for logits in (first, second))
+    return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
 
 
 def find_symptoms(column: Column, ledger: Ledger) -> dict[str, np.ndarray]:

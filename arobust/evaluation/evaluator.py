@@ -12,13 +12,13 @@ from flax import nnx
 from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
-from arobust.attacks import inputs
+from arobust.attacks import inputs, losses
 from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.driver import Driver, choose_batch_size
 from arobust.evaluation.engine.ledger import Ledger, Storage
-from arobust.evaluation.engine.slots import is_correct
+from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
@@ -155,9 +155,10 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         if obeys_signals:
             _stop_if_asked()
         logits = driver.predict(pixels)
-        finite = np.isfinite(logits).all(-1, keepdims=True)
-        nonfinite.append(~finite)
-        usable, own = np.where(finite, logits, 0), np.arange(classes) == labels[:, None]
+        answered = is_answer(logits)[:, None]
+        nonfinite.append(~answered)
+        usable = np.where(answered, np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
+        own = np.arange(classes) == labels[:, None]
         leads = np.where(own, -np.inf, usable - usable[own][:, None])
         rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
         parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))

@@ -13,8 +13,8 @@ from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, query
 from arobust.attacks.gradient_check import GradientCheck
 
-# A margin below this share of the largest logit may change sign on other hardware. Such a point counts, but the
-# trial goes on in search of a clearer one.
+# A margin below this share of the largest finite logit may change sign on other hardware. Such a point counts, but
+# the trial goes on in search of a clearer one.
 DECISIVE_MARGIN = 1e-5
 
 
@@ -28,7 +28,7 @@ class Status(NamedTuple):
         best_margin: The highest lead of a wrong class over the label at a feasible point.
         zero_gradient: Whether the gradient was exactly zero at the first point.
         nonfinite_gradient: Whether any gradient held a NaN or an infinity.
-        nonfinite_logits: Whether the logits at any feasible point gave no answer.
+        nonfinite_logits: Whether the logits at any feasible point were no answer (see `is_answer`).
         gradient_errors: The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
     """
 
@@ -67,9 +67,14 @@ class Orders(NamedTuple):
     variant: Any
 
 
+def is_answer(logits: Any) -> Any:
+    """Returns whether the logits name a class. Some may be -inf, but not all, and none may be NaN or +inf."""
+    return (logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1)
+
+
 def is_correct(logits: Any, labels: Any) -> Any:
-    """Returns whether the label has the highest logit. NaNs and infinities are wrong, whatever `argmax` picks."""
-    return (logits.argmax(-1) == labels) & (abs(logits) < jnp.inf).all(-1)
+    """Returns whether the label has the highest logit. Logits that are no answer are wrong, whatever `argmax` picks."""
+    return (logits.argmax(-1) == labels) & is_answer(logits)
 
 
 def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
@@ -107,16 +112,16 @@ def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
     """Decides whether one slot's point is adversarial, notes any symptoms, and moves its attack on."""
     trial, state, adversarial, old = slot
     logits, gradient = feedback.logits, feedback.gradient
-    finite_logits, margin = jnp.isfinite(logits).all(), losses.margin(logits, trial.label)
+    answered, margin = is_answer(logits), losses.margin(losses.without_infinity(logits), trial.label)
     feasible = attack.threat.contains(state.point, trial.image)
     success = old.open & feasible & ~is_correct(logits, trial.label)
-    marginal = finite_logits & (margin <= DECISIVE_MARGIN * jnp.abs(logits).max())
+    marginal = answered & (margin <= DECISIVE_MARGIN * jnp.where(jnp.isfinite(logits), jnp.abs(logits), 0).max())
     new = old._replace(
         open=~attack.is_last(state) & (~success | marginal),
         broken=old.broken | success,
         best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
         best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),
-        nonfinite_logits=old.nonfinite_logits | (feasible & ~finite_logits),
+        nonfinite_logits=old.nonfinite_logits | (feasible & ~answered),
     )
     if gradient is not None:
         size = jnp.abs(gradient).sum()
