@@ -141,7 +141,7 @@ class L1Apgd(_AutoPgd):
         first, here = state.step == 0, Visit(state.point, feedback.loss, feedback.gradient)
         best = choose(first | (here.loss > state.best.loss), here, state.best)
         checkpoint = state.step % jnp.maximum(4 * steps // 100, 1) == 0
-        support = jnp.where(checkpoint, jnp.where(best.point != trial.image, 1.0, 0.0).sum(), state.support)
+        support = jnp.where(checkpoint, jnp.where(best.point != trial.image, jnp.float32(1), 0).sum(), state.support)
         # While the best point is still shedding pixels, go back to it and take a full step.
         restart = first | (support < 0.95 * state.support)
         shorter = jnp.where(checkpoint, jnp.maximum(state.step_size / 1.5, ball.eps / 10), state.step_size)

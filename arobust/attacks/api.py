@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from arobust.attacks import inputs
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
+from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import threat_model
 from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
@@ -74,6 +75,5 @@ def pgd(
             raise UserError(f"{name} must be at least 0, not {value}.")
     classifier = as_traced_now(classifier, images.shape)
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
-    return jax.lax.stop_gradient(
-        _run_steps(*jax.lax.stop_gradient((classifier, Pgd(threat, steps, step_size), trials)))
-    )
+    attack = in_32_bits(Pgd(threat, steps, step_size))
+    return jax.lax.stop_gradient(_run_steps(*jax.lax.stop_gradient((classifier, attack, trials))))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
@@ -21,3 +22,13 @@ def pytree(cls: type[T]) -> type[T]:
         made, lambda self: ([getattr(self, name) for name in names], made), lambda kind, values: kind(*values)
     )
     return made
+
+
+def in_32_bits(tree: T) -> T:
+    """Casts an attack's numbers to float32 and int32, as JAX itself does unless `jax_enable_x64` is set."""
+
+    def cast(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype({"float64": jnp.float32, "int64": jnp.int32}.get(leaf.dtype.name, leaf.dtype))
+
+    return jax.tree.map(cast, tree)

@@ -61,7 +61,8 @@ class Square(Attack):
 
     def start(self, key: jax.Array, image: Image) -> Image:
         """Returns the first point."""
-        return jnp.clip(image + self.threat.eps * jax.random.rademacher(key, image.shape[1:], image.dtype), 0, 1)
+        signs = 2 * jax.random.bernoulli(key, np.float32(0.5), image.shape[1:]).astype(image.dtype) - 1
+        return jnp.clip(image + self.threat.eps * signs, 0, 1)
 
     def propose(self, best: Image, image: Image, draw: _Draw) -> Image:
         """Returns a random change of the best point so far."""
@@ -79,15 +80,17 @@ class Square(Attack):
 
     def _draw(self, trial: Trial, query: jax.Array) -> _Draw:
         height, width, channels = trial.image.shape
-        chances = jax.random.uniform(jax.random.fold_in(trial.key, query), (5 + channels,))
-        halvings = (query > jnp.array(HALVINGS)).sum()
+        chances = jax.random.uniform(jax.random.fold_in(trial.key, query), (5 + channels,), jnp.float32)
+        halvings = (query > jnp.array(HALVINGS)).sum(dtype=jnp.int32)
         side = jnp.array(self.sides(height, width))[halvings]
         corners = (chances[:4].reshape(2, 2) * (jnp.array([height, width]) - side)).astype(jnp.int32)
         rows, columns = (
             (jnp.arange(size) >= first) & (jnp.arange(size) < first + side)
             for size, first in ((height, corners[:, :1]), (width, corners[:, 1:]))
         )
-        return _Draw(halvings, corners, rows, columns, jnp.where(chances[5:] < 0.5, -1.0, 1.0), chances[4] < 0.5)
+        return _Draw(
+            halvings, corners, rows, columns, jnp.where(chances[5:] < 0.5, jnp.float32(-1), 1), chances[4] < 0.5
+        )
 
 
 @pytree
@@ -106,7 +109,7 @@ class MassSquare(Square):
         height, width, channels = image.shape
         side = max(height // 5, 2)
         offset, rows, columns = max((height - 5 * side) // 2, 0), max(height // side, 1), max(width // side, 1)
-        heads = jax.random.bernoulli(key, shape=(rows, 1, columns, 1, 1 + channels))
+        heads = jax.random.bernoulli(key, np.float32(0.5), shape=(rows, 1, columns, 1, 1 + channels))
         tile = _pattern(side, self.order)[:, None, :, None], _pattern(side, self.order).T[:, None, :, None]
         tiles = (jnp.where(heads[..., :1], *tile) * jnp.where(heads[..., 1:], 1, -1)).reshape(rows * side, -1, channels)
         delta = jnp.pad(tiles, [(offset, height), (offset, width), (0, 0)])[:height, :width]

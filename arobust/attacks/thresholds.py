@@ -26,4 +26,4 @@ def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
 
 def kth_largest(magnitudes: jax.Array, k: jax.Array) -> jax.Array:
     """Returns the k-th largest of these non-negative values, counting from 1, or 0 if fewer than k are positive."""
-    return least_float(lambda threshold: jnp.where(magnitudes > threshold, 1.0, 0.0).sum() < k)
+    return least_float(lambda threshold: jnp.where(magnitudes > threshold, jnp.float32(1), 0).sum() < k)

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, query
 from arobust.attacks.gradient_check import GradientCheck
+from arobust.attacks.pytrees import in_32_bits
 
 # A margin below this share of the largest finite logit may change sign on other hardware. Such a point counts, but
 # the trial goes on in search of a clearer one.
@@ -82,7 +83,7 @@ def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
     trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
     status = Status(order.load, no, worst, worst, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
-    return Slots(trial, attack.init(trial), order.image, status)
+    return Slots(trial, in_32_bits(attack).init(trial), order.image, status)
 
 
 def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
@@ -102,6 +103,7 @@ def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slot
 
 def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
     """Runs one round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
+    attack = in_32_bits(attack)
     for with_gradient in attack.queries:
         feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient)
         slots = jax.vmap(_judge_and_update, (None, 0, 0))(attack, slots, feedback)
