@@ -40,7 +40,7 @@ def pgd(
         model: An NNX module, or any JAX function from images to logits. A module is attacked in evaluation mode and
             is left unchanged.
         images: Floats in [0, 1], of shape (batch, height, width, channels).
-        labels: One integer class for each image.
+        labels: One integer class for each image, of shape (batch,) or (batch, 1).
         norm: "linf", "l2" or "l1". In L1 the steps are sparse and the projection is exact.
         eps: The radius in pixel units, such as `8 / 255`.
         steps: The number of gradient steps.
@@ -63,7 +63,7 @@ def pgd(
     0.5
     """
     threat = threat_model(norm, eps)
-    images, labels = jnp.asarray(images), jnp.asarray(labels)
+    images, labels = jnp.asarray(images), inputs.flat_labels(jnp.asarray(labels))
     inputs.check_layout(images, labels)
     images, classifier = images.astype(jnp.float32), as_classifier(model)
     if not isinstance(images, jax.core.Tracer):

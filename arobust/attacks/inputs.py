@@ -9,6 +9,11 @@ import numpy as np
 from arobust.errors import UserError
 
 
+def flat_labels(labels: Any) -> Any:
+    """Returns labels of shape (n, 1), as many data sets store them, in the shape (n,). Others stay as they are."""
+    return labels[:, 0] if labels.shape[1:] == (1,) else labels
+
+
 def check_layout(images: Any, labels: Any) -> None:
     """Raises unless these are NHWC float images with one integer label each. It also works on traced arrays."""
     shape = tuple(images.shape)
@@ -22,7 +27,8 @@ def check_layout(images: Any, labels: Any) -> None:
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise UserError(f"Images must be floats in [0, 1], not {images.dtype}. Divide 8-bit pixels by 255.")
     if tuple(labels.shape) != shape[:1]:
-        hint = " For one-hot labels, pass labels.argmax(-1)." if labels.ndim == 2 else ""
+        is_table = labels.ndim == 2 and len(labels) == shape[0] and labels.shape[1] > 1
+        hint = " For one-hot labels, pass labels.argmax(-1)." if is_table else ""
         raise UserError(f"Labels must be one integer per image, of shape {shape[:1]}, not {labels.shape}.{hint}")
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise UserError(f"Labels must be integers, not {labels.dtype}.")

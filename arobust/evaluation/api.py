@@ -31,7 +31,7 @@ def evaluate(
         model: An NNX module, or any JAX function from images to logits. Any normalisation goes inside it. A module is
             run in evaluation mode and float32, and is left unchanged.
         images: Floats in [0, 1], of shape (examples, height, width, channels).
-        labels: One integer class for each image.
+        labels: One integer class for each image, of shape (examples,) or (examples, 1).
         eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
         suite: The attacks to run. "autoattack" is the standard for publishing, and "fast" aims at the same verdicts
             for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"

@@ -70,7 +70,7 @@ class Evaluator:
             raise UserError(f"batch_size must be at least 1, or None to let arobust choose. It is {batch_size}.")
         # What has a NumPy dtype is indexed as it is, so a memory map or a decoder is read batch by batch.
         images = images if isinstance(getattr(images, "dtype", None), np.dtype) else np.asarray(images)
-        images, labels = jax.device_get(images), np.asarray(labels)
+        images, labels = jax.device_get(images), inputs.flat_labels(np.asarray(labels))
         inputs.check_layout(images, labels)
         mesh = mesh or devices.data_mesh()
         batch_size = choose_batch_size(batch_size, images.shape, mesh)

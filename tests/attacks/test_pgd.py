@@ -41,6 +41,10 @@ def test_a_model_in_training_mode_is_attacked_frozen_and_left_unchanged():
     np.testing.assert_allclose(pgd(model, images[:2], labels[:2]), found[:2], atol=1e-6)
 
 
+def test_labels_may_be_a_column():
+    np.testing.assert_array_equal(pgd(linear, labels=ZERO[:, None] + 1), pgd(linear, labels=ZERO + 1))
+
+
 def test_a_function_is_attacked_as_it_is_now():
     sign = [1.0]
 

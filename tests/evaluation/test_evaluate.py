@@ -18,7 +18,7 @@ from arobust.evaluation.api import run_columns, threat_models
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.runtime import devices, modules
-from tests.helpers import GRAY, ZERO, TinyNet, assert_feasible, linear, random_linear
+from tests.helpers import GRAY, ZERO, Linear, TinyNet, assert_feasible, linear, random_linear
 
 RADII = {"linf": 0.004, "l2": 0.04, "l1": 0.15}
 
@@ -190,6 +190,16 @@ def with_pixel(value):
 def test_bad_input_is_refused_with_the_cause(arguments, message):
     with pytest.raises(arobust.UserError, match=message):
         evaluate(**{"model": linear, **arguments})
+
+
+def test_labels_may_be_a_column():
+    found = evaluate(Linear(), GRAY.repeat(2, 0), [[0], [1]], eps={"linf": 0.01})
+    assert found.correct["pgd_linf"].tolist() == [True, False]
+
+
+def test_a_row_of_labels_is_not_taken_for_one_hot():
+    with pytest.raises(arobust.UserError, match=r"not \(1, 2\)\.$"):
+        evaluate(Linear(), GRAY.repeat(2, 0), [[0, 1]])
 
 
 def test_long_trials_run_in_even_waves(one_device):
