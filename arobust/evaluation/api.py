@@ -72,9 +72,11 @@ def run_columns(
     refuse_repeats([column.name for column in columns], "columns")
     ledgers: dict[str, Ledger] = {}
     warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
+    if not columns:
+        warnings.append(diagnostics.NO_ATTACK)
     for column in columns:
         ledger = ledgers[column.name] = evaluator.attack(column, storage(column))
-        warnings += diagnostics.of_column(column, ledger)
+        warnings += diagnostics.of_column(column, ledger, collapsed=evaluator.collapsed)
         passes += ledger.passes
     return Evaluation(
         correct={"clean": evaluator.clean.correct, **{name: ledger.unbroken for name, ledger in ledgers.items()}},

@@ -10,12 +10,36 @@ from arobust.attacks.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
 from arobust.runtime import modules
 
 # AutoAttack warns if Square breaks more than this share of the images after the gradient attacks have had their turn.
 MOST_BROKEN_BY_SEARCH = 0.002
 
+# Fewer mistakes than this, all in favour of one class, may be chance on a small test set.
+LEAST_MISTAKES = 5
+# Fewer images than this cannot tell a poor model from one that guesses.
+LEAST_IMAGES_FOR_CHANCE = 100
+
+NO_ATTACK = (
+    "No attack was run, because no radius was given, so the worst case is only the clean accuracy. "
+    "Give at least one norm and radius, as in eps={'linf': 8 / 255}, or set eval.norms in a config."
+)
+_RADIUS_ZERO = "the radius is 0, so no attack was run and this is only the clean accuracy. Give a radius above 0."
+_IGNORES_INPUT = (
+    "The model ignores its input: it gives the same logits for every test image and for random noise, so these figures "
+    "say nothing about robustness. Check that its weights were loaded, and that its training did not collapse."
+)
+_ONE_CLASS = (
+    "The model answers class {answer} for every test image, so its accuracy is only that class's share and says "
+    "nothing about robustness. Check its weights and its normalisation. If its training collapsed, try a lower "
+    "learning rate or a warm-up of the radius."
+)
+_CHANCE = (
+    "The clean accuracy, {accuracy:.1%}, is no better than guessing ({chance:.1%}), so these figures say little about "
+    "robustness. Check that the model is trained, and that its normalisation and class order are those of the data."
+)
 _SYMPTOMS = {
     "zero_gradient": (
         "the gradient was exactly zero for {count} images, so gradient attacks could not move them and the accuracy "
@@ -54,6 +78,41 @@ _PROBABILITIES = (
 )
 
 
+def of_collapse(driver: Driver, answers: np.ndarray, constant_logits: np.ndarray | None) -> list[str]:
+    """Returns a warning if the model ignores its input, or always answers one class.
+
+    Args:
+        driver: Holds the model and the labels.
+        answers: By example, the class that the model gave when clean, or -1 if its logits were no answer.
+        constant_logits: The logits that all clean images share, or None if they differ.
+    """
+    if constant_logits is not None:
+        rng, shape = np.random.default_rng(0), (driver.batch_size, *driver.images.shape[1:])
+        # The powers range from dark images to light ones.
+        noise = rng.random(shape, np.float32) ** np.exp(rng.uniform(-3, 3, (shape[0], 1, 1, 1)))
+        if are_constant(driver.predict(noise.astype(np.float32)), constant_logits):
+            return [_IGNORES_INPUT]
+    if answers.min() == answers.max() >= 0 and (answers != driver.labels).sum() >= LEAST_MISTAKES:
+        return [_ONE_CLASS.format(answer=answers[0])]
+    return []
+
+
+def are_constant(logits: np.ndarray, first: np.ndarray) -> bool:
+    """Returns whether each row of `logits` is an answer, and equals `first` but for rounding."""
+    return bool(is_answer(logits).all() and np.allclose(logits, first, rtol=1e-6, atol=0))
+
+
+def of_accuracy(answers: np.ndarray, labels: np.ndarray) -> list[str]:
+    """Returns a warning if the clean answers are right no more often than they would be in a random order."""
+    if len(labels) < LEAST_IMAGES_FOR_CHANCE or answers.min() < 0:
+        return []
+    accuracy = (answers == labels).mean()
+    chance = (np.bincount(answers, minlength=labels.max() + 1)[labels] / len(labels)).mean()
+    bound = chance + 2 * np.sqrt(chance * (1 - chance) / len(labels))
+    # Where nearly all images are of one class, even a good model is hardly above chance.
+    return [_CHANCE.format(accuracy=accuracy, chance=chance)] if accuracy <= bound < 0.75 else []
+
+
 def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
     """Returns a warning if the model is randomised, mixes the images of a batch, or returns probabilities."""
     pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
@@ -81,12 +140,18 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
 
 
-def find_symptoms(column: Column, ledger: Ledger) -> dict[str, np.ndarray]:
-    """Returns, for each symptom that has a warning, which examples showed it in this finished column."""
+def find_symptoms(column: Column, ledger: Ledger, *, collapsed: bool) -> dict[str, np.ndarray]:
+    """Returns, for each symptom that has a warning, which examples showed it in this finished column.
+
+    A `collapsed` model (see `of_collapse`) has useless gradients because there is nothing to find. They count as signs
+    of masking only if random search did find something.
+    """
     by_search = np.zeros_like(ledger.unbroken)
     for stage in column.stages:
         if not any(stage.attack.queries) and stage.name in ledger.stages:
             by_search |= ledger.stages[stage.name].broken
+    if collapsed and not by_search.any():
+        return {name: seen for name, seen in ledger.symptoms.items() if name != "zero_gradient"}
     upsets = masking.upsets(ledger)
     black_box = (by_search | upsets) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or upsets.any())
     return ledger.symptoms | {"black_box": black_box, "misleading_gradient": masking.misled(ledger)}
@@ -97,7 +162,7 @@ def describe_symptoms(subject: str, symptoms: Mapping[str, np.ndarray]) -> list[
     return [f"{subject}: {_SYMPTOMS[name].format(count=seen.sum())}" for name, seen in symptoms.items() if seen.any()]
 
 
-def of_column(column: Column, ledger: Ledger) -> list[str]:
+def of_column(column: Column, ledger: Ledger, *, collapsed: bool) -> list[str]:
     """Returns the warnings for a finished column: its own notes, and then what its attacks ran into."""
-    notes = [f"{column.name}: {note}" for note in column.notes]
-    return notes + describe_symptoms(column.name, find_symptoms(column, ledger))
+    notes = [f"{column.name}: {note}" for note in (column.notes if column.threat.eps > 0 else [_RADIUS_ZERO])]
+    return notes + describe_symptoms(column.name, find_symptoms(column, ledger, collapsed=collapsed))

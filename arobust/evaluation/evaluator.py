@@ -37,6 +37,7 @@ class Evaluator:
         classes: The number of logits that the model gives.
         clean: The model's answers on the clean images.
         warnings: Reasons to doubt any figure of this model, found before attacking it.
+        collapsed: Whether the model ignores its input or always answers one class.
         show_progress: Whether to show progress bars, and log a line for each finished stage.
         saves_on_stop: Whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
     """
@@ -45,6 +46,7 @@ class Evaluator:
     classes: int
     clean: Clean
     warnings: list[str]
+    collapsed: bool
     show_progress: bool
     saves_on_stop: bool
     _saved_at: float = dataclasses.field(default_factory=time.monotonic)
@@ -86,18 +88,20 @@ class Evaluator:
         inputs.check_labels(labels, classes)
         on_devices = devices.put(as_traced_now(classifier, shape), devices.replicated(mesh))
         driver = Driver(on_devices, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh)
-        clean, warnings = _judge_clean(driver, classes, saves_on_stop)
+        clean, answers, constant_logits = _judge_clean(driver, classes, saves_on_stop)
+        warnings = diagnostics.describe_symptoms("clean", {"nonfinite_logits": answers < 0})
         warnings += diagnostics.of_model(model, driver)
-        return cls(driver, classes, clean, warnings, show_progress, saves_on_stop)
+        collapse = diagnostics.of_collapse(driver, answers, constant_logits)
+        warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
+        return cls(driver, classes, clean, warnings, bool(collapse), show_progress, saves_on_stop)
 
-    def attack(self, column: Column, storage: Storage | None = None, spared: np.ndarray | None = None) -> Ledger:
+    def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
         """Runs the column's stages, or resumes them from `storage`, and returns its ledger. Every host must call it.
 
-        `spared` marks examples that are already known to survive. They are not attacked, and the ledger leaves them
-        out of `unbroken`.
+        `unbroken` marks the examples to attack, by default all that are correct when clean.
         """
-        spared = np.zeros_like(self.clean.correct) if spared is None else spared
-        ledger = Ledger.open(self.clean.correct & ~spared, self.driver.images.shape[1:], storage)
+        unbroken = self.clean.correct if unbroken is None else unbroken
+        ledger, spared = Ledger.open(unbroken, self.driver.images.shape[1:], storage), self.clean.correct & ~unbroken
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in ledger.stages:
@@ -110,7 +114,10 @@ class Evaluator:
         return ledger
 
     def _run(self, title: str, stage: Stage, ledger: Ledger, spared: np.ndarray) -> None:
-        """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals."""
+        """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals.
+
+        `spared` marks the correct examples that are not under attack, which count towards the accuracy that is shown.
+        """
 
         def accuracy() -> str:
             return f"accuracy so far {(ledger.unbroken | spared).mean():.1%}"
@@ -146,21 +153,28 @@ def _stop_if_asked(ledger: Ledger | None = None) -> None:
         raise stopping.Stopped(signal)
 
 
-def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, list[str]]:
-    """Checks and classifies the clean images. Returns the answers, and any warnings about them."""
-    parts, nonfinite = [], []
+def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None]:
+    """Checks and classifies the clean images.
+
+    Returns:
+        The verdicts and rivals; each image's class, or -1 where its logits are no answer; and the logits that all
+        images share, or None if they differ.
+    """
+    parts, answers, constant_logits = [], [], None
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)
         if obeys_signals:
             _stop_if_asked()
         logits = driver.predict(pixels)
-        answered = is_answer(logits)[:, None]
-        nonfinite.append(~answered)
-        usable = np.where(answered, np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
+        constant_logits = constant_logits if answers else logits[0]
+        if constant_logits is not None and not diagnostics.are_constant(logits, constant_logits):
+            constant_logits = None
+        answers.append(np.where(is_answer(logits), logits.argmax(-1), -1))
+        usable = np.where(is_answer(logits)[:, None], np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
         own = np.arange(classes) == labels[:, None]
         leads = np.where(own, -np.inf, usable - usable[own][:, None])
         rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
         parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-    return clean, diagnostics.describe_symptoms("clean", {"nonfinite_logits": np.concatenate(nonfinite)})
+    return clean, np.concatenate(answers), constant_logits
