@@ -1,5 +1,6 @@
 """Offers attacks as plain functions, for use in one's own training loop."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
 from arobust.runtime.modules import Classifier, as_classifier
 
-_run_steps = jax.jit(run_steps)
+_run_steps = jax.jit(functools.partial(run_steps, allow_infinity=True))
 
 
 def pgd(

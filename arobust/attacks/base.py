@@ -81,7 +81,7 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, logits: Float[Array, " classes"], trial: Trial) -> Float[Array, ""]:
-        """Returns the value that the attack maximises, given one example's logits, none of which is -inf."""
+        """Returns the value that the attack maximises, given one example's logits."""
 
     @abc.abstractmethod
     def update(self, state: Any, trial: Trial, feedback: Feedback) -> Any:
@@ -108,12 +108,18 @@ def query(
     points: Array,
     trials: Trial,
     with_gradient: bool = True,
+    *,
+    allow_infinity: bool = False,
 ) -> Feedback:
-    """Runs the model on a batch of points, and returns each one's logits, loss and, if asked for, gradient."""
+    """Runs the model on a batch of points, and returns each one's logits, loss and, if asked for, gradient.
+
+    With `allow_infinity`, the loss sees a finite stand-in for any logit of -inf. Training goes without, since the extra
+    operation changes how XLA rounds, and so the weights that a run ends with.
+    """
 
     def total(points: jax.Array) -> tuple[jax.Array, Feedback]:
         logits = classifier(points).astype(jnp.float32)
-        losses = jax.vmap(attack.loss)(without_infinity(logits), trials)
+        losses = jax.vmap(attack.loss)(without_infinity(logits) if allow_infinity else logits, trials)
         # A sum, not a mean, so that an example's gradient does not depend on the batch size.
         return losses.sum(), Feedback(logits, losses, None)
 
@@ -123,15 +129,18 @@ def query(
     return feedback._replace(gradient=gradient)
 
 
-def run_steps(classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial) -> jax.Array:
+def run_steps(
+    classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial, *, allow_infinity: bool = False
+) -> jax.Array:
     """Takes all of an attack's steps on a batch, in one compiled loop, and returns the last points.
 
     An example that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
+    `allow_infinity` is as for `query`.
     """
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         states, finite = carry
-        feedback = query(classifier, attack, states.point, trials)
+        feedback = query(classifier, attack, states.point, trials, allow_infinity=allow_infinity)
         finite &= jax.vmap(lambda gradient: jnp.isfinite(gradient).all())(feedback.gradient)
         return jax.vmap(attack.update)(states, trials, feedback), finite
 

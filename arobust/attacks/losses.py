@@ -57,5 +57,5 @@ def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
 
 def kl_divergence(clean: Logits, perturbed: Logits) -> jax.Array:
     """Returns KL(softmax(clean) || softmax(perturbed)), from log-probabilities so that underflow cannot give NaN."""
-    log_p, log_q = (jax.nn.log_softmax(without_infinity(logits)) for logits in (clean, perturbed))
+    log_p, log_q = jax.nn.log_softmax(clean), jax.nn.log_softmax(perturbed)
     return (jnp.exp(log_p) * (log_p - log_q)).sum()

@@ -105,7 +105,7 @@ def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
     """Runs one round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
     attack = in_32_bits(attack)
     for with_gradient in attack.queries:
-        feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient)
+        feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient, allow_infinity=True)
         slots = jax.vmap(_judge_and_update, (None, 0, 0))(attack, slots, feedback)
     return slots
 
