@@ -22,8 +22,9 @@ def compare(flaws: hard_models.Flaws, norm: str, shuffle: int = 0) -> Comparison
     """Runs both suites on one model. `shuffle` seeds the order of the images; 0 keeps the flawed ones last."""
     model, images, labels = hard_models.build(flaws)
     order = np.random.default_rng(shuffle).permutation(len(labels)) if shuffle else np.arange(len(labels))
+    eps = {norm: hard_models.RADII[norm]}
     full, fast = (
-        arobust.evaluate(model, images[order], labels[order], eps={norm: hard_models.RADII[norm]}, suite=suite)
+        arobust.evaluate(model, images[order], labels[order], eps=eps, suite=suite, batch_size=len(labels))
         for suite in ("autoattack", "fast")
     )
     cost = (fast.forward_passes + fast.backward_passes) / (full.forward_passes + full.backward_passes)

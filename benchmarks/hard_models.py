@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 from sklearn import datasets, neural_network
 
-RADII = {"linf": 0.08, "l2": 0.8, "l1": 4.0}
+RADII = {"linf": 0.08, "l2": 0.45, "l1": 1.3}
 EXAMPLES = 128
 _TRAINING_EXAMPLES = 1297
 _HIDDEN_UNITS = 32
@@ -24,7 +24,7 @@ class Flaws(NamedTuple):
     Attributes:
         steepness: Multiplies the input of tanh.
         levels: Rounds pixels to this many steps, with the gradient passed straight through. 0 leaves them alone.
-        ripple: The height of a fast sine wave that is added to each pixel value.
+        ripple: The height of a fine zigzag that is added to each pixel value.
         visible_units: Only this many hidden units pass any gradient back.
         true_gradient: Multiplies the gradient.
         false_gradient: Adds this much of an unrelated linear model's gradient.
@@ -54,7 +54,7 @@ HARD = {
     "rounding, small false gradient, on 8 images": _ROUNDED._replace(flawed_examples=8),
     "rounding, large false gradient": _ROUNDED._replace(false_gradient=1),
     "reversed gradient": Flaws(true_gradient=-1),
-    "ripple": Flaws(ripple=0.01),
+    "ripple": Flaws(ripple=0.02),
     "gradient of a quarter of the units": Flaws(visible_units=_HIDDEN_UNITS / 4),
 }
 
@@ -66,7 +66,7 @@ def _network(weights: list[jax.Array], flaws: Flaws, images: jax.Array) -> jax.A
     own = Flaws(*(jnp.where(is_flawed, flawed, honest) for flawed, honest in zip(flaws, Flaws(), strict=True)))
     pixels = images[:, :, 1:].reshape(len(images), -1)
     rounded = jnp.where(own.levels > 0, jnp.round(pixels * own.levels) / jnp.maximum(own.levels, 1), pixels)
-    seen = _with_gradient_of(pixels, rounded) + own.ripple * jnp.sin(1000 * pixels)
+    seen = _with_gradient_of(pixels, rounded) + own.ripple * jnp.abs(pixels * 333 - jnp.round(pixels * 333))
     hidden = jnp.tanh(own.steepness * (seen @ kernel + bias))
     hidden = _with_gradient_of(hidden * (jnp.arange(_HIDDEN_UNITS) < own.visible_units), hidden)
     logits = hidden @ head + head_bias
@@ -81,7 +81,7 @@ def _with_gradient_of(surrogate: jax.Array, value: jax.Array) -> jax.Array:
 def _trained() -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """Returns the honest network's weights, and test images and labels that it was not trained on."""
     digits = datasets.load_digits()
-    images = np.repeat(digits.images[..., None] / 16, 3, axis=-1)
+    images = digits.images[..., None] / 16
     pixels = images[:, :, 1:].reshape(len(images), -1)
     network = neural_network.MLPClassifier(
         (_HIDDEN_UNITS,), "tanh", alpha=0.1, learning_rate_init=0.01, tol=1e-3, random_state=0

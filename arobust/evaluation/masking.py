@@ -1,13 +1,13 @@
 """Decides from a ledger on which images the gradient cannot be trusted.
 
 It reads two stages of the `fast` suite. `CHECK` measures each image's gradient (see `attacks/gradient_check.py`).
-`PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Every
-answer depends only on trials that ran to their end, and so not on the batch size or on resuming.
+`PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Both
+give an image a single trial, which nothing cuts short, so no answer depends on the batch size or on resuming.
 """
 
 import numpy as np
 
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.ledger import SKIP, Ledger
 
 CHECK = "gradient check"
 PROBE = "square probe"
@@ -17,7 +17,7 @@ PROBE = "square probe"
 FAILING_ERRORS = np.array([0.5, 0.4])
 # Once failures are too common to be chance, the model has a flaw, and a much smaller error may be a sign of it.
 COMMON = 0.02
-DOUBTFUL_ERROR = 0.15
+DOUBTFUL_ERROR = 0.1
 # An error this large is no chance even on a single image: the gradient explains next to nothing.
 GROSS_ERROR = 0.9
 # The probe has beaten the gradients if it came closer than they did on more than this share of its images.
@@ -38,15 +38,14 @@ def misled(ledger: Ledger) -> np.ndarray:
     """Returns, by example, whether its gradient is so clearly wrong that the user must be told.
 
     That is so if steps up the gradient did not do as it predicted, or if the image failed the check and then broke.
-    Errors on random moves alone do not count, since the rounding of a half-precision model causes them too.
+    Errors on random moves do not count for a survivor, since the rounding of a half-precision model causes them too.
     """
     if CHECK not in ledger.stages:
         return np.zeros_like(ledger.unbroken)
-    errors, checked = ledger.gradient_errors, _checked(ledger)
-    off_course = checked & (errors[:, 1] > FAILING_ERRORS[1])
-    fell = checked & (errors > FAILING_ERRORS).any(axis=1) & ~ledger.unbroken
-    is_clear = _is_common(off_course | fell, ledger) or (errors[checked, 1] > GROSS_ERROR).any()
-    return (off_course | fell) & is_clear
+    telling = np.stack([~ledger.unbroken, np.ones_like(ledger.unbroken)], axis=1)
+    errors = np.where(telling, ledger.gradient_errors, 0)
+    wrong = (errors > FAILING_ERRORS).any(axis=1)
+    return wrong & (_is_common(wrong, ledger) or (errors > GROSS_ERROR).any())
 
 
 def upsets(ledger: Ledger) -> np.ndarray:
@@ -54,7 +53,7 @@ def upsets(ledger: Ledger) -> np.ndarray:
     if PROBE not in ledger.stages:
         return np.zeros_like(ledger.unbroken)
     names = list(ledger.stages)
-    by_gradient = np.fmax.reduce(np.concatenate([ledger.stages[n].best_margin for n in names[: names.index(PROBE)]]))
+    by_gradient = np.fmax.reduce(np.concatenate([ledger.stages[n].best_margin for n in names[: names.index(CHECK)]]))
     by_search = ledger.stages[PROBE].best_margin[0]
     closer = by_search > 0.99 * by_gradient  # both margins are negative while an example is unbroken
     return closer & (closer.sum() > MOST_UPSETS * (~np.isnan(by_search)).sum())
@@ -66,11 +65,9 @@ def distrusted(ledger: Ledger) -> np.ndarray:
 
 
 def _checked(ledger: Ledger) -> np.ndarray:
-    """Returns, by example, whether it went through the whole check."""
-    record = ledger.stages[CHECK]
-    return ~np.isnan(record.best_loss[0]) & ~record.broken
+    """Returns, by example, whether it was still unbroken when the check began."""
+    return ledger.stages[CHECK].targets[0] != SKIP
 
 
 def _is_common(failed: np.ndarray, ledger: Ledger) -> bool:
-    checked = _checked(ledger)
-    return bool((failed & checked).sum() > max(COMMON * checked.sum(), 1))
+    return bool(failed.sum() > max(COMMON * _checked(ledger).sum(), 1))
