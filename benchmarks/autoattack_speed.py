@@ -1,6 +1,6 @@
-"""Standard AutoAttack beside the PyTorch one (`pyautoattack`), whole or attack by attack. Needs the `torch` extra.
+"""Times standard AutoAttack beside the PyTorch one (`pyautoattack`), whole or attack by attack.
 
-Our times include compilation, and our model is written with plain JAX convolutions.
+It needs the `torch` extra. Our times include compilation, and our model is written with plain JAX convolutions.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
 
 
 def ours(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:
+    """Returns how many images survive these of arobust's attacks."""
     evaluator = Evaluator.start(model, images, labels, batch_size=None, seed=0, show_progress=False)
     [column] = suites.find("autoattack").columns(threat_model(norm, eps), evaluator.classes)
     chosen = dataclasses.replace(column, stages=tuple(stage for stage in column.stages if stage.name in attacks))
@@ -30,6 +31,7 @@ def ours(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: flo
 
 
 def theirs(model: Any, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, attacks: tuple[str, ...]) -> int:
+    """Returns how many images survive these of `pyautoattack`'s attacks."""
     adversary = pyautoattack.AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, version="standard")
     adversary.attacks_to_run, adversary.verbose = list(attacks), False
     inputs, targets = torch.tensor(images).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels).long()

@@ -1,4 +1,4 @@
-"""A suite's verdicts on three public robust models, beside those of the authors' AutoAttack."""
+"""Compares a suite's verdicts on three public robust models with those of the authors' AutoAttack."""
 
 import argparse
 import time
@@ -25,6 +25,7 @@ def first_images(directory: str, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def compare(case: dict[str, Any], suite: str, models: Path, directory: str) -> str:
+    """Runs the suite on one reference case, and returns its row of the table."""
     images, labels = first_images(directory, case["images"])
     start = time.perf_counter()
     found = arobust.evaluate(

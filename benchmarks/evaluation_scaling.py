@@ -1,4 +1,4 @@
-"""The time and working memory of an evaluation as the test set grows. Each size runs in a fresh process."""
+"""Measures an evaluation's time and working memory as the test set grows. Each size runs in a fresh process."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Small digit classifiers whose gradients mislead an attack, each in its own way, and some honest ones.
+"""Builds small digit classifiers whose gradients mislead an attack, each in its own way, and honest ones.
 
 All are one function with different parameters, so they share their compiled programs. They need no outside data.
 """

@@ -1,4 +1,4 @@
-"""Three small CIFAR-10 networks that others trained to be robust, in plain JAX or plain PyTorch.
+"""Loads three small CIFAR-10 networks that others trained to be robust, in plain JAX or plain PyTorch.
 
 Their safetensors files use PyTorch's layouts. Each network is written once, over a few operations.
 """
@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 
 class JaxOperations:
-    """On NHWC arrays, with XLA's own convolutions, as a user would write them."""
+    """Implements the layers on NHWC arrays, with XLA's own convolutions, as a user would write them."""
 
     def __init__(self, path: Path) -> None:
         self.tensors: dict[str, Any] = load_file(path)
@@ -49,7 +49,7 @@ class JaxOperations:
 
 
 class TorchOperations(JaxOperations):
-    """On NCHW tensors."""
+    """Implements the same layers on NCHW tensors."""
 
     def __init__(self, path: Path) -> None:
         import torch
@@ -115,12 +115,12 @@ NETWORKS = {"cnn_a_pgd_2px": _cnn_a, "resnet2b_pgd_2px": _resnet2b, "resnet20_pg
 
 
 def load(folder: Path, name: str, operations: type[JaxOperations] = JaxOperations) -> Callable[[Any], Any]:
-    """The classifier of pixels in [0, 1] that `folder` holds as `<name>.safetensors`."""
+    """Returns the classifier of pixels in [0, 1] that `folder` holds as `<name>.safetensors`."""
     op = operations(folder / f"{name}.safetensors")
     return lambda images: NETWORKS[name](op, (images - op.per_channel("input_mean")) / op.per_channel("input_std"))
 
 
 def reference_cases(folder: Path) -> list[dict[str, Any]]:
-    """What the authors' AutoAttack found on these networks: the index of each survivor, and its passes."""
+    """Returns what the authors' AutoAttack found on these networks: the index of each survivor, and its passes."""
     cases = json.loads((folder / "autoattack.json").read_text())
     return [case | {"eps": float(Fraction(case["eps"]))} for case in cases]
