@@ -63,7 +63,7 @@ def _network(weights: list[jax.Array], flaws: Flaws, images: jax.Array) -> jax.A
     """The flaws act on images whose left column is white. No radius in `RADII` can change which those are."""
     kernel, bias, head, head_bias, decoy = weights
     is_flawed = images[:, :, 0].mean(axis=(1, 2))[:, None] > 0.5
-    own = Flaws(*(jnp.where(is_flawed, flawed, honest) for flawed, honest in zip(flaws, Flaws(), strict=True)))
+    own = jax.tree.map(functools.partial(jnp.where, is_flawed), flaws, Flaws())
     pixels = images[:, :, 1:].reshape(len(images), -1)
     rounded = jnp.where(own.levels > 0, jnp.round(pixels * own.levels) / jnp.maximum(own.levels, 1), pixels)
     seen = _with_gradient_of(pixels, rounded) + own.ripple * jnp.abs(pixels * 333 - jnp.round(pixels * 333))
@@ -97,4 +97,4 @@ def build(flaws: Flaws) -> tuple[Partial, np.ndarray, np.ndarray]:
     weights, images, labels = _trained()
     images = images.copy()
     images[:, :, 0] = (np.arange(EXAMPLES) >= EXAMPLES - flaws.flawed_examples)[:, None, None]
-    return Partial(_network, weights, Flaws(*np.float32(flaws))), images, labels
+    return Partial(_network, weights, jax.tree.map(np.float32, flaws)), images, labels

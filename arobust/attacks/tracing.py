@@ -74,7 +74,8 @@ def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-    return type(value), repr(value) if isinstance(value, float) else value
+    # With the type, since 1 == 1.0 == True, and as text, since 0.0 == -0.0.
+    return type(value).__name__, repr(value) if isinstance(value, float) else value
 
 
 def _describe_program(program: Any, seen: dict[int, Hashable]) -> Hashable:

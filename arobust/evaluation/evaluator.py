@@ -160,7 +160,8 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         The verdicts and rivals; each image's class, or -1 where its logits are no answer; and the logits that all
         images share, or None if they differ.
     """
-    parts, answers, constant_logits = [], [], None
+    parts, constant_logits = [], None
+    answers: list[np.ndarray] = []
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)

@@ -13,7 +13,7 @@ CHECK = "gradient check"
 PROBE = "square probe"
 
 # An image fails the check if its gradient leaves more than these shares of the loss's change unexplained, on random
-# moves or on moves up the gradient. Sound networks stay well below both; docs/evaluation.md has the figures.
+# moves or on moves up the gradient. Sound networks stay below both; docs/evaluation.md has the figures.
 FAILING_ERRORS = np.array([0.5, 0.4])
 # Once failures are too common to be chance, the model has a flaw, and a much smaller error may be a sign of it.
 COMMON = 0.02
@@ -27,9 +27,9 @@ MOST_UPSETS = 0.1
 def suspects(ledger: Ledger) -> np.ndarray:
     """Returns, by example, whether its own gradient is in doubt: zero, not finite, or not borne out by the check."""
     errors = ledger.gradient_errors
-    failed = (errors > FAILING_ERRORS).any(axis=1)
+    failed = _exceed(errors, FAILING_ERRORS)
     if _is_common(failed, ledger):
-        failed = (errors > DOUBTFUL_ERROR).any(axis=1)
+        failed = _exceed(errors, DOUBTFUL_ERROR)
     flat = np.isnan(errors).all(axis=1)
     return _checked(ledger) & (failed | flat | ledger.symptoms["zero_gradient"] | ledger.symptoms["nonfinite_gradient"])
 
@@ -42,9 +42,10 @@ def misled(ledger: Ledger) -> np.ndarray:
     """
     if CHECK not in ledger.stages:
         return np.zeros_like(ledger.unbroken)
+    # By (example, kind of move), whether an error counts.
     telling = np.stack([~ledger.unbroken, np.ones_like(ledger.unbroken)], axis=1)
     errors = np.where(telling, ledger.gradient_errors, 0)
-    wrong = (errors > FAILING_ERRORS).any(axis=1)
+    wrong = _exceed(errors, FAILING_ERRORS)
     return wrong & (_is_common(wrong, ledger) or (errors > GROSS_ERROR).any())
 
 
@@ -64,10 +65,16 @@ def distrusted(ledger: Ledger) -> np.ndarray:
     return suspects(ledger) | upsets(ledger).any() | ledger.stages[PROBE].broken.any()
 
 
+def _exceed(errors: np.ndarray, limits: np.ndarray | float) -> np.ndarray:
+    """Returns, by example, whether either of its two errors is over its limit."""
+    return np.asarray((errors > limits).any(axis=1))
+
+
 def _checked(ledger: Ledger) -> np.ndarray:
     """Returns, by example, whether it was still unbroken when the check began."""
     return ledger.stages[CHECK].targets[0] != SKIP
 
 
 def _is_common(failed: np.ndarray, ledger: Ledger) -> bool:
+    """Returns whether too many of the checked examples failed for it to be chance."""
     return bool(failed.sum() > max(COMMON * _checked(ledger).sum(), 1))
