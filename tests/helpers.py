@@ -28,14 +28,20 @@ def linear(images):
 
 
 class Linear(nnx.Module):
-    """By default it equals `linear`. Its constants are weights, so that its variants share their compiled programs."""
+    """By default it equals `linear`. Its constants are weights, so that its variants share their compiled programs.
 
-    def __init__(self, kernel=W, bias=3.85, mean=0.0, std=1.0, scale=1.0, others=(0, -10, -11)):
-        self.kernel, self.bias, self.mean, self.std, self.scale, self.others = (
-            nnx.Variable(jnp.asarray(value, jnp.float32)) for value in (kernel, bias, mean, std, scale, others)
+    `others` are the logits of the wrong classes. Unless `gradient` is 1, images whose first pixel is above 0.25 are
+    rounded to 8 bits, and their gradient is multiplied by it.
+    """
+
+    def __init__(self, kernel=W, bias=3.85, mean=0.0, std=1.0, scale=1.0, others=(0, -10, -11), gradient=1.0):
+        self.kernel, self.bias, self.mean, self.std, self.scale, self.others, self.gradient = (
+            nnx.Variable(jnp.asarray(np.float32(value))) for value in (kernel, bias, mean, std, scale, others, gradient)
         )
 
     def __call__(self, images):
+        masked = jnp.round(images * 255) / 255 + self.gradient[...] * (images - jax.lax.stop_gradient(images))
+        images = jnp.where((self.gradient[...] != 1) & (images[:, :1, :1, :1] > 0.25), masked, images)
         normalised = (images - self.mean[...]) / self.std[...]
         lead = self.bias[...] - (normalised * self.kernel[...]).sum(axis=(1, 2, 3))
         return self.scale[...] * jnp.column_stack([lead, jnp.tile(self.others[...], (len(images), 1))])

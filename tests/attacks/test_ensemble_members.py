@@ -40,6 +40,7 @@ def test_apgd_halves_its_step_at_the_checkpoints_where_the_loss_stalls(slope, ha
     assert np.flatnonzero(np.diff(states.step_size)).tolist() == halvings
 
 
+@pytest.mark.slow
 def test_l1_apgd_narrows_through_three_radii():
     image, attack = jnp.full((8, 8, 3), 0.5), apgd(L1(1.0), 100)
     states = trajectory(attack, image, lambda point, i: Feedback(None, point.sum(), image), attack.rounds)
@@ -54,10 +55,11 @@ def test_l1_apgd_narrows_through_three_radii():
     ("norm", "step"), [("linf", [-0.1, -0.2, 0.2]), ("l2", [-0.1, -0.24, 0.12]), ("l1", [-0.1, -0.3, 0])]
 )
 def test_fabs_step_on_a_worked_example(norm, step):
-    point, normal = jnp.array([0.1, 0.5, 0.5]), jnp.array([2, 1, -0.5])
-    np.testing.assert_allclose(step_to_plane(THREATS[norm](1.0), point, normal, 0.5), step, atol=1e-6)
-    np.testing.assert_allclose(step_to_plane(THREATS[norm](1.0), point, normal, 5.0), [-0.1, -0.5, 0.5])  # out of reach
-    np.testing.assert_array_equal(step_to_plane(THREATS[norm](1.0), point, 0 * normal, 0.5), 0)
+    point, normal, threat = np.float32([0.1, 0.5, 0.5]), np.float32([2, 1, -0.5]), THREATS[norm](1.0)
+    step_to = jax.jit(step_to_plane)
+    np.testing.assert_allclose(step_to(threat, point, normal, 0.5), step, atol=1e-6)
+    np.testing.assert_allclose(step_to(threat, point, normal, 5.0), [-0.1, -0.5, 0.5])  # out of reach
+    np.testing.assert_array_equal(step_to(threat, point, 0 * normal, 0.5), 0)
 
 
 def least_norm(norm, point, normal, height):
@@ -90,9 +92,10 @@ def test_fabs_step_is_the_shortest(norm):
     np.testing.assert_allclose(np.linalg.norm(steps, ORDERS[norm], axis=1), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", THREATS)
 @pytest.mark.parametrize("shape", [(8, 40, 1), (32, 30, 3), (24, 24, 3), (4, 4, 3), (1, 5, 3)], ids=str)
-def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape, quick_compilation):
+def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape):
     rng = np.random.default_rng(0)
     image, slope = rng.random(shape, np.float32), rng.standard_normal(shape, np.float32)
     attack = square(THREATS[norm](0.1), 5000)
@@ -101,6 +104,7 @@ def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape, quick_compi
     assert states.best_margin[-1] > max(states.best_margin[1], 0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("norm", THREATS)
 @pytest.mark.parametrize(
     ("name", "build", "targets", "reach"),

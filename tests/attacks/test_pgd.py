@@ -5,9 +5,10 @@ import pytest
 
 import arobust
 from arobust.runtime import modules
-from tests.helpers import GRAY, ZERO, TinyNet, assert_feasible, linear, random_linear
+from tests.helpers import GRAY, ZERO, Linear, TinyNet, W, assert_feasible, linear, random_linear
 
 KEY = jax.random.key(0)
+NORMS = ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))]
 
 
 def pgd(model, images=GRAY, labels=ZERO, *, norm="linf", eps=0.1, steps=30, step_size=None, key=KEY):
@@ -15,13 +16,16 @@ def pgd(model, images=GRAY, labels=ZERO, *, norm="linf", eps=0.1, steps=30, step
     return arobust.attacks.pgd(model, images, labels, norm=norm, eps=eps, steps=steps, step_size=step_size, key=key)
 
 
-@pytest.mark.parametrize(("norm", "dual_norm"), [("linf", 7), ("l2", 15**0.5), ("l1", 3)])
+@pytest.mark.parametrize(
+    ("norm", "dual_norm"), [("linf", 7), pytest.param("l2", 15**0.5, marks=pytest.mark.slow), ("l1", 3)]
+)
 def test_reaches_the_worst_case_of_a_linear_model(norm, dual_norm):
     found = pgd(linear, norm=norm)
     assert_feasible(found, GRAY, norm, 0.1)
     assert linear(found)[0, 0] == pytest.approx(0.35 - 0.1 * dual_norm, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_radius_and_steps_may_be_traced(norm):
     model, images, labels, _ = random_linear()
@@ -32,6 +36,7 @@ def test_radius_and_steps_may_be_traced(norm):
     np.testing.assert_array_equal(traced(images, labels, 0.0, 3), images)
 
 
+@pytest.mark.slow
 def test_a_model_in_training_mode_is_attacked_frozen_and_left_unchanged():
     model, images = TinyNet(), np.random.default_rng(0).random((4, 8, 8, 3), np.float32)
     before, labels = modules.fingerprint(model), np.arange(4)
@@ -45,6 +50,12 @@ def test_labels_may_be_a_column():
     np.testing.assert_array_equal(pgd(linear, labels=ZERO[:, None] + 1), pgd(linear, labels=ZERO + 1))
 
 
+def test_classes_that_are_ruled_out_do_not_stop_the_attack():
+    np.testing.assert_array_equal(pgd(Linear(others=(0, -np.inf, -np.inf)))[0][W > 0], np.float32(0.6))
+    assert np.isfinite(pgd(Linear(others=[-np.inf] * 3))).all()
+
+
+@pytest.mark.slow
 def test_a_function_is_attacked_as_it_is_now():
     sign = [1.0]
 
@@ -56,6 +67,7 @@ def test_a_function_is_attacked_as_it_is_now():
     assert (first[0, 1, 2, 0], pgd(model)[0, 1, 2, 0]) == pytest.approx((0.6, 0.4))
 
 
+@pytest.mark.slow
 def test_the_iterate_stays_float32_with_a_bfloat16_model():
     def model(images):
         return linear(images.astype(jnp.bfloat16)).astype(jnp.bfloat16)
@@ -65,11 +77,12 @@ def test_the_iterate_stays_float32_with_a_bfloat16_model():
     assert (moved - start)[0, 1, 2, 0] == pytest.approx(0.4 / 255, abs=1e-7)
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+@pytest.mark.parametrize("norm", NORMS)
 def test_a_non_finite_gradient_is_not_absorbed(norm):
     assert np.isnan(pgd(lambda images: linear(images + jnp.sqrt(images - images)), norm=norm)).all()
 
 
+@pytest.mark.slow
 def test_works_inside_a_parameter_gradient():
     def loss(scale):
         def model(images):

@@ -4,6 +4,7 @@ import jax
 
 from arobust.attacks.apgd import apgd
 from arobust.attacks.fab import Fab
+from arobust.attacks.gradient_check import gradient_check
 from arobust.attacks.projected_gradient import DenseL1Pgd, Pgd, TradesPgd
 from arobust.attacks.square import square
 from arobust.attacks.threats import THREATS
@@ -11,8 +12,10 @@ from arobust.attacks.threats import THREATS
 
 def every_attack(eps, steps):
     for threat in (kind(eps) for kind in THREATS.values()):
-        yield from (kind(threat, steps, eps / 4) for kind in (Pgd, DenseL1Pgd, TradesPgd))
+        yield from (kind(threat, steps, eps / 4) for kind in (Pgd, TradesPgd))
         yield from (build(threat, steps) for build in (apgd, Fab, square))
+        yield gradient_check(threat)
+    yield DenseL1Pgd(THREATS["l1"](eps), steps, eps / 4)
 
 
 def test_no_two_attacks_or_norms_can_share_a_compiled_program():

@@ -9,7 +9,7 @@ from arobust.attacks.thresholds import kth_largest
 from tests.helpers import assert_feasible, distances
 
 
-def images_and_points(seed, shape=(40, 8, 8, 3)):
+def images_and_points(seed, shape=(12, 32, 32, 3)):
     """A fifth of the pixels lie on the walls of the box, and the points lie at distances of every size."""
     rng = np.random.default_rng(seed)
     images = rng.uniform(-0.1, 1.1, shape).clip(0, 1).astype(np.float32)
@@ -23,6 +23,11 @@ def project(threat, points, images):
 
 
 @jax.jit
+def contains(threat, points, images):
+    return jax.vmap(threat.contains)(points, images)
+
+
+@jax.jit
 def sample(threat, images):
     return jax.vmap(threat.sample)(jax.random.split(jax.random.key(0), len(images)), images)
 
@@ -30,17 +35,17 @@ def sample(threat, images):
 @pytest.mark.parametrize("norm", THREATS)
 @pytest.mark.parametrize("eps", [0.0, 1e-5, 1e-3, 8 / 255, 0.9, 12.0])
 def test_projections_and_samples_are_feasible(norm, eps):
-    threat, (images, points) = THREATS[norm](eps), images_and_points(0, (40, 32, 32, 3))
+    threat, (images, points) = THREATS[norm](eps), images_and_points(0)
     for found in (project(threat, points, images), sample(threat, images)):
         assert_feasible(found, images, norm, eps)
-        assert jax.vmap(threat.contains)(found, images).all()
+        assert np.all(contains(threat, found, images))
         if eps == 0:
             np.testing.assert_array_equal(found, images)
 
 
 @pytest.mark.parametrize("norm", THREATS)
 def test_rounding_cannot_add_up_to_leave_the_ball(norm):
-    images = np.full((1, 32, 32, 3), 0.75, np.float32)
+    images = np.full((12, 32, 32, 3), 0.75, np.float32)
     for eps in np.geomspace(1e-4, 0.1, 20):
         assert_feasible(project(THREATS[norm](eps), images + 0.2, images), images, norm, eps)
 

@@ -127,8 +127,8 @@ def test_a_model_without_a_gradient_still_predicts():
     assert jax.tree.structure(traced(model)) != jax.tree.structure(traced(model))
 
 
-def evaluate(model):
-    return arobust.evaluate(model, GRAY, ZERO, eps={"linf": 0.01}, suite="pgd").accuracy
+def evaluate(model, eps=0.01):
+    return arobust.evaluate(model, GRAY, ZERO, eps={"linf": eps}, suite="pgd").accuracy
 
 
 def pgd(model):
@@ -140,9 +140,9 @@ def pgd(model):
 
 def test_evaluate_and_pgd_follow_a_changed_global(monkeypatch):
     model = ReadsGlobal()
-    assert (evaluate(model)["clean"], pgd(model)) == pytest.approx((1, 0.6))
+    assert (evaluate(model, 0)["clean"], pgd(model)) == pytest.approx((1, 0.6))
     monkeypatch.setattr(HERE, "SIGN", -1.0)
-    assert (evaluate(model)["clean"], pgd(model)) == pytest.approx((0, 0.4))
+    assert (evaluate(model, 0)["clean"], pgd(model)) == pytest.approx((0, 0.4))
 
 
 def test_evaluate_and_pgd_do_not_compile_again_for_new_weights(caplog):

@@ -1,5 +1,7 @@
 """With `jax_enable_x64`, attacks still work in float32, and draw the same random numbers."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +42,8 @@ def test_no_stage_of_any_suite_widens_its_state(norm, x64):
         assert dtypes[0] == dtypes[1] and not {"float64", "int64"} & set(dtypes[0]), attack
 
 
-@pytest.mark.parametrize("norm", [pytest.param(norm, marks=pytest.mark.slow) for norm in ("linf", "l2")] + ["l1"])
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", THREATS)
 def test_pgd_takes_float64_arguments(norm, x64):
     sizes = {"eps": np.float64(0.1), "steps": 30, "step_size": np.float64(0.05)}
     found = arobust.attacks.pgd(model, GRAY.astype(float), [0], norm=norm, key=jax.random.key(0), **sizes)
@@ -48,10 +51,15 @@ def test_pgd_takes_float64_arguments(norm, x64):
     assert model(found)[0, 0] == pytest.approx(0.35 - 0.1 * {"linf": 7, "l2": 15**0.5, "l1": 3}[norm], abs=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suite", suites.SUITES)
-def test_every_suite_breaks_the_linear_model_where_it_should(suite, x64):
+@pytest.mark.parametrize(
+    ("suite", "norm"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case == ("autoattack", "l1") else pytest.mark.exhaustive)
+        for case in itertools.product(suites.SUITES, THREATS)
+    ],
+)
+def test_every_suite_breaks_the_linear_model_where_it_should(suite, norm, x64):
     # The first image survives all three radii. The second is a tenth as far from the boundary.
     images, eps = GRAY + np.array([0, 0.045])[:, None, None, None] * (W > 0), {"linf": 0.04, "l2": 0.08, "l1": 0.1}
-    found = arobust.evaluate(model, images, [0, 0], eps=eps, suite=suite)
+    found = arobust.evaluate(model, images, [0, 0], eps={norm: eps[norm]}, suite=suite)
     assert all(found.correct[column].tolist() == [True, False] for column in found.adversarial)

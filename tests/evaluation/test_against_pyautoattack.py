@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -12,12 +13,14 @@ from arobust.attacks.threats import threat_model
 from arobust.evaluation import suites
 from arobust.evaluation.evaluator import Evaluator
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
+pytestmark = pytest.mark.usefixtures("one_device")
 
 RNG = np.random.default_rng(0)
 WEIGHTS = [RNG.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in ((192, 32), (32, 32), (32, 10))]
 IMAGES = RNG.uniform(-0.1, 1.1, (64, 8, 8, 3)).clip(0, 1).astype(np.float32)  # some pixels lie on the box's walls
 RADII = {"linf": 0.006, "l2": 0.07, "l1": 0.3}
+# How many verdicts may differ by chance. The libraries draw different random numbers, on which Square depends the most.
+ALLOWANCES = {"apgd-ce": 2, "apgd-t": 1, "fab-t": 1, "square": 4}
 
 
 def network(weights, images, relu=jax.nn.relu):
@@ -31,6 +34,7 @@ LABELS = network(WEIGHTS, IMAGES, functools.partial(np.maximum, 0)).argmax(-1)
 
 def their_survivors(norm, attack):
     torch, pyautoattack = pytest.importorskip("torch"), pytest.importorskip("pyautoattack")
+    torch.set_num_threads(1)  # on operations this small, more threads only wait for each other
     weights = [torch.tensor(array) for array in WEIGHTS]
 
     def model(images):
@@ -43,14 +47,20 @@ def their_survivors(norm, attack):
     return (model(attacked).argmax(1) == labels).numpy()
 
 
-@pytest.mark.parametrize("norm", RADII)
-# The allowance is for chance: the libraries draw different random numbers, on which Square depends the most.
-@pytest.mark.parametrize(("attack", "allowance"), [("apgd-ce", 2), ("apgd-t", 1), ("fab-t", 1), ("square", 4)])
-def test_each_attack_leaves_the_survivors_that_its_authors_code_leaves(norm, attack, allowance):
+@pytest.mark.parametrize(
+    ("attack", "norm"),
+    [
+        pytest.param(
+            attack, norm, marks=pytest.mark.slow if "apgd" in attack or norm == "linf" else pytest.mark.exhaustive
+        )
+        for attack, norm in itertools.product(ALLOWANCES, RADII)
+    ],
+)
+def test_each_attack_leaves_the_survivors_that_its_authors_code_leaves(attack, norm):
     theirs = their_survivors(norm, attack)
     evaluator = Evaluator.start(Partial(network, WEIGHTS), IMAGES, LABELS, batch_size=64, seed=0)
     [column] = suites.find("autoattack").columns(threat_model(norm, RADII[norm]), evaluator.classes)
     alone = dataclasses.replace(column, stages=tuple(stage for stage in column.stages if stage.name == attack))
     ours = evaluator.attack(alone).unbroken
     assert 8 <= theirs.sum() <= 56
-    assert (ours != theirs).sum() <= allowance
+    assert (ours != theirs).sum() <= ALLOWANCES[attack]

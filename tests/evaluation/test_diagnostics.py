@@ -1,22 +1,33 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.tree_util import Partial
 
 import arobust
-from tests.helpers import GRAY, ZERO, TinyNet, linear
+from arobust.evaluation.engine.slots import is_correct
+from arobust.evaluation.evaluator import Evaluator
+from tests.helpers import GRAY, ZERO, Linear, TinyNet, W, linear
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
-def evaluate(model, suite="pgd", eps=0.04):
-    return arobust.evaluate(model, GRAY, ZERO, eps={"linf": eps}, suite=suite)
+NOISY_IMAGES = np.random.default_rng(0).uniform(0.3, 0.7, (120, 8, 8, 3)).astype(np.float32)
+
+
+def evaluate(model, images=GRAY, labels=ZERO, suite="pgd"):
+    return arobust.evaluate(model, images, labels, eps={"linf": 0.04}, suite=suite, batch_size=8)
+
+
+def warnings_before_attacking(model, images=GRAY, labels=ZERO):
+    return Evaluator.start(model, images, labels, batch_size=8, seed=0).warnings
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda images: linear(jnp.round(images * 255) / 255), "gradient masking"),
+        (Linear(gradient=0), "gradient masking"),
         (lambda images: linear(images + jnp.sqrt(images - images)), "gradient was non-finite"),
     ],
 )
@@ -26,13 +37,21 @@ def test_useless_gradients_are_reported(model, message):
 
 @pytest.mark.parametrize("clean", [0, 1])
 def test_nan_logits_are_never_robust(clean):
-    def model(images):
+    def model(when_clean, images):
         untouched = (images == 0.5).all(axis=(1, 2, 3))[:, None]
-        return jnp.where(untouched & bool(clean), linear(images), jnp.nan)
+        return jnp.where(untouched & when_clean, linear(images), jnp.nan)
 
-    found = evaluate(model)
+    found = evaluate(Partial(model, bool(clean)))
     assert (found.accuracy["clean"], found.accuracy["worst_case"]) == (clean, 0)
     assert any("logits were non-finite" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize(
+    ("logits", "correct"),
+    [([1, 0, -np.inf], True), ([0, -np.inf, -np.inf], True), ([-np.inf] * 3, False), ([np.inf, 0, 0], False)],
+)
+def test_only_a_wrong_class_may_be_infinite(logits, correct):
+    assert is_correct(np.array(logits), 0) == correct
 
 
 class Noisy(nnx.Module):
@@ -46,9 +65,11 @@ class Noisy(nnx.Module):
 NOISE = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("model", [Noisy(), lambda images: linear(images) + 0.01 * NOISE.standard_normal(4)])
+@pytest.mark.parametrize(
+    "model", [Noisy(), lambda images: linear(images) + 0.01 * NOISE.standard_normal(4) - np.array([0, 0, 0, np.inf])]
+)
 def test_a_randomised_model_is_reported(model):
-    assert "randomised" in evaluate(model).warnings[0]
+    assert "randomised" in warnings_before_attacking(model)[0]
 
 
 def test_a_function_over_a_module_in_training_mode_is_refused():
@@ -58,4 +79,31 @@ def test_a_function_over_a_module_in_training_mode_is_refused():
 
 
 def test_dependence_on_batch_mates_is_reported():
-    assert "batch mates" in evaluate(lambda images: linear(images - images.mean(axis=0) + 0.5)).warnings[0]
+    assert "batch mates" in warnings_before_attacking(lambda images: linear(images - images.mean(axis=0) + 0.5))[0]
+
+
+def test_probabilities_are_reported():
+    assert "probabilities" in warnings_before_attacking(lambda images: jax.nn.softmax(linear(images)))[0]
+
+
+@pytest.mark.parametrize("suite", ["pgd", "fast"])
+def test_a_model_that_ignores_its_input_is_told_so_and_nothing_else(suite):
+    found = evaluate(Linear(kernel=0 * W), NOISY_IMAGES[:2], [0, 1], suite)
+    [warning] = found.warnings
+    assert "ignores its input" in warning and found.accuracy["worst_case"] == 0.5
+
+
+@pytest.mark.parametrize("gradient", [0, 1])
+def test_a_model_that_always_answers_one_class_is_told_so_and_nothing_else(gradient):
+    [warning] = evaluate(Linear(bias=100, gradient=gradient), NOISY_IMAGES, np.arange(120) % 4).warnings
+    assert "answers class 0 for every test image" in warning
+
+
+def test_guessing_is_reported_but_not_on_a_tiny_or_lopsided_test_set():
+    model = Linear(bias=3.5)  # gives classes 0 and 1 about equally often
+    answers, unrelated = np.asarray(model(NOISY_IMAGES).argmax(-1)), np.arange(120) % 4
+    [warning] = warnings_before_attacking(model, NOISY_IMAGES, unrelated)
+    assert "no better than guessing (25.0%)" in warning
+    assert warnings_before_attacking(model, NOISY_IMAGES, answers) == []
+    assert warnings_before_attacking(model, NOISY_IMAGES[:20], unrelated[:20]) == []
+    assert warnings_before_attacking(Linear(bias=100), NOISY_IMAGES, np.arange(120) // 118) == []

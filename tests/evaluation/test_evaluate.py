@@ -20,6 +20,8 @@ from arobust.evaluation.evaluator import Evaluator
 from arobust.runtime import devices, modules
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, assert_feasible, linear, random_linear
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 RADII = {"linf": 0.004, "l2": 0.04, "l1": 0.15}
 
 
@@ -32,12 +34,13 @@ def evaluate_on(device_count, model, images, labels, eps, suite="pgd", **options
     return run_columns(evaluator, suites.find(suite).columns_for(threat_models(eps), evaluator.classes))
 
 
-def test_verdicts_and_images_can_be_checked_from_outside():
+@pytest.mark.parametrize("norms", [["linf"], pytest.param(list(RADII), marks=pytest.mark.slow)], ids=str)
+def test_verdicts_and_images_can_be_checked_from_outside(norms):
     model, images, labels, _ = random_linear()
     labels[0] = (labels[0] + 1) % 5
-    found = evaluate(model, images, labels, eps=RADII, batch_size=8)
-    assert list(found.accuracy) == ["clean", "pgd_linf", "pgd_l2", "pgd_l1", "worst_case"]
-    for norm, eps in RADII.items():
+    found = evaluate(model, images, labels, eps=(radii := {norm: RADII[norm] for norm in norms}), batch_size=8)
+    assert list(found.accuracy) == ["clean", *(f"pgd_{norm}" for norm in norms), "worst_case"]
+    for norm, eps in radii.items():
         points, correct = found.adversarial[f"pgd_{norm}"], found.correct[f"pgd_{norm}"]
         assert 2 < correct.sum() < 22
         assert_feasible(points, images, norm, eps)
@@ -48,19 +51,21 @@ def test_verdicts_and_images_can_be_checked_from_outside():
     assert found.warnings == []
 
 
-def test_verdicts_depend_on_the_seed_alone():
+@pytest.mark.parametrize("layouts", [[(3, 4)], pytest.param([(1, 1), (64, 4)], marks=pytest.mark.slow)], ids=str)
+def test_verdicts_depend_on_the_seed_alone(layouts):
     model, images, labels, _ = random_linear(examples=10)
 
     def attacked(batch_size, device_count, seed=0):
-        found = evaluate_on(device_count, model, images, labels, {"l2": 0.06}, batch_size=batch_size, seed=seed)
-        return found.adversarial["pgd_l2"]
+        found = evaluate_on(device_count, model, images, labels, {"linf": 0.006}, batch_size=batch_size, seed=seed)
+        return found.adversarial["pgd_linf"]
 
-    expected = attacked(10, 1)
-    for batch_size, device_count in ((1, 1), (3, 4), (64, 4)):
+    expected = attacked(8, 1)
+    for batch_size, device_count in layouts:
         np.testing.assert_allclose(attacked(batch_size, device_count), expected, atol=1e-6)
-    assert np.abs(attacked(10, 1, seed=1) - expected).max() > 1e-3
+    assert np.abs(attacked(8, 1, seed=1) - expected).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_autoattack_gives_the_same_verdicts_on_one_device_and_on_four():
     model, images, labels, _ = random_linear(examples=10)
     task = model, images, labels, {"linf": 0.004}, "autoattack"
@@ -72,7 +77,7 @@ def test_autoattack_gives_the_same_verdicts_on_one_device_and_on_four():
 @pytest.mark.parametrize(("wrong", "examples"), [(2, 10), (9, 10), (10, 10), (0, 1)])
 def test_a_partial_batch_counts_like_any_other(wrong, examples):
     labels = np.array([0] * (examples - wrong) + [1] * wrong)
-    found = evaluate(linear, GRAY.repeat(examples, 0), labels, eps={"linf": 0.01}, batch_size=4)
+    found = evaluate(Linear(), GRAY.repeat(examples, 0), labels, eps={"linf": 0.01}, batch_size=8)
     assert set(found.accuracy.values()) == {(examples - wrong) / examples}
 
 
@@ -88,6 +93,7 @@ def test_intervals_are_wilsons():
     assert found.intervals["clean"] == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_passes_are_counted_and_refilling_does_not_retrace():
     model, images, labels, _ = random_linear()
     traces, seen = [], []
@@ -101,13 +107,14 @@ def test_passes_are_counted_and_refilling_does_not_retrace():
     jax.effects_barrier()
     assert found.forward_passes == sum(seen)
     assert 21 * found.robust.sum() <= found.backward_passes < 21 * len(images)
-    assert traces.count((4, 6, 6, 3)) == len(traces) <= 5
+    # Once for the output's shape, twice to recognise the model, twice to predict, and once to attack.
+    assert traces.count((4, 6, 6, 3)) == len(traces) <= 6
 
 
 def test_an_nnx_model_is_evaluated_frozen_and_left_unchanged():
     model, images = TinyNet(), np.random.default_rng(0).random((8, 8, 8, 3), np.float32)
     labels, before = modules.in_mode(model, training=False)(images).argmax(-1), modules.fingerprint(model)
-    assert evaluate(model, images, labels).accuracy["clean"] == 1
+    assert evaluate(model, images, labels, eps={}).accuracy["clean"] == 1
     assert modules.fingerprint(model) == before
     assert not model.conv.norm.use_running_average
 
@@ -154,7 +161,7 @@ def test_only_a_feasible_point_breaks_an_example(monkeypatch, eps, offset, accur
         return [Column("cheat", threat, (Stage("cheat", Cheat(threat, 1, offset)),))]
 
     monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite(columns))
-    assert evaluate(linear, eps={"linf": eps}, suite="cheat").accuracy["cheat_linf"] == accuracy
+    assert evaluate(Linear(), eps={"linf": eps}, suite="cheat").accuracy["cheat_linf"] == accuracy
 
 
 def with_pixel(value):
@@ -192,6 +199,13 @@ def test_bad_input_is_refused_with_the_cause(arguments, message):
         evaluate(**{"model": linear, **arguments})
 
 
+def test_no_radius_gives_the_clean_accuracy_and_says_so():
+    found = evaluate(Linear(), eps={})
+    assert found.accuracy == {"clean": 1, "worst_case": 1}
+    [warning] = found.warnings
+    assert "No attack was run" in warning and "only the clean accuracy" in warning
+
+
 def test_labels_may_be_a_column():
     found = evaluate(Linear(), GRAY.repeat(2, 0), [[0], [1]], eps={"linf": 0.01})
     assert found.correct["pgd_linf"].tolist() == [True, False]
@@ -202,7 +216,8 @@ def test_a_row_of_labels_is_not_taken_for_one_hot():
         evaluate(Linear(), GRAY.repeat(2, 0), [[0, 1]])
 
 
-def test_long_trials_run_in_even_waves(one_device):
-    evaluator = Evaluator.start(linear, GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
+@pytest.mark.slow
+def test_long_trials_run_in_even_waves():
+    evaluator = Evaluator.start(Linear(), GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
     ledger = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
     assert ledger.unbroken.all() and ledger.passes.tolist() == [10 * 1001, 0]

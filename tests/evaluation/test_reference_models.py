@@ -18,7 +18,7 @@ def test_the_ports_give_the_published_logits(name, shared_data, real_data):
     np.testing.assert_allclose(logits, load_file(shared_data / "models/logits_first100.safetensors")[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.parametrize("suite", [pytest.param("autoattack", marks=pytest.mark.exhaustive), "fast"])
 def test_the_survivors_are_the_references(suite, shared_data, real_data):
     cases = [case for case in robust_models.reference_cases(shared_data / "models") if case["model"] == "cnn_a_pgd_2px"]
     model, eps = (

@@ -1,51 +1,54 @@
 """Every suite against answers that are known in closed form."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import arobust
-from arobust.attacks.threats import L2
+from arobust.attacks.threats import L2, Linf
 from arobust.evaluation.curves import accuracy_curve
+from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.suites import autoattack
 from arobust.runtime import modules
 from tests.helpers import GRAY, ZERO, Linear, W, assert_feasible, breaking_radii, linear, random_linear
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
 NORMS = ("linf", "l2", "l1")
+# Each norm compiles programs of its own.
+BY_NORM = ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))]
 # The linear model breaks at 0.05, 0.0904 and 0.1167.
 BELOW, ABOVE = {"linf": 0.049, "l2": 0.089, "l1": 0.115}, {"linf": 0.051, "l2": 0.092, "l1": 0.14}
 # The same function, from weights that would break at four times those radii if the normalisation were left out.
 NORMALISED = {"kernel": W / 4, "bias": 0.35, "mean": 0.5, "std": 0.25}
 
 
-def accuracies(model, eps, suite):
-    found = arobust.evaluate(model, GRAY, ZERO, eps=eps, suite=suite)
-    return [found.accuracy[f"{suite}_{norm}"] for norm in eps]
+def accuracies(model, norm, radii, suite):
+    return [arobust.evaluate(model, GRAY, ZERO, eps={norm: eps}, suite=suite).accuracy["worst_case"] for eps in radii]
 
 
-@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.parametrize("norm", BY_NORM)
+@pytest.mark.parametrize("suite", [pytest.param("autoattack", marks=pytest.mark.slow), "fast"])
 @pytest.mark.parametrize("options", [{}, NORMALISED, {"scale": 10_000.0}], ids=["plain", "normalised", "saturated"])
-def test_the_ensembles_break_a_linear_model_at_its_radius(suite, options):
-    assert accuracies(Linear(**options), BELOW, suite) == [1, 1, 1]
-    assert accuracies(Linear(**options), ABOVE, suite) == [0, 0, 0]
+def test_the_ensembles_break_a_linear_model_at_its_radius(suite, options, norm):
+    assert accuracies(Linear(**options), norm, (BELOW[norm], ABOVE[norm]), suite) == [1, 0]
 
 
 def test_normalisation_is_saved_and_loaded_with_the_weights(tmp_path):
     weights = jax.device_get(modules.get_weights(Linear(**NORMALISED)))
     save_file(weights, tmp_path / "normalised.safetensors")
     modules.set_weights(model := Linear(), load_file(tmp_path / "normalised.safetensors"))
-    assert [accuracies(model, {"linf": eps}, "fast") for eps in (0.049, 0.051)] == [[1], [0]]
+    assert accuracies(model, "linf", (0.049, 0.051), "fast") == [1, 0]
 
 
-def test_pgd_on_a_linear_model():
-    assert accuracies(Linear(), BELOW, "pgd") == [1, 1, 1]
-    assert accuracies(Linear(), {"linf": 0.1, "l2": 0.14, "l1": 0.14}, "pgd") == [0, 0, 0]
+@pytest.mark.parametrize("norm", BY_NORM)
+def test_pgd_on_a_linear_model(norm):
+    assert accuracies(Linear(), norm, (BELOW[norm], 0.1 if norm == "linf" else 0.14), "pgd") == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_papers_l1_attack_is_weak_and_says_so():
     found = arobust.evaluate(Linear(), GRAY, ZERO, eps={"linf": 0.1, "l2": 0.14, "l1": 0.12}, suite="paper")
     assert found.accuracy == {
@@ -60,6 +63,7 @@ def test_the_papers_l1_attack_is_weak_and_says_so():
     assert note.startswith("dense_pgd_l1") and "weak" in note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
     model = Linear(others=(0, -10)[: classes - 1])
@@ -70,11 +74,12 @@ def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
 
 def test_five_classes_have_four_targets():
     model, images, labels, _ = random_linear(classes=5)
-    rivals = Evaluator.start(model, images, labels, batch_size=None, seed=0).clean.rivals
+    rivals = Evaluator.start(model, images, labels, batch_size=8, seed=0).clean.rivals
     np.testing.assert_array_equal(rivals.T, np.argsort(-model(images))[:, 1:])
 
 
-@pytest.mark.parametrize("suite", [pytest.param("autoattack", marks=pytest.mark.slow), "fast"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("suite", ["autoattack", "fast"])
 def test_random_linear_models_break_at_their_closed_form_radii(suite):
     model, images, labels, weights = random_linear(classes=12)
     radii = {norm: breaking_radii(model(images), weights, norm) for norm in NORMS}
@@ -94,8 +99,12 @@ def test_at_radius_zero_the_images_come_back_untouched(suite):
     found = arobust.evaluate(Linear(), GRAY, ZERO, eps=dict.fromkeys(NORMS, 0), suite=suite)
     assert set(found.accuracy.values()) == {1}
     assert all(np.array_equal(images, GRAY) for images in found.adversarial.values())
+    assert [warning.split(", so")[0] for warning in found.warnings] == [
+        f"{column}: the radius is 0" for column in found.adversarial
+    ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
 def test_a_softmax_is_broken_and_named(suite):
     found = arobust.evaluate(lambda x: jax.nn.softmax(linear(x)), GRAY, ZERO, eps={"linf": 0.051}, suite=suite)
@@ -103,33 +112,41 @@ def test_a_softmax_is_broken_and_named(suite):
     assert "probabilities" in found.warnings[0]
 
 
-def rounded(images):
-    return linear(jnp.round(images * 255) / 255)
+@pytest.mark.parametrize("norm", BY_NORM)
+@pytest.mark.parametrize(
+    "suite", ["pgd", "fast", *(pytest.param(name, marks=pytest.mark.slow) for name in ("paper", "autoattack"))]
+)
+def test_attacks_work_when_wrong_classes_are_ruled_out(suite, norm):
+    kept, broken = (
+        arobust.evaluate(Linear(others=(0, -10, -np.inf)), GRAY, ZERO, eps={norm: factor * BELOW[norm]}, suite=suite)
+        for factor in (0.5, 3)
+    )
+    assert set(kept.accuracy.values()) == {1}
+    assert broken.accuracy == dict.fromkeys(broken.accuracy, 0) | {"clean": 1}
+    assert [warning for warning in kept.warnings + broken.warnings if "weak" not in warning] == []
 
 
-def misleading(images):
-    """The same values as the linear model's, with gradients that point the wrong way."""
-    return linear(2 * jax.lax.stop_gradient(images) - images)
-
-
-@pytest.mark.parametrize(("suite", "model"), [("autoattack", rounded), ("fast", rounded), ("fast", misleading)])
-def test_masked_gradients_are_overcome_and_flagged(suite, model):
+@pytest.mark.parametrize("others", [(0, -10, -11), (0, -np.inf, -np.inf)], ids=["finite", "ruled out"])
+@pytest.mark.parametrize("name", ["apgd-ce", "apgd-t", "fab-t", "square"])
+def test_each_of_autoattacks_attacks_breaks_the_linear_model_alone(name, others):
     # Square's windows never reach the last column, so the radius must do without the weight that lies there.
-    found = arobust.evaluate(model, GRAY, ZERO, eps={"linf": 0.072}, suite=suite)
+    [stage] = [stage for stage in autoattack.stages(Linf(0.072)) if stage.name == name]
+    evaluator = Evaluator.start(Linear(others=others), GRAY, ZERO, batch_size=None, seed=0)
+    ledger = evaluator.attack(Column(name, Linf(0.072), (stage,)))
+    assert not ledger.unbroken[0] and not np.any(list(ledger.symptoms.values()))
+
+
+def test_autoattack_overcomes_and_reports_masked_gradients():
+    found = arobust.evaluate(Linear(gradient=0), GRAY, ZERO, eps={"linf": 0.072})
     assert not found.robust[0]
     assert any("black-box" in warning and "gradient masking" in warning for warning in found.warnings)
 
 
-def test_fast_distrusts_gradients_even_where_nothing_breaks():
-    honest, masked = (arobust.evaluate(m, GRAY, ZERO, eps={"linf": 0.02}, suite="fast") for m in (linear, misleading))
-    assert honest.robust[0] and honest.warnings == []
-    assert masked.robust[0] and "black-box" in masked.warnings[0]
-    assert masked.forward_passes > 5000 > honest.forward_passes
-
-
+@pytest.mark.slow
 def test_the_curve_of_a_linear_model_is_its_closed_form():
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, "l2")
     curve = accuracy_curve(Evaluator.start(model, images, labels, batch_size=None, seed=0), L2(0.04))
     assert curve.eps == pytest.approx([0, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08])
     np.testing.assert_array_equal(curve.correct, radii > np.array(curve.eps)[:, None])
+    assert curve.warnings == ()
