@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 from flax import nnx
 
-from arobust.models import layers, pytorch, resnet
+from arobust.models import layers, options, pytorch, resnet
 from arobust.models.layers import Chain, Conv, NormConv
 from arobust.models.layers.init import Scheme, gaussian, he_out, pytorch_default
 
@@ -27,6 +28,19 @@ class Block(nnx.Module):
         for layer in rest:
             y = layer(y)
         return y + (x if self.shortcut is None else self.shortcut(x if self.raw else activated))
+
+
+class RawBlock(nnx.Module):
+    """Adds the result of `branch` to its input, which passes through `shortcut`, if any, without a norm.
+
+    The shortcut has another parameter path than a `Block`'s, so that the weights of one do not fit the other.
+    """
+
+    def __init__(self, branch: Chain, shortcut: Conv | None) -> None:
+        self.branch, self.raw_shortcut = branch, shortcut
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.branch(x) + (x if self.raw_shortcut is None else self.raw_shortcut(x))
 
 
 def projection(
@@ -56,19 +70,20 @@ class PreActResNet(nnx.Module):
     def __init__(
         self,
         depths: tuple[int, ...],
-        block: Callable[..., Block] = bottleneck_block,
+        block: Callable[..., nnx.Module] = bottleneck_block,
         widths: tuple[int, ...] = resnet.BOTTLENECK_WIDTHS,
         *,
         small: bool,
         final_norm: bool = True,
+        stem_width: int = 64,
         num_classes: int,
         image_size: int,
         rngs: nnx.Rngs,
     ) -> None:
         init, head_init = (pytorch_default, pytorch_default) if small else (he_out, gaussian(0.01))
         self.small = small
-        self.stem = Conv(3, 64, 3 if small else 7, stride=1 if small else 2, bias=False, init=init, rngs=rngs)
-        self.stages = resnet.stages(depths, widths, 64, partial(block, init=init, rngs=rngs))
+        self.stem = Conv(3, stem_width, 3 if small else 7, stride=1 if small else 2, bias=False, init=init, rngs=rngs)
+        self.stages = resnet.stages(depths, widths, stem_width, partial(block, init=init, rngs=rngs))
         self.norm = layers.BatchNorm(widths[-1]) if final_norm else None
         self.head = layers.Dense(widths[-1], num_classes, init=head_init, rngs=rngs)
 
@@ -77,6 +92,28 @@ class PreActResNet(nnx.Module):
         x = self.stages(x if self.small else layers.max_pool(x, 3, 2, 1))
         return self.head(layers.global_average(x if self.norm is None else jax.nn.relu(self.norm(x))))
 
+
+def preactresnet_cifar(*, depth: int, width: float, final_norm: bool, shortcut: str, **arguments: Any) -> PreActResNet:
+    """Builds a PreActResNet for 32 px of `depth` layers, with `width` times the usual number of channels.
+
+    Its shortcut convolutions read a block's "raw" input, or the "activated" one. "auto" chooses as RobustBench's
+    entries do, whose shortcuts are raw just if they have no final norm.
+    """
+    size, is_raw = resnet.size_of(depth, width), shortcut == "raw" or (shortcut == "auto" and not final_norm)
+
+    def block(*shape: int, init: Scheme, rngs: nnx.Rngs) -> nnx.Module:
+        usual = (bottleneck_block if size.has_bottlenecks else basic_block)(*shape, init=init, rngs=rngs)
+        return RawBlock(usual.branch, usual.shortcut) if is_raw else usual
+
+    return PreActResNet(
+        size.depths, block, size.widths, small=True, final_norm=final_norm, stem_width=size.stem_width, **arguments
+    )
+
+
+OPTIONS = resnet.OPTIONS | {
+    "final_norm": options.switch(default=True),
+    "shortcut": options.one_of("auto", "activated", "raw", default="auto"),
+}
 
 preactresnet50 = partial(PreActResNet, (3, 4, 6, 3), small=False)
 # The paper's source has no norm after the last block. The usual PreActResNet-18 of robustness work has one.

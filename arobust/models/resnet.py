@@ -6,16 +6,37 @@ ResNeXt, WideResNet, PreActResNet, DenseNet and BoTNet.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
-from arobust.models import layers, pytorch
+from arobust.models import layers, options, pytorch
 from arobust.models.layers import Chain, ConvNorm
 from arobust.models.layers.init import Scheme, he_out, pytorch_default
 
 BASIC_WIDTHS = (64, 128, 256, 512)
 BOTTLENECK_WIDTHS = (256, 512, 1024, 2048)
+# The number of blocks in each stage, by the number of layers.
+BASIC_DEPTHS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
+BOTTLENECK_DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+OPTIONS = {"depth": options.one_of(*BASIC_DEPTHS, *BOTTLENECK_DEPTHS, default=18), "width": options.factor_on(64)}
+
+
+class Size(NamedTuple):
+    """Holds the channels of the stem, the blocks and channels of each stage, and the kind of block."""
+
+    stem_width: int
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    has_bottlenecks: bool
+
+
+def size_of(depth: int, width: float) -> Size:
+    """Returns the size of a network of `depth` layers, with `width` times the usual number of channels throughout."""
+    has_bottlenecks = depth in BOTTLENECK_DEPTHS
+    widths = tuple(round(usual * width) for usual in (BOTTLENECK_WIDTHS if has_bottlenecks else BASIC_WIDTHS))
+    return Size(round(64 * width), (BASIC_DEPTHS | BOTTLENECK_DEPTHS)[depth], widths, has_bottlenecks)
 
 
 class Stem(ConvNorm):
@@ -24,9 +45,9 @@ class Stem(ConvNorm):
     At a smaller size it keeps the image's resolution.
     """
 
-    def __init__(self, size: int, *, init: Scheme = pytorch_default, rngs: nnx.Rngs) -> None:
+    def __init__(self, size: int, *, width: int = 64, init: Scheme = pytorch_default, rngs: nnx.Rngs) -> None:
         self.pools = size == 7
-        super().__init__(3, 64, size, stride=2 if self.pools else 1, activation=jax.nn.relu, init=init, rngs=rngs)
+        super().__init__(3, width, size, stride=2 if self.pools else 1, activation=jax.nn.relu, init=init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = super().__call__(x)
@@ -96,6 +117,7 @@ class ResNet(nnx.Module):
         widths: tuple[int, ...] = BOTTLENECK_WIDTHS,
         *,
         stem_size: int = 7,
+        stem_width: int = 64,
         num_classes: int,
         image_size: int,
         rngs: nnx.Rngs,
@@ -105,12 +127,19 @@ class ResNet(nnx.Module):
         def block(*shape: int) -> Block:
             return Block(branch(*shape, init=init, rngs=rngs), *shape, init=init, rngs=rngs)
 
-        self.stem = Stem(stem_size, init=init, rngs=rngs)
-        self.stages = stages(depths, widths, 64, block)
+        self.stem = Stem(stem_size, width=stem_width, init=init, rngs=rngs)
+        self.stages = stages(depths, widths, stem_width, block)
         self.head = layers.Dense(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(layers.global_average(self.stages(self.stem(x))))
+
+
+def resnet_cifar(*, depth: int, width: float, **arguments: Any) -> ResNet:
+    """Builds a ResNet for 32 px of `depth` layers, with `width` times the usual number of channels."""
+    size = size_of(depth, width)
+    branch = bottleneck_branch if size.has_bottlenecks else basic_branch
+    return ResNet(size.depths, branch, size.widths, stem_size=3, stem_width=size.stem_width, **arguments)
 
 
 resnet18 = partial(ResNet, (2, 2, 2, 2), basic_branch, BASIC_WIDTHS)

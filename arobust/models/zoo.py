@@ -1,7 +1,8 @@
 """Lists the networks by name, and wraps each one as a classifier of pixels in [0, 1]."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from arobust.models import (
     coatnet,
     cpvt,
     cvt,
+    deepmind,
     densenet,
     laptop,
     layers,
@@ -37,7 +39,9 @@ from arobust.models import (
     vitae,
     wideresnet,
 )
+from arobust.models.options import Option, resolve
 from arobust.models.pytorch import Renames
+from arobust.models.robustbench import DM_PREACT_RESNET, DM_WIDE_RESNET, PREACT_RESNET, RESNET, WIDE_RESNET, Family
 from arobust.runtime import modules
 
 
@@ -51,6 +55,8 @@ class Entry(NamedTuple):
         size_step: The network works on images whose side is any multiple of this.
         twin_names: Turns its parameter paths into those of the PyTorch network that computes the same function, if any.
         classes: The number of classes at which its parameter count is listed.
+        robustbench: The family of RobustBench whose checkpoints it reads, if any.
+        options: The further keyword arguments of `build`, which users may set.
     """
 
     build: Callable[..., nnx.Module]
@@ -59,6 +65,8 @@ class Entry(NamedTuple):
     size_step: int = 1
     twin_names: Renames | None = None
     classes: int = 10
+    robustbench: Family | None = None
+    options: Mapping[str, Option] = MappingProxyType({})
 
 
 MODELS = {
@@ -69,13 +77,30 @@ MODELS = {
     # The model of Theorem 1.
     "two_block": Entry(two_block.TwoBlock, "two_block", 32),
     # The field's usual baselines.
-    "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
-    "preactresnet18_cifar": Entry(preactresnet.preactresnet18_cifar, "preactresnet", 32),
-    "wrn28_10_cifar": Entry(wideresnet.wrn28_10_cifar, "wideresnet", 32),
-    "wrn34_10_cifar": Entry(wideresnet.wrn34_10_cifar, "wideresnet", 32),
+    "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.TWIN_NAMES, robustbench=RESNET),
+    "preactresnet18_cifar": Entry(preactresnet.preactresnet18_cifar, "preactresnet", 32, robustbench=PREACT_RESNET),
+    "wrn28_10_cifar": Entry(wideresnet.wrn28_10_cifar, "wideresnet", 32, robustbench=WIDE_RESNET),
+    "wrn34_10_cifar": Entry(wideresnet.wrn34_10_cifar, "wideresnet", 32, robustbench=WIDE_RESNET),
     "resnet18": Entry(resnet.resnet18, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
+    # RobustBench's families for CIFAR, at any depth and width.
+    "wrn_cifar": Entry(wideresnet.wrn_cifar, "wideresnet", 32, robustbench=WIDE_RESNET, options=wideresnet.OPTIONS),
+    "dm_wrn_cifar": Entry(
+        deepmind.dm_wrn_cifar, "wideresnet", 32, 4, robustbench=DM_WIDE_RESNET, options=wideresnet.OPTIONS
+    ),
+    "dm_preactresnet_cifar": Entry(
+        deepmind.dm_preactresnet_cifar,
+        "preactresnet",
+        32,
+        8,
+        robustbench=DM_PREACT_RESNET,
+        options=deepmind.PREACT_OPTIONS,
+    ),
+    "preactresnet_cifar": Entry(
+        preactresnet.preactresnet_cifar, "preactresnet", 32, robustbench=PREACT_RESNET, options=preactresnet.OPTIONS
+    ),
+    "resnet_cifar": Entry(resnet.resnet_cifar, "resnet", 32, robustbench=RESNET, options=resnet.OPTIONS),
     # The paper's networks for CIFAR.
-    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.TWIN_NAMES),
+    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.TWIN_NAMES, robustbench=RESNET),
     "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
     "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
     "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
@@ -185,6 +210,20 @@ def find(name: str) -> Entry:
     return MODELS[name]
 
 
+def resolve_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `options` with the defaults of the network `name` added, or raises a `UserError` that lists its own."""
+    return resolve(name, find(name).options, options)
+
+
+def default_statistics(name: str, num_classes: int) -> tuple[Sequence[float], Sequence[float]]:
+    """Returns the mean and deviation with which a network normalises its input, unless it is given others."""
+    entry = find(name)
+    # The networks of one fixed size are for training here, and keep the paper's values.
+    if entry.robustbench and entry.options:
+        return entry.robustbench.statistics(num_classes)
+    return CIFAR10_STATISTICS if entry.image_size == 32 else IMAGENET_STATISTICS
+
+
 def create_model(
     name: str,
     *,
@@ -194,6 +233,7 @@ def create_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     dtype: DTypeLike = "float32",
+    **options: Any,
 ) -> nnx.Module:
     """Builds a network of the zoo with fresh random weights, in evaluation mode.
 
@@ -203,16 +243,20 @@ def create_model(
         image_size: The side of the square images, in pixels.
         seed: Fixes the initial weights.
         mean: The mean of each colour channel, which the network subtracts from its input. By default it is CIFAR-10's
-            for a network designed for 32 px, and ImageNet's for the others.
+            for a network designed for 32 px, and ImageNet's for the others. The five networks that stand for a whole
+            family of RobustBench default to what most of its entries use, which for `wrn_cifar` and `resnet_cifar` is
+            no normalisation.
         std: The standard deviation of each channel, by which the network then divides. It defaults likewise.
         dtype: The precision of the computation, float32 or bfloat16. Weights and logits are always float32.
+        **options: The network's own settings, such as `depth=34, width=10` for `wrn_cifar`. `arobust list models`
+            shows them.
 
     Returns:
         A Flax NNX module that maps images of shape (batch, height, width, 3), with pixels in [0, 1], to logits of
         shape (batch, num_classes).
 
     Raises:
-        UserError: If the name or the dtype is unknown, or the network cannot have that size.
+        UserError: If the name, the dtype or an option is unknown, or the network cannot have that size.
 
     Example:
         >>> import arobust
@@ -221,15 +265,15 @@ def create_model(
         >>> model(np.zeros((2, 32, 32, 3), np.float32)).shape
         (2, 10)
     """
-    entry = find(name)
+    entry, options = find(name), resolve_options(name, options)
     if not any(dtype in (known, jnp.dtype(known).type, getattr(jnp, known)) for known in DTYPES):
         raise unknown("dtype", dtype, DTYPES)
     if num_classes < 1 or image_size < 1:
         raise UserError(f"num_classes and image_size must be positive, not {num_classes} and {image_size}.")
     if image_size % entry.size_step:
         raise UserError(f"{name} needs an image size that is a multiple of {entry.size_step}, not {image_size}.")
-    usual_mean, usual_std = CIFAR10_STATISTICS if entry.image_size == 32 else IMAGENET_STATISTICS
-    network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed))
+    usual_mean, usual_std = default_statistics(name, num_classes)
+    network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed), **options)
     model = Normalized(name, network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)
     model.eval()
     return model

@@ -57,6 +57,11 @@ BASELINES = {
     "wrn28_10_cifar": (10, 36_479_194),
     "wrn34_10_cifar": (10, 46_160_474),
     "resnet18": (1000, 11_689_512),
+    "wrn_cifar": (10, 36_479_194),
+    "dm_wrn_cifar": (10, 36_479_194),
+    "dm_preactresnet_cifar": (10, 12_548_426),
+    "preactresnet_cifar": (10, 11_172_170),
+    "resnet_cifar": (10, 11_173_962),
 }
 
 

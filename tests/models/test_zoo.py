@@ -52,6 +52,28 @@ def test_the_baselines_have_their_published_counts(name):
     assert count_parameters(name, classes) == parameters
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "parameters"),
+    [
+        ("wrn_cifar", {"depth": 34}, 46_160_474),
+        ("dm_wrn_cifar", {"depth": 70, "width": 16}, 266_796_506),
+        ("preactresnet_cifar", {"final_norm": False}, 11_171_146),
+        ("preactresnet_cifar", {"depth": 50, "final_norm": False}, 23_509_066),
+        ("resnet_cifar", {"depth": 50}, 23_520_842),
+    ],
+)
+def test_other_sizes_have_their_published_counts(name, options, parameters):
+    model = nnx.eval_shape(lambda: arobust.create_model(name, num_classes=10, image_size=32, **options))
+    assert modules.count_parameters(model) == parameters
+
+
+def test_the_default_normalisation_follows_the_family_and_the_classes():
+    assert zoo.default_statistics("dm_wrn_cifar", 100) == ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762))
+    assert zoo.default_statistics("wrn_cifar", 100) == ((0, 0, 0), (1, 1, 1))
+    assert zoo.default_statistics("wrn28_10_cifar", 100) == ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
+
+
 def test_the_manual_lists_every_network_with_its_count():
     manual = (ROOT / "docs" / "models.md").read_text()
     assert [name for name in zoo.MODELS if f"`{name}`" not in manual] == []
@@ -65,6 +87,16 @@ def test_the_manual_lists_every_network_with_its_count():
         ("resnet50_cfar", {}, "Did you mean 'resnet50_cifar'"),
         ("swin_t", {"image_size": 64}, "multiple of 224"),
         ("small_cnn", {"dtype": "float16"}, "bfloat16"),
+        ("small_cnn", {"depth": 3}, "takes no options"),
+        ("wrn_cifar", {"widen": 3}, r"no option 'widen'\.\n.*depth=28 .*width=10"),
+        ("wrn_cifar", {"depth": 30}, r"6n \+ 4, not 30"),
+        ("wrn_cifar", {"width": True}, "whole number"),
+        ("dm_wrn_cifar", {"depth": "28"}, "not '28'"),
+        ("dm_wrn_cifar", {"image_size": 30}, "multiple of 4"),
+        ("dm_preactresnet_cifar", {"depth": 50}, "10, 18 or 34, not 50"),
+        ("resnet_cifar", {"width": 0.3}, "multiple of 1/64"),
+        ("resnet_cifar", {"depth": (18,)}, r"not \(18,\)"),
+        ("preactresnet_cifar", {"final_norm": "no"}, "true or false"),
     ],
 )
 def test_bad_requests_are_refused(name, options, message):

@@ -60,7 +60,7 @@ class ConvNorm(nnx.Module):
 
 
 class NormConv(nnx.Module):
-    """Applies batch norm, ReLU, dropout and a convolution, which is the order of pre-activation ResNets."""
+    """Applies batch norm, an activation, dropout and a convolution, which is the order of pre-activation ResNets."""
 
     def __init__(
         self,
@@ -69,18 +69,21 @@ class NormConv(nnx.Module):
         size: int,
         *,
         stride: int = 1,
+        padding: tuple[int, int] | None = None,
         bias: bool = False,
+        activation: Layer = jax.nn.relu,
         dropout: float = 0.0,
         init: Scheme = pytorch_default,
         rngs: nnx.Rngs,
     ) -> None:
         self.norm = BatchNorm(inputs)
+        self.activation = activation
         self.dropout = Dropout(dropout, rngs=rngs)
-        self.conv = Conv(inputs, outputs, size, stride=stride, bias=bias, init=init, rngs=rngs)
+        self.conv = Conv(inputs, outputs, size, stride=stride, padding=padding, bias=bias, init=init, rngs=rngs)
 
     def activate(self, x: jax.Array) -> jax.Array:
         """Applies everything that comes before the convolution."""
-        return self.dropout(jax.nn.relu(self.norm(x)))
+        return self.dropout(self.activation(self.norm(x)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.conv(self.activate(x))

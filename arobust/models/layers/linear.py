@@ -25,7 +25,8 @@ class Dense(nnx.Module):
 class Conv(HasFastPath):
     """Convolves a feature map with a square HWIO kernel.
 
-    `padding` zeros go on every side, `size // 2` by default. Flax's "SAME" differs from that when strided.
+    `padding` zeros go on every side, `size // 2` by default. Flax's "SAME" differs from that when strided. A pair gives
+    the numbers of zeros before and after each axis.
     """
 
     def __init__(
@@ -35,14 +36,15 @@ class Conv(HasFastPath):
         size: int,
         *,
         stride: int = 1,
-        padding: int | None = None,
+        padding: int | tuple[int, int] | None = None,
         dilation: int = 1,
         groups: int = 1,
         bias: bool = True,
         init: Scheme = pytorch_default,
         rngs: nnx.Rngs,
     ) -> None:
-        sides = (size // 2 if padding is None else padding,) * 2
+        padding = size // 2 if padding is None else padding
+        sides = padding if isinstance(padding, tuple) else (padding, padding)
         self.geometry = Geometry((sides, sides), stride, dilation, groups)
         self.kernel, offsets = init(rngs, (size, size, inputs // groups, outputs))
         self.bias = offsets if bias else None
