@@ -32,6 +32,11 @@ def twin_name(path: str, renames: Renames) -> str:
     return path
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Tells whether a state dict's entry is a counter or an index, which our networks have no use for."""
+    return name.endswith(_BOOKKEEPING)
+
+
 def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames: Renames) -> dict[str, np.ndarray]:
     """Transposes and reshapes the twin's `tensors` to the layouts of our weights, `ours`. They keep the twin's names.
 
@@ -40,11 +45,10 @@ def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames:
     """
     paths = {twin_name(path, renames): path for path in ours}
     converted = {}
-    for stored_name, tensor in tensors.items():
-        name = re.sub(r"^(module\.|_orig_mod\.)+", "", stored_name)  # left by DataParallel and torch.compile
+    for name, tensor in tensors.items():
         if name in paths:
             converted[name] = _relayout(tensor, ours[paths[name]].shape, paths[name].endswith(".kernel"))
-        elif not name.endswith(_BOOKKEEPING):
+        elif not is_bookkeeping(name):
             converted[name] = tensor
     return converted
 

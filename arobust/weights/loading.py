@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +11,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from arobust.config.schema import Settings
+from arobust.config.schema import DataSettings, Settings
 from arobust.errors import UserError
-from arobust.models import pytorch, zoo
+from arobust.models import pytorch, robustbench, zoo
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
-from arobust.weights import networks, preprocessing, weight_files
+from arobust.weights import misfit, networks, preprocessing, weight_files
 
 logger = logging.getLogger(__name__)
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
 _HEAD = "network.head."
+_IN_MEMORY = "the given state dict"
 # Imagenette's classes, and their places among ImageNet's thousand.
 _IMAGENETTE = {
     "n01440764": 0,
@@ -50,13 +53,32 @@ class Origin(NamedTuple):
     has_normalisation: bool = False
 
 
-def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head: bool = False) -> nnx.Module:
+class _Match(NamedTuple):
+    """Says how a source's tensors go into a network.
+
+    Attributes:
+        stored: The weights under their own names, in the network's layouts.
+        names: Maps each of the network's weights that the source should fill to its name in the source.
+        source: What messages call the source.
+        originals: PyTorch's tensors in their own layouts, or None for arobust's weights.
+        family: The family of RobustBench whose names they are read by, if any.
+    """
+
+    stored: weight_files.StoredWeights
+    names: dict[str, str]
+    source: object
+    originals: dict[str, np.ndarray] | None = None
+    family: robustbench.Family | None = None
+
+
+def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -> nnx.Module:
     """Fills a network with stored weights.
 
     Args:
         model: The network, which is changed in place.
-        source: A run directory, a safetensors file, or a Hugging Face name such as "timm/resnet50.a1_in1k".
-            PyTorch weights fit only the zoo networks that have a PyTorch twin; `arobust list models` marks them.
+        source: A run directory, a safetensors file, a PyTorch checkpoint file, a PyTorch state dict, or a Hugging
+            Face name such as "timm/resnet50.a1_in1k". PyTorch weights fit only the zoo networks that have a PyTorch
+            twin; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
         new_head: Whether the last layer keeps the values that it has, for fine-tuning on other classes.
 
     Returns:
@@ -72,10 +94,10 @@ def load_weights(model: nnx.Module, source: str | os.PathLike[str], *, new_head:
         ...     load_weights(two_classes, workdir, new_head=True) is two_classes
         True
     """
-    stored = _read(model, source)
-    _assign(model, stored, source, new_head=new_head)
-    if not stored.is_ours:
-        logger.warning("%s", preprocessing.describe(model, stored.timm))
+    match = _match(model, _read(source), _IN_MEMORY if isinstance(source, Mapping) else source)
+    _assign(model, match, new_head=new_head)
+    for note in _notes(model, match):
+        logger.warning("%s", note)
     return model
 
 
@@ -85,9 +107,10 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
     If the weights are for other classes, the network keeps its own head for training, and evaluation is refused.
     """
     source, will_train = settings.model.weights, settings.train.epochs > 0
-    stored = _read(model, source, offline)
-    sha256 = _fingerprint(stored)
-    head = _names(model, stored).get(f"{_HEAD}kernel")
+    match = _match(model, _read(source, offline), source)
+    _check_fit(model, match, new_head=True)  # Another network's head would be mistaken for one for other classes.
+    stored, sha256 = match.stored, _fingerprint(match.stored)
+    head = match.names.get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
     same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
     if not same_classes and not will_train:
@@ -97,14 +120,14 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
                 "number or class names differ.\nEvaluate it on its own data set, or set train.epochs to fine-tune it."
             )
         logger.info("Keeping the 10 of ImageNet's 1,000 logits that are Imagenette's classes.")
-        for path, name in _names(model, stored).items():
+        for path, name in match.names.items():
             if path.startswith(_HEAD):
                 stored.tensors[name] = stored.tensors[name][..., list(_IMAGENETTE.values())]
     elif not same_classes:
         logger.info("%s was trained on other classes, so the network gets a new head.", source)
-    _assign(model, stored, source, new_head=will_train and not same_classes)
-    notes = () if stored.is_ours else (preprocessing.describe(model, stored.timm, settings.data),)
-    return Origin(sha256, notes, has_normalisation=bool(stored.timm) or "mean" in stored.tensors)
+    _assign(model, match, new_head=will_train and not same_classes)
+    has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
+    return Origin(sha256, _notes(model, match, settings.data), has_normalisation)
 
 
 def class_names_of(source: str) -> list[str] | None:
@@ -117,51 +140,75 @@ def _fingerprint(stored: weight_files.StoredWeights) -> str:
     digest = hashlib.sha256(repr(stored.timm and stored.timm[:2]).encode())
     for name, tensor in sorted(stored.tensors.items()):
         digest.update(name.encode() + tensor.tobytes())
+    if stored.normalisation:
+        digest.update(repr(stored.normalisation[:2]).encode())
     return digest.hexdigest()
 
 
-def _read(model: nnx.Module, source: str | os.PathLike[str], offline: bool = False) -> weight_files.StoredWeights:
-    """Returns the source's tensors under their own names, transposed to the layouts that `model` uses."""
+def _read(source: Source, offline: bool = False) -> weight_files.StoredWeights:
+    if isinstance(source, Mapping):
+        return weight_files.from_checkpoint(source, _IN_MEMORY)
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(
+            f"The weights must be a path, a Hugging Face name or a state dict, not a {type(source).__name__}.\n"
+            "For a PyTorch module, pass module.state_dict(), or give the module itself to arobust.evaluate."
+        )
     run = RunDirectory.open(source, weights_only=True)
     if run.looks_like_a_run():
         return weight_files.StoredWeights(networks.read_weights(run)[0], True, run.read_facts().class_names)
-    stored = weight_files.read(source, offline=offline)
+    return weight_files.read(source, offline=offline)
+
+
+def _match(model: nnx.Module, stored: weight_files.StoredWeights, source: object) -> _Match:
+    """Pairs the model's weights with the source's tensors, which it transposes to the model's layouts."""
     if stored.is_ours:
-        return stored
-    renames = _twin_names(model)
-    return stored._replace(tensors=pytorch.convert(stored.tensors, modules.get_weights(model.network), renames))  # type: ignore[attr-defined]
+        return _Match(stored, {path: path for path in modules.get_weights(model)}, source)
+    entry = zoo.find(model.name) if isinstance(model, zoo.Normalized) else None
+    family = entry.robustbench if entry else None
+    twins = [renames for renames in (entry and entry.twin_names, family and family.names) if renames]
+    if not twins:
+        problem = "These weights were not exported by arobust, and this network has no PyTorch twin to read them as."
+        raise misfit.error(problem, stored.tensors)
+    ours = modules.get_weights(model.network)  # type: ignore[attr-defined]
+    # A ResNet for CIFAR has two twins, which differ only in their names.
+    renames = max(twins, key=lambda renames: sum(pytorch.twin_name(path, renames) in stored.tensors for path in ours))
+    return _Match(
+        stored._replace(tensors=pytorch.convert(stored.tensors, ours, renames)),
+        {f"network.{path}": pytorch.twin_name(path, renames) for path in ours},
+        source,
+        stored.tensors,
+        family if family and renames is family.names else None,
+    )
 
 
-def _twin_names(model: nnx.Module) -> pytorch.Renames:
-    renames = zoo.find(model.name).twin_names if isinstance(model, zoo.Normalized) else None
-    if renames is None:
-        raise UserError(
-            "These weights were not exported by arobust, and this network has no PyTorch twin to read them as.\n"
-            "`arobust list models` marks the networks that have one."
-        )
-    return renames
-
-
-def _names(model: nnx.Module, stored: weight_files.StoredWeights) -> dict[str, str]:
-    """Maps each of the model's weights that the source should fill to the name that it has in the source."""
-    paths = modules.get_weights(model)
-    if stored.is_ours:
-        return {path: path for path in paths}
-    renames, inner = _twin_names(model), (path.removeprefix("network.") for path in paths if "." in path)
-    return {f"network.{path}": pytorch.twin_name(path, renames) for path in inner}
-
-
-def _assign(model: nnx.Module, stored: weight_files.StoredWeights, source: object, *, new_head: bool) -> None:
-    names, current, tensors = _names(model, stored), modules.get_weights(model), dict(stored.tensors)
+def _check_fit(model: nnx.Module, match: _Match, *, new_head: bool) -> dict[str, str]:
+    """Raises unless the source fits `model`, and returns the part of `match.names` that is to be loaded."""
+    names, current, tensors = dict(match.names), modules.get_weights(model), dict(match.stored.tensors)
     if new_head:
         for path in [path for path in names if path.startswith((_HEAD, "head."))]:
             tensors.pop(names.pop(path), None)
-    modules.check_fit({name: current[path] for path, name in names.items()}, tensors, source)
-    values: dict[str, Any] = {path: tensors[name] for path, name in names.items()}
-    if stored.timm:
-        values["mean"], values["std"] = stored.timm.mean, stored.timm.std
+    try:
+        modules.check_fit({name: current[path] for path, name in names.items()}, tensors, match.source)
+    except UserError as error:
+        if match.originals is None:
+            raise
+        raise misfit.error(str(error).splitlines()[0], match.originals, set(match.names.values())) from None
+    return names
+
+
+def _assign(model: nnx.Module, match: _Match, *, new_head: bool) -> None:
+    names, current, stored = _check_fit(model, match, new_head=new_head), modules.get_weights(model), match.stored
+    values: dict[str, Any] = {path: stored.tensors[name] for path, name in names.items()}
+    if statistics := stored.normalisation or stored.timm:
+        values["mean"], values["std"] = statistics.mean, statistics.std
     arrays = {path: np.array(value, current[path].dtype, order="C") for path, value in values.items()}
     for path, array in arrays.items():
         if np.isnan(array).any():
-            raise UserError(f"{source} has NaNs in {names.get(path, path)}. Use weights from before they appeared.")
+            raise UserError(
+                f"{match.source} has NaNs in {names.get(path, path)}. Use weights from before they appeared."
+            )
     modules.set_weights(model, jax.device_put(arrays))
+
+
+def _notes(model: nnx.Module, match: _Match, data: DataSettings | None = None) -> tuple[str, ...]:
+    return () if match.stored.is_ours else preprocessing.notes(model, match.stored, match.family, data)

@@ -1,4 +1,4 @@
-"""Reads and writes weights as safetensors: arobust's own exports, and PyTorch weights on disk or on Hugging Face."""
+"""Writes arobust's exports, and reads them and PyTorch's weights, from disk or from Hugging Face."""
 
 import json
 import os
@@ -12,8 +12,8 @@ import safetensors.numpy
 
 from arobust.errors import UserError
 from arobust.runtime import failures, files
+from arobust.weights import state_dicts, torch_files
 
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 _HUB_FILE = "model.safetensors"
 
 
@@ -39,12 +39,16 @@ class StoredWeights(NamedTuple):
         is_ours: Whether arobust wrote them. If not, they are in PyTorch's layouts.
         class_names: The classes that they were trained on, which only arobust's own weights record.
         timm: Their preprocessing, if timm's config.json lies beside them.
+        normalisation: The input's mean and deviation, if they are among a PyTorch network's buffers.
+        notes: What users should know of how they were read.
     """
 
     tensors: dict[str, np.ndarray]
     is_ours: bool
     class_names: list[str] | None = None
     timm: TimmPreprocessing | None = None
+    normalisation: state_dicts.Normalisation | None = None
+    notes: tuple[str, ...] = ()
 
 
 def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, class_names: list[str]) -> None:
@@ -67,35 +71,60 @@ def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, clas
 
 
 def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeights:
-    """Reads a safetensors file, a folder with a model.safetensors, or a model on Hugging Face.
+    """Reads a safetensors file, a PyTorch checkpoint, a folder with a model.safetensors, or a model on Hugging Face.
 
     With `offline`, such a model is looked for only among those that were downloaded before.
     """
     path = _locate(os.fspath(source), offline)
+    if _is_torch_file(path):
+        return from_checkpoint(torch_files.load(path), path)
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}).\nDownload or export it again.") from error
     if "arobust" not in metadata:
-        return StoredWeights(tensors, is_ours=False, timm=_timm_preprocessing(path))
+        tensors, normalisation = state_dicts.unwrap(tensors, path)
+        return StoredWeights(tensors, is_ours=False, timm=_timm_preprocessing(path), normalisation=normalisation)
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
     return StoredWeights(tensors, is_ours=True, class_names=about["class_names"])
 
 
+def from_checkpoint(checkpoint: object, source: object) -> StoredWeights:
+    """Returns the weights in a PyTorch state dict, or in a checkpoint that holds one. Messages call it `source`."""
+    tensors, notes = state_dicts.find(checkpoint, source)
+    tensors, normalisation = state_dicts.unwrap(tensors, source)
+    return StoredWeights(tensors, is_ours=False, normalisation=normalisation, notes=notes)
+
+
+def _is_torch_file(path: Path) -> bool:
+    """Tells PyTorch's files from safetensors by their first bytes, and raises for what a failed download leaves."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.\nCheck the path and its permissions.") from error
+    if start[8:9] == b"{":  # A safetensors file has eight bytes of length, and then JSON.
+        return False
+    if start.lstrip().startswith(b"<"):
+        raise UserError(
+            f"{path} is a web page, not weights. Google Drive sends one for a large file, or when a quota is used up.\n"
+            "Download the file again, with a browser or with gdown."
+        )
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not weights.\nRun `git lfs pull` in its repository.")
+    return start.startswith(torch_files.SIGNATURES) or path.suffix in torch_files.SUFFIXES
+
+
 def _locate(source: str, offline: bool) -> Path:
     path, name = Path(source).expanduser(), re.sub(r"^hf[-_]hub:", "", source)
-    if path.suffix in _PICKLES:
-        raise UserError(
-            f"{source} is a pickle, which could run code, so arobust does not open it. Convert it with PyTorch:\n"
-            "safetensors.torch.save_file(torch.load(path, weights_only=True), 'weights.safetensors')"
-        )
     if path.exists():
         return path / _HUB_FILE if path.is_dir() else path
-    if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+    is_file_name = path.suffix in (".safetensors", *torch_files.SUFFIXES)
+    if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
         raise MissingWeightsError(
-            f"There are no weights at {source}. Give a safetensors file, a run, or a Hugging Face name."
+            f"There are no weights at {source}. Give a safetensors or PyTorch file, a run, or a Hugging Face name."
         )
     return _download(name, offline)
 

@@ -152,7 +152,7 @@ def test_foreign_weights_are_always_told_their_preprocessing(torch_file, tmp_pat
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("w.pth", "pickle"),
+        ("w.pth", "no weights"),
         ("cut.safetensors", "not a whole"),
         ("none", "no weights"),
         ("model.safetensors", "no PyTorch twin"),
