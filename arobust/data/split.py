@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Literal, Protocol, runtime_checkable
 
@@ -32,13 +33,14 @@ class Split:
     """The training or the test images of a data set, with their labels.
 
     `labels` are int32 indices into `class_names`. `notes` are sentences about anything suspect or unofficial in the
-    data, to be shown as warnings and stored with the run.
+    data, to be shown as warnings and stored with the run. `is_listed` says that a user's list chose the images' order.
     """
 
     images: Images
     labels: np.ndarray
     class_names: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    is_listed: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,13 +50,16 @@ class Split:
         return dataclasses.replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def first(self, n: int) -> "Split":
-        """Returns the first `n` examples, or all for 0. A split sorted by class gives the first few of each."""
+        """Returns the first `n` examples, or all for 0.
+
+        A split that is sorted by class gives the first few of each, unless a list put it in that order.
+        """
         if n < 0:
             raise ValueError(f"Cannot take the first {n} examples.")
         if n == 0 or n >= len(self):
             return self
         indices = np.arange(n)
-        if np.all(self.labels[:-1] <= self.labels[1:]):
+        if not self.is_listed and np.all(self.labels[:-1] <= self.labels[1:]):
             rank_in_class = np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
             indices = np.sort(np.argsort(rank_in_class, kind="stable")[:n])
         images: Images
@@ -108,6 +113,11 @@ def size_notes(title: str, split: SplitName, examples: int, official: int) -> tu
     if examples == official:
         return ()
     return (f"This {title} {split} split has {examples:,} images, not the official {official:,}.",)
+
+
+def is_size_note(note: str) -> bool:
+    """Tells whether `note` is one that `size_notes` returns."""
+    return bool(re.fullmatch(r"This .+ split has [\d,]+ images, not the official [\d,]+\.", note))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

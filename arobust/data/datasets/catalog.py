@@ -1,10 +1,12 @@
 """Names the data sets that `data.name` can choose, and loads a split of one."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from arobust.data import image_lists
 from arobust.data.datasets import tfds
 from arobust.data.datasets.cifar import load_cifar
 from arobust.data.datasets.cifar_editions import CIFAR10, CIFAR100, Cifar
@@ -12,7 +14,7 @@ from arobust.data.datasets.custom import LAYOUTS, load_custom
 from arobust.data.datasets.digits import load_digits
 from arobust.data.datasets.imagenet import load_imagenet
 from arobust.data.datasets.imagenette import load_imagenette
-from arobust.data.formats.image_index import relabelled
+from arobust.data.formats.image_index import StreamedImages, relabelled
 from arobust.data.plausibility import content_notes
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError, unknown
@@ -31,8 +33,10 @@ def _load_custom(directory: str, split: SplitName) -> Split:
     return data.with_notes(*content_notes(data, split))
 
 
-def _load_tfds(name: str, directory: str, split: SplitName) -> Split:
-    data = tfds.load_tfds(tfds.parse_name(name), resolve_directory(directory), split)
+def _load_tfds(name: str, directory: str, split: SplitName, *, exif_rotation: bool, needs_names: bool) -> Split:
+    data = tfds.load_tfds(
+        tfds.parse_name(name), resolve_directory(directory), split, exif_rotation=exif_rotation, needs_names=needs_names
+    )
     return data.with_notes(*content_notes(data, split))
 
 
@@ -56,7 +60,15 @@ def check_name(name: str) -> None:
         raise unknown("data set", name, DATASETS, listing=listing)
 
 
-def load_split(name: str, directory: str, split: SplitName, *, class_names: Sequence[str] | None = None) -> Split:
+def load_split(
+    name: str,
+    directory: str,
+    split: SplitName,
+    *,
+    class_names: Sequence[str] | None = None,
+    image_list: str = "",
+    exif_rotation: bool = True,
+) -> Split:
     """Loads a split of a data set, downloading it first if need be.
 
     Args:
@@ -65,6 +77,9 @@ def load_split(name: str, directory: str, split: SplitName, *, class_names: Sequ
         split: "train" or "test".
         class_names: The classes of a stored run. If they are the split's own in another order, the labels follow that
             order, and so do images from class folders. Other classes are ignored, for the caller to refuse.
+        image_list: A text file of lines such as "n09468604/ILSVRC2012_val_00015253.JPEG", which chooses the test
+            split's images and their order. The training split ignores it.
+        exif_rotation: Whether image files are turned upright as their EXIF data says.
 
     >>> load_split("digits", "", "test").images.shape
     (500, 8, 8, 3)
@@ -72,16 +87,22 @@ def load_split(name: str, directory: str, split: SplitName, *, class_names: Sequ
     check_name(name)
     if split not in _SPLITS:
         raise unknown("split", split, _SPLITS)
+    listed = image_lists.read(image_list) if image_list and split == "test" else None
     try:
-        data = DATASETS[name](directory, split) if name in DATASETS else _load_tfds(name, directory, split)
+        if name in DATASETS:
+            data = DATASETS[name](directory, split)
+        else:
+            data = _load_tfds(name, directory, split, exif_rotation=exif_rotation, needs_names=listed is not None)
     except OSError as error:
         raise UserError(
             f"Cannot load {name}: {error}.\n"
             "Check the path, its permissions and the free disk space, or point --config.data.dir somewhere else."
         ) from error
-    if class_names is None or tuple(class_names) == data.class_names or sorted(class_names) != sorted(data.class_names):
-        return data
-    return relabelled(data, class_names)
+    if class_names and tuple(class_names) != data.class_names and sorted(class_names) == sorted(data.class_names):
+        data = relabelled(data, class_names)
+    if isinstance(data.images, StreamedImages):
+        data = dataclasses.replace(data, images=dataclasses.replace(data.images, exif_rotation=exif_rotation))
+    return data if listed is None else image_lists.select(data, listed)
 
 
 def resolve_directory(directory: str, *, downloads: bool = True) -> Path:

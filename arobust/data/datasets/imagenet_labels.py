@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from arobust.data.datasets.wordnet import WORDNET_ID, tfds_table
-from arobust.data.formats.folder_or_archive import read_files
+from arobust.data.formats.folder_or_archive import decode_text, read_files
 from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
 
@@ -51,7 +51,7 @@ def _by_image(classes: Sequence[str]) -> dict[str, str]:
 
 def read_solution(path: Path) -> dict[str, str]:
     """Reads Kaggle's LOC_val_solution.csv into a map from image name to class, even if a spreadsheet saved it."""
-    text = _text(read_files(path.parent, [path.name])[path.name])
+    text = decode_text(read_files(path.parent, [path.name])[path.name])
     classes: dict[str, str] = {}
     # Cells are recognised by their form, so the delimiter, the columns' order and any heading do not matter.
     for number, line in enumerate(text.splitlines(), 1):
@@ -76,7 +76,7 @@ def _read_devkit(devkit: Path) -> list[str]:
         names = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
     except Exception as error:  # SciPy documents no limit to what a damaged file raises
         raise UserError(f"{devkit / _META} is damaged or has no synsets. Fetch the devkit again.") from error
-    lines = [line.strip() for line in _text(contents[_GROUND_TRUTH]).rstrip().splitlines()]
+    lines = [line.strip() for line in decode_text(contents[_GROUND_TRUTH]).rstrip().splitlines()]
     for number, line in enumerate(lines, 1):
         if line not in names:
             raise UserError(
@@ -84,8 +84,3 @@ def _read_devkit(devkit: Path) -> list[str]:
                 "Fetch the devkit again."
             )
     return [names[line] for line in lines]
-
-
-def _text(content: bytes) -> str:
-    """Decodes a text file as UTF-16 if it starts with that byte-order mark, and otherwise as UTF-8."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")

@@ -44,7 +44,7 @@ def parse_name(name: str) -> TfdsName:
     )
 
 
-def load_tfds(name: TfdsName, path: Path, split: SplitName) -> Split:
+def load_tfds(name: TfdsName, path: Path, split: SplitName, *, exif_rotation: bool, needs_names: bool) -> Split:
     """Loads a split in TFDS's order and with TFDS's labels. The data set is first prepared in `path` if need be."""
     version = _find(name, path) or _prepare(name, path)
     description = tfds_directory.describe(version, name.dataset)
@@ -52,7 +52,9 @@ def load_tfds(name: TfdsName, path: Path, split: SplitName) -> Split:
     if is_other_version or name.config not in ("", description.config):
         held = TfdsName(name.dataset, description.config, description.version)
         raise UserError(f"{version} holds {held}, not {name}.\nCorrect --config.data.name or --config.data.dir.")
-    data = tfds_images.read_in_stored_order(description, _choose_split(description, split))
+    data = tfds_images.read_in_stored_order(
+        description, _choose_split(description, split), exif_rotation=exif_rotation, needs_names=needs_names
+    )
     return data.with_notes(*tfds_directory.read_notes(version))
 
 

@@ -44,15 +44,18 @@ def is_image(name: str) -> bool:
     return bool(dot) and suffix.lower() in _SUFFIXES and not is_hidden(name)
 
 
-def decode(file: BinaryIO) -> np.ndarray:
-    """Returns the first frame as uint8 of shape (height, width, 3). The content decides the format, not the name."""
+def decode(file: BinaryIO, *, exif_rotation: bool = True) -> np.ndarray:
+    """Returns the first frame as uint8 of shape (height, width, 3). The content decides the format, not the name.
+
+    Without `exif_rotation` the pixels stay as Pillow gives them, even if the file says to turn them.
+    """
     with _open(file) as picture:
         picture.load()  # This turns a TIFF upright and clears its tag, so it comes first.
         turn = None
         with contextlib.suppress(Exception):  # Damaged metadata is no reason to refuse good pixels.
             turn = _TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
         rgb = _to_rgb(picture)
-        return np.asarray(rgb if turn is None else rgb.transpose(turn))
+        return np.asarray(rgb if turn is None or not exif_rotation else rgb.transpose(turn))
 
 
 def check(file: BinaryIO) -> None:

@@ -54,13 +54,14 @@ class StreamedImages:
     opener: Opener
     # What was left out while listing the images, for `Split.notes`.
     notes: tuple[str, ...] = ()
+    exif_rotation: bool = True
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, row: int) -> np.ndarray:
         with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
-            return image_decoding.decode(file)
+            return image_decoding.decode(file, exif_rotation=self.exif_rotation)
 
     def open(self, row: int) -> BinaryIO:
         """Opens the encoded bytes of image number `row`."""
@@ -116,6 +117,8 @@ class StreamedImages:
             with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 while chunk := file.read(2**20):
                     digest.update(chunk)
+        if not self.exif_rotation:  # The same files may then give other pixels.
+            digest.update(b"without EXIF rotation")
         return digest.digest()
 
 

@@ -27,11 +27,15 @@ def has_labels(description: Description, split: str) -> bool:
     return tfds_directory.read_example(shard, 0, description.label) != _NO_LABEL
 
 
-def read_in_stored_order(description: Description, split: str) -> Split:
-    """Reads a split in the shuffled order in which TFDS stores it, with TFDS's own labels."""
+def read_in_stored_order(description: Description, split: str, *, exif_rotation: bool, needs_names: bool) -> Split:
+    """Reads a split in the shuffled order in which TFDS stores it, with TFDS's own labels.
+
+    Images of one size are decoded at once, as `exif_rotation` says, unless the caller `needs_names` of their files.
+    """
     height, width = description.image_size
-    if height and width and math.prod((sum(description.shards(split).values()), height, width, 3)) <= MAX_DECODED_BYTES:
-        return _decode_all(description, split)
+    count = sum(description.shards(split).values())
+    if height and width and math.prod((count, height, width, 3)) <= MAX_DECODED_BYTES and not needs_names:
+        return _decode_all(description, split, exif_rotation)
     found = _index(description, split)
     return Split(found, found.labels(description.class_names), description.class_names)
 
@@ -48,7 +52,7 @@ def read_by_file_name(description: Description, split: str) -> Split:
     )
 
 
-def _decode_all(description: Description, split: str) -> Split:
+def _decode_all(description: Description, split: str, exif_rotation: bool) -> Split:
     shards = description.shards(split)
     height, width = description.image_size
     images = np.empty((sum(shards.values()), height, width, 3), np.uint8)
@@ -56,7 +60,7 @@ def _decode_all(description: Description, split: str) -> Split:
 
     def store(features: Any) -> None:
         content, label = description.image_and_label(features)
-        image = image_decoding.decode(io.BytesIO(content))
+        image = image_decoding.decode(io.BytesIO(content), exif_rotation=exif_rotation)
         if image.shape != images.shape[1:]:
             raise ValueError(f"it has an image of {image.shape[1]}x{image.shape[0]} pixels, not {width}x{height}")
         images[len(labels)] = image
