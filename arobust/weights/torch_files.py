@@ -1,6 +1,7 @@
 """Opens the files that `torch.save` writes, without running any code that they hold."""
 
 import re
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -24,7 +25,8 @@ def load(path: Path) -> object:
     """Returns the tensors and plain values in a checkpoint, on the CPU wherever they were saved from."""
     torch = _import_torch(path)
     try:
-        with path.open("rb") as file:
+        # Its warnings mislead: one announces that it will run a TorchScript archive, which it then refuses.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # PyTorch documents no limit to what a damaged file raises
         raise _refusal(path, error) from error
