@@ -22,13 +22,13 @@ study: install
 	$(VENV)/bin/python launch.py sweep --study=quickstart --config.eval.corruptions --workdir=runs/study
 
 test: install
-	$(VENV)/bin/python -m pytest -n 2
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
 
 test-core: install
-	$(VENV)/bin/python -m pytest -n 2 $(CORE_TESTS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(CORE_TESTS)
 
 test-slow: install
-	$(VENV)/bin/python -m pytest -n 2 -m slow
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m slow
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arobust import attacks
+    from arobust.commands.evaluate_arrays import evaluate
+    from arobust.commands.load_data import load_data
+    from arobust.commands.report import write_report
     from arobust.commands.train import train
     from arobust.config.config_files import get_config, list_configs
     from arobust.config.recipes import recipe
     from arobust.errors import UserError
-    from arobust.evaluation.api import evaluate
     from arobust.evaluation.results import Evaluation
     from arobust.models.zoo import create_model, list_models
     from arobust.weights.loading import load_weights
@@ -26,10 +28,12 @@ __all__ = [
     "get_config",
     "list_configs",
     "list_models",
+    "load_data",
     "load_model",
     "load_weights",
     "recipe",
     "train",
+    "write_report",
 ]
 
 # Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
@@ -37,14 +41,16 @@ _HOMES = {
     "Evaluation": "evaluation.results",
     "UserError": "errors",
     "create_model": "models.zoo",
-    "evaluate": "evaluation.api",
+    "evaluate": "commands.evaluate_arrays",
     "get_config": "config.config_files",
     "list_configs": "config.config_files",
     "list_models": "models.zoo",
+    "load_data": "commands.load_data",
     "load_model": "weights.networks",
     "load_weights": "weights.loading",
     "recipe": "config.recipes",
     "train": "commands.train",
+    "write_report": "commands.report",
 }
 
 

@@ -120,6 +120,15 @@ def load(folder: Path, name: str, operations: type[JaxOperations] = JaxOperation
     return lambda images: NETWORKS[name](op, (images - op.per_channel("input_mean")) / op.per_channel("input_std"))
 
 
+def load_module(folder: Path, name: str) -> Any:
+    """Returns the same classifier as a `torch.nn.Module` of NCHW pixels."""
+    import torch
+
+    module = torch.nn.Module()
+    module.forward = load(folder, name, TorchOperations)
+    return module.eval()
+
+
 def reference_cases(folder: Path) -> list[dict[str, Any]]:
     """Returns what the authors' AutoAttack found on these networks: the index of each survivor, and its passes."""
     cases = json.loads((folder / "autoattack.json").read_text())

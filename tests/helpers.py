@@ -1,5 +1,7 @@
 """Small models with known answers, and other things that several tests use."""
 
+import re
+import types
 from pathlib import Path
 
 import jax
@@ -138,3 +140,11 @@ def verdicts(run):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def example_from_the_manual(name):
+    """Runs the manual's Python block that starts with "# <name>.py", and returns what it defines."""
+    pages = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    [source], module = re.findall(rf"```python\n(# {name}\.py\n.*?)```", pages, re.DOTALL), types.ModuleType(name)
+    exec(source, vars(module))
+    return module

@@ -13,7 +13,7 @@ import optax  # noqa: F401
 from beartype import beartype
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("models", "runtime", "training")
+PACKAGES = ("attacks", "models", "runtime", "training")
 # The hook wraps every function of a module. Over whole packages, that would double the time to trace a network.
 MODULES = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")

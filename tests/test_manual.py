@@ -34,14 +34,17 @@ def test_a_users_own_network_and_images(tmp_path, monkeypatch):
             (folder := tmp_path / "photos" / split / name).mkdir(parents=True)
             for index in range(8):
                 Image.fromarray(np.full((20, 24 + index), level, np.uint8)).save(folder / f"{index}.JPG")
-    for command in blocks("docs/extending.md", "sh")[0].splitlines():
+    for command in "".join(blocks("docs/extending.md", "sh")).splitlines():
         assert main(command.split()[1:]) == 0
     assert json.loads((tmp_path / "runs/mine/results.json").read_text())["accuracy"]["clean"] == 1
     assert json.loads((tmp_path / "runs/mine/run.json").read_text())["class_names"] == ["dark", "très clair"]
+    assert "<td>carlini_wagner, Linf</td>" in (tmp_path / "runs/mine/report.html").read_text()
     assert load_file("mine.safetensors")["head.kernel"].shape == (64, 2)
 
 
-def test_the_readmes_evaluation():
+@pytest.mark.slow
+def test_the_readmes_evaluation(tmp_path, monkeypatch, one_device):
+    monkeypatch.chdir(tmp_path)
     names = {"arobust": arobust, "model": linear, "images": GRAY, "labels": ZERO}
     exec(blocks("README.md", "python")[0], names)
     assert sorted(names["result"].accuracy.values()) == [0, 0, 1, 1]  # it survives 8/255 in Linf, and not 0.5 in L2

@@ -9,6 +9,7 @@ from flax import nnx
 from arobust import data
 from arobust.analysis import sparsity, theorem
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
+from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.models.two_block import TwoBlock
 from arobust.runs import records
@@ -38,8 +39,8 @@ def certify(settings: Settings, model: nnx.Module) -> Certificate | None:
     blocks = theorem.fold(
         weights["network.attention.kernel"].T, weights["network.head.kernel"].T, weights["mean"], weights["std"]
     )
-    train = data.load_split(settings.data.name, settings.data.dir, "train").first(settings.data.train_examples or 0)
-    test = data.load_split(settings.data.name, settings.data.dir, "test").first(settings.eval.examples or 0)
+    train = datasets.load_split(settings.data, "train").first(settings.data.train_examples or 0)
+    test = datasets.load_split(settings.data, "test").first(settings.eval.examples or 0)
 
     def chunks(split: data.Split) -> Any:
         images = data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction)

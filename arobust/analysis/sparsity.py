@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
+from arobust.adapters.pytorch_network import TorchNetwork
 from arobust.analysis import measures
 from arobust.runs.records import Analysis, Histogram, KindMeasures, LayerMeasures
 from arobust.runtime import modules
@@ -38,6 +39,12 @@ def describe(model: nnx.Module, step: int) -> Analysis:
 
 def find_layers(model: nnx.Module) -> Iterator[Layer]:
     """Yields every parameter named `kernel`. That leaves out biases, normalisations and position tables."""
+    if isinstance(model, TorchNetwork):
+        for name, owner, weights in model.kernels():
+            yield Layer(
+                name, _kind(f"{name} {owner}".lower(), weights.shape[:-2]), weights.reshape(-1, weights.shape[-1])
+            )
+        return
     found = dict(nnx.iter_modules(model))
     for path, module in found.items():
         if isinstance(kernel := getattr(module, "kernel", None), nnx.Param) and kernel.ndim >= 2:

@@ -6,5 +6,6 @@ that attacks maximise are in `losses.py`.
 """
 
 from arobust.attacks.api import pgd
+from arobust.attacks.base import Attack
 
-__all__ = ["pgd"]
+__all__ = ["Attack", "pgd"]

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
 
 
@@ -23,7 +22,6 @@ class Visit(NamedTuple):
     gradient: Image
 
 
-@pytree
 class _AutoPgd(Attack):
     """Chooses among APGD's three losses. The choice is traced, so that a model is compiled once for all of them.
 
@@ -60,7 +58,6 @@ class ApgdState(NamedTuple):
     loss_to_beat: jax.Array
 
 
-@pytree
 class Apgd(_AutoPgd):
     """Takes steps with momentum in Linf or L2, and halves their size whenever the loss stops rising."""
 
@@ -118,7 +115,6 @@ class L1ApgdState(NamedTuple):
     support: jax.Array  # how many pixel values the best point had changed, at the last checkpoint
 
 
-@pytree
 class L1Apgd(_AutoPgd):
     """Takes sparse steps in L1, in three phases: 30%, 30% and 40% of the steps, at 3, 2 and 1 times the radius.
 

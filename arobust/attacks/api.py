@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from arobust.adapters import mistakes
 from arobust.attacks import inputs
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
@@ -77,4 +78,5 @@ def pgd(
     classifier = as_traced_now(classifier, images.shape)
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
     attack = in_32_bits(Pgd(threat, steps, step_size))
-    return jax.lax.stop_gradient(_run_steps(*jax.lax.stop_gradient((classifier, attack, trials))))
+    with mistakes.explained_gradient():
+        return jax.lax.stop_gradient(_run_steps(*jax.lax.stop_gradient((classifier, attack, trials))))

@@ -6,7 +6,7 @@ An attack never calls the model and never declares success. A driver does both: 
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -49,35 +49,62 @@ class Feedback(NamedTuple):
     gradient: Any
 
 
+@dataclass_transform(frozen_default=True)
 @pytree
 class Attack(abc.ABC):
     """An attack proposes points for one example, and learns from the model's answer to each.
 
-    A subclass is decorated with `@pytree`, and defines `init`, `loss` and `update`. Its state is a pytree whose shapes
-    and dtypes never change, with at least the fields `point` (the next image to try) and `step` (the steps taken).
+    Define `init`, `loss` and `update`, and pass the subclass to `evaluate` as its `suite`. arobust compiles those
+    methods, runs them on batches, calls the model, and alone decides whether a point is adversarial.
+
+    A subclass is a frozen dataclass, without a decorator. Its numeric fields are traced, so they may be used in JAX's
+    arithmetic but not in Python's `if` or `range`. Its state is a NamedTuple whose shapes and dtypes never change, with
+    at least the fields `point` (the next image to try) and `step` (how many steps were taken).
 
     Attributes:
-        threat: The norm and radius.
+        threat: The ball around the image, within [0, 1]. It has the radius `eps`, the norm's `name`, and the methods
+            `sample(key, image)`, `ascent(gradient, point, size)`, `project(point, image)` and `norm(delta)`.
         steps: The number of steps in a full trial.
         queries: For each model query in one round of the attack, whether it needs the gradient. `update` is called
             after each query. Most attacks make one query a round.
         norms: The names of the norms that the attack has a rule for; it refuses others. None means any norm, and suits
             an attack that uses only the threat model's own methods.
+
+    Example:
+        >>> import arobust, numpy as np
+        >>> class State(NamedTuple):
+        ...     point: jax.Array
+        ...     step: jax.Array
+        >>> class Fgsm(arobust.attacks.Attack):
+        ...     steps: int = 1
+        ...     def init(self, trial):
+        ...         return State(trial.image, jnp.int32(0))
+        ...     def loss(self, logits, trial):
+        ...         return -jax.nn.log_softmax(logits)[trial.label]
+        ...     def update(self, state, trial, feedback):
+        ...         move = self.threat.ascent(feedback.gradient, state.point, self.threat.eps)
+        ...         return State(self.threat.project(state.point + move, trial.image), state.step + 1)
+        >>> images = np.stack([np.full((4, 4, 3), level) for level in (0.55, 0.9)])
+        >>> arobust.evaluate(lambda x: x.mean((1, 2, 3)) - 0.5, images, [1, 1], eps={"linf": 0.1}, suite=Fgsm).accuracy
+        {'clean': 1.0, 'fgsm_linf': 0.5, 'worst_case': 0.5}
     """
 
     threat: ThreatModel
     steps: Any
     queries: ClassVar[tuple[bool, ...]] = (True,)
     norms: ClassVar[tuple[str, ...] | None] = None
+    _is_users: ClassVar[bool] = False  # A user is told of points outside the ball. FAB and APGD in L1 mean to try some.
+
+    def __init_subclass__(cls) -> None:
+        pytree(cls)
 
     def __post_init__(self) -> None:
-        # JAX also rebuilds pytrees around placeholders, which are not threat models.
-        if self.norms is not None and isinstance(self.threat, ThreatModel):
+        if self.norms is not None:
             require_norm(self.threat, self.norms, f"The attack {type(self).__name__}")
 
     @abc.abstractmethod
     def init(self, trial: Trial) -> Any:
-        """Returns the first state, which holds the first point to try."""
+        """Returns the first state. `trial` has the clean `image`, its `label` and a random `key`."""
 
     @abc.abstractmethod
     def loss(self, logits: Float[Array, " classes"], trial: Trial) -> Float[Array, ""]:
@@ -85,7 +112,7 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def update(self, state: Any, trial: Trial, feedback: Feedback) -> Any:
-        """Returns the next state, given the model's answer at `state.point`."""
+        """Returns the next state, given the `logits`, `loss` and `gradient` at `state.point` in `feedback`."""
 
     def is_last(self, state: Any) -> jax.Array:
         """Returns whether this state's point is the last one to try."""

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, L2, Image, ThreatModel, require_norm
 from arobust.attacks.thresholds import least_float
 
@@ -25,7 +24,6 @@ class FabState(NamedTuple):
     step: jax.Array
 
 
-@pytree
 class Fab(Attack):
     """Each round steps to the linearised boundary with the target, then backs towards the image if it has crossed."""
 

@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 from arobust.attacks import losses
 from arobust.attacks.apgd import Visit
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel
 
 RANDOM_MOVES = 7
@@ -36,7 +35,6 @@ class GradientCheckState(NamedTuple):
     rounding: ByMove  # how much change would prove nothing
 
 
-@pytree
 class GradientCheck(Attack):
     """Visits points far apart in the ball, and compares each change of the target's lead with its prediction.
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from arobust.adapters import mistakes
 from arobust.errors import UserError
 
 
@@ -54,7 +55,8 @@ def check_labels(labels: np.ndarray, classes: int) -> None:
 
 def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> int:
     """Returns how many logits the model gives for an image, or raises if its output is not logits. It only traces."""
-    logits = jax.eval_shape(lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32"))
+    with mistakes.explained_first_call(shape):
+        logits = jax.eval_shape(lambda model, images: model(images), classifier, jax.ShapeDtypeStruct(shape, "float32"))
     found = getattr(logits, "shape", None)
     if found is None or len(found) != 2 or found[0] != shape[0] or found[1] < 2:
         raise UserError(

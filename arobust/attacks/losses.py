@@ -46,6 +46,17 @@ def spread(logits: Logits) -> jax.Array:
     return largest[0] - (largest[2] + largest[3]) / 2 + 1e-12
 
 
+def untargeted_dlr(logits: Logits, label: jax.Array) -> jax.Array:
+    """Returns the margin over the gap from the first logit to the third (Croce and Hein, 2020, equation 6).
+
+    With two classes it is the margin itself.
+    """
+    if len(logits) < 3:
+        return margin(logits, label)
+    rest = without(logits, logits.argmax())
+    return margin(logits, label) / (logits.max() - without(rest, rest.argmax()).max() + 1e-12)
+
+
 def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
     """Returns the log-odds of a wrong answer, which attacks use in place of the cross-entropy.
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L2, Image
 
 
@@ -16,7 +15,6 @@ class PgdState(NamedTuple):
     step: jax.Array
 
 
-@pytree
 class Pgd(Attack):
     """Takes steps of `step_size` up the cross-entropy from a random start, and projects after each."""
 
@@ -41,7 +39,6 @@ class Pgd(Attack):
         return PgdState(self.move(state, trial, feedback.gradient), state.step + 1)
 
 
-@pytree
 class DenseL1Pgd(Pgd):
     """Reproduces the paper's L1 attack, that of ART 1.10, which uses L2's formulas with the L1 norm put in.
 
@@ -55,7 +52,6 @@ class DenseL1Pgd(Pgd):
         return self.threat.shrink(point, trial.image)
 
 
-@pytree
 class TradesPgd(Pgd):
     """Maximises the KL divergence from the clean prediction, as TRADES does (Zhang et al., 2019, Algorithm 1).
 

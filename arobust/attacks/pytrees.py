@@ -18,9 +18,20 @@ def pytree(cls: type[T]) -> type[T]:
     """
     made: Any = dataclasses.dataclass(frozen=True)(cls)
     names = [field.name for field in dataclasses.fields(made)]
-    jax.tree_util.register_pytree_node(
-        made, lambda self: ([getattr(self, name) for name in names], made), lambda kind, values: kind(*values)
-    )
+
+    def flatten(self: Any) -> tuple[list[Any], Any]:
+        values = {name: getattr(self, name) for name in names}
+        # Text and functions cannot be traced, so they are part of the structure.
+        static = tuple((name, value) for name, value in values.items() if isinstance(value, str) or callable(value))
+        return [value for name, value in values.items() if name not in dict(static)], (made, static)
+
+    def unflatten(structure: Any, traced: Any) -> Any:
+        # Without the constructor, whose checks would fail on the placeholders that JAX passes.
+        rebuilt, static = object.__new__(made), dict(structure[1])
+        vars(rebuilt).update(zip((name for name in names if name not in static), traced, strict=True), **static)
+        return rebuilt
+
+    jax.tree_util.register_pytree_node(made, flatten, unflatten)
     return made
 
 

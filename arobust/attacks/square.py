@@ -13,7 +13,6 @@ import numpy as np
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
 
 FIRST_AREA = 0.8  # the share of the image that the first window covers
@@ -39,7 +38,6 @@ class _Draw(NamedTuple):
     transposed: jax.Array  # whether the pattern of L2 and L1 lies on its side
 
 
-@pytree
 class Square(Attack):
     """Starts from vertical stripes in Linf, then sets random windows to +eps or -eps and keeps what helps."""
 
@@ -93,7 +91,6 @@ class Square(Attack):
         )
 
 
-@pytree
 class MassSquare(Square):
     """Starts from a grid of bumps in L2 or L1, then moves the perturbation's mass between random windows."""
 

@@ -197,3 +197,10 @@ def threat_model(norm: str, eps: Any, *, called: str = "eps") -> ThreatModel:
             f"Did you mean {radius:g}/255?"
         )
     return THREATS[norm](radius)
+
+
+def format_radius(norm: str, eps: float) -> str:
+    """Writes a radius in 255ths only where that is exact, so that 8/255 and 0.031 never look alike."""
+    levels = round(eps * 255, 1)
+    in_levels = norm == "linf" and abs(eps * 255 - levels) < 1e-9 and eps != round(eps, 4)
+    return f"{levels:g}/255" if in_levels else f"{eps:.10g}"

@@ -1,6 +1,5 @@
 """What the commands that use a network share: its run, settings and data, checked on every host."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,13 +8,14 @@ from typing import NamedTuple
 from flax import nnx
 
 from arobust import data
-from arobust.config import keys, parsing, validation
+from arobust.config import datasets, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.data.split import SplitName, some_of
 from arobust.errors import UserError
 from arobust.evaluation import suites
+from arobust.evaluation.columns import threat_models
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import hosts
+from arobust.runtime import hosts, user_code
 from arobust.weights import networks
 from arobust.weights.loading import Origin
 
@@ -39,9 +39,14 @@ class Job(NamedTuple):
 
 
 def check_settings(settings: Settings) -> None:
-    """Raises for any mistake that shows without loading the data, importing a factory or using a device."""
+    """Raises for any mistake that shows without loading the data, importing the user's code or using a device."""
     validation.check_ranges(settings)
-    suites.find(settings.eval.suite)
+    if (
+        not user_code.is_import_path(settings.eval.suite)
+        and suites.find(settings.eval.suite).randomised
+        and settings.eval.curves
+    ):
+        raise UserError("eval.curves uses the suite `fast`, which is not valid for a randomised model. Turn it off.")
 
 
 def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tuple[str, ...]) -> Settings:
@@ -49,15 +54,13 @@ def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tupl
     settings = parsing.override(stored, overrides)
     validation.check_overrides(overrides, allowed)
     check_settings(settings)
-    return with_absolute_data_dir(settings)
+    return with_absolute_paths(settings)
 
 
-def with_absolute_data_dir(settings: Settings) -> Settings:
-    """Returns the settings with `data.dir` made absolute, so that later commands find the data from any folder."""
-    if not settings.data.dir:
-        return settings
-    place = str(Path(settings.data.dir).expanduser().absolute())
-    return dataclasses.replace(settings, data=dataclasses.replace(settings.data, dir=place))
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Returns the settings with the data's paths made absolute, so that later commands find it from any folder."""
+    paths = {"data.dir": settings.data.dir, "data.test_list": settings.data.test_list}
+    return parsing.override(settings, {key: Path(path).expanduser().absolute() for key, path in paths.items() if path})
 
 
 def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] | None) -> data.Split:
@@ -66,12 +69,18 @@ def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] |
     `class_names` are those of a network that already exists. The labels follow their order.
     """
     options = settings.data
-    split = data.load_split(options.name, options.dir, name, class_names=class_names)
+    split = datasets.load_split(options, name, class_names)
     if name == "test" and (note := data.resizing_note(split, options.image_size, options.test_crop_fraction)):
         split = split.with_notes(note)
     for note in split.notes:
         logger.warning("%s", note)
     return split
+
+
+def check_suite(job: Job) -> None:
+    """Raises if `eval.suite` is a user's attack that cannot be imported or run."""
+    suite, size, classes = suites.find(job.settings.eval.suite), job.settings.data.image_size, len(job.test.class_names)
+    suite.revision_for(suite.columns_for(threat_models(job.settings.eval.radii), classes), (size, size, 3), classes)
 
 
 def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:

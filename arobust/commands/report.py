@@ -29,6 +29,30 @@ _FORMATS = {
 }
 
 
+def write_report(
+    workdirs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], output: str | os.PathLike[str] | None = None
+) -> Path:
+    """Compares runs in one report, as `arobust report` does.
+
+    Args:
+        workdirs: One or more run directories, workdirs of `evaluate`, or folders that hold those.
+        output: A folder, or the page's name. By default it is the one folder given, or else report/.
+
+    Returns:
+        The path of the HTML page. Markdown, LaTeX and CSV tables are beside it.
+
+    Example:
+        >>> import tempfile, arobust, numpy as np
+        >>> images, labels = np.full((2, 4, 4, 1), 0.8), np.ones(2, int)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     brightness = lambda images: images.mean(axis=(1, 2, 3)) - 0.5
+        ...     _ = arobust.evaluate(brightness, images, labels, eps={"linf": 0.1}, suite="pgd", workdir=f"{folder}/a")
+        ...     write_report([folder]).name
+        'report.html'
+    """
+    return _write([workdirs] if isinstance(workdirs, str | os.PathLike) else list(workdirs), output)[0]
+
+
 def main(subjects: list[str], workdir: str | None, output: str | None) -> None:
     if not (folders := [*subjects, *filter(None, [workdir])]):
         raise UserError(
@@ -39,13 +63,13 @@ def main(subjects: list[str], workdir: str | None, output: str | None) -> None:
 
 def compare_and_show(folders: Sequence[str | Path], output: str | Path | None) -> None:
     """Writes the report, and prints its rankings."""
-    page, comparisons = write_report(folders, output)
+    page, comparisons = _write(folders, output)
     for table in comparisons:
         terminal.print_comparison(table)
     print(f"\nReport: {page}, with Markdown, LaTeX and CSV tables beside it")
 
 
-def write_report(
+def _write(
     folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None
 ) -> tuple[Path, list[Comparison]]:
     """Compares the runs in or below `folders`. `output` is a folder, or the name of the page or of a table."""
@@ -88,7 +112,10 @@ def check_output(page: Path) -> None:
 def _load(path: Path, name: str) -> StoredRun:
     run = read_run(RunDirectory(path), name)
     if not run.evaluations:
-        raise UserError(" ".join(run.damage) or "it has no finished evaluation. Finish it, or run `arobust eval`.")
+        raise UserError(
+            " ".join(run.damage)
+            or "it has no finished evaluation. Run `arobust eval`, or `arobust.evaluate` with this workdir."
+        )
     return run
 
 

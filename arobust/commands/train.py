@@ -20,7 +20,8 @@ from arobust.commands.job import Job
 from arobust.config import config_files, parsing, unused, validation
 from arobust.config.schema import Settings
 from arobust.evaluation import run_evaluation, suites
-from arobust.evaluation.api import run_columns, threat_models
+from arobust.evaluation.columns import run_columns, threat_models
+from arobust.models import zoo
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules
@@ -77,7 +78,7 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
 
 def resolve(config: str, workdir: str | None, overrides: Mapping[str, str]) -> tuple[Settings, str]:
     """Returns the settings that the flags ask for, and the workdir, which by default is named after the config."""
-    settings = parsing.override(config_files.load_settings(config), overrides)
+    settings = parsing.override(config_files.load_settings(config), parsing.from_flags(overrides))
     name = "-".join(config_files.name_parts(config)) + (f"-seed{settings.seed}" if settings.seed else "")
     return settings, workdir or str(Path("runs", name))
 
@@ -86,6 +87,7 @@ def print_config(settings: Settings, overridden: Collection[str]) -> None:
     """Checks the settings as far as is possible without their data or a device, and prints them as JSON."""
     if not networks.is_factory(settings.model.name):
         networks.check_name(settings.model.name)
+        zoo.resolve_options(settings.model.name, settings.model.options)
     jobs.check_settings(settings)
     unused.warn(settings, unused.chosen_keys(settings, overridden))
     print(json.dumps(dataclasses.asdict(settings), indent=2))
@@ -124,7 +126,7 @@ def _check_and_open(
         settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
     jobs.check_settings(settings)
     validation.check_training(settings, _mesh(settings).size)
-    settings, run = jobs.with_absolute_data_dir(settings), RunDirectory.open(workdir)
+    settings, run = jobs.with_absolute_paths(settings), RunDirectory.open(workdir)
     if hosts.is_leader():
         run.check_belongs(settings)
     return settings, run
@@ -147,6 +149,7 @@ def _load(
     networks.check_output(model, settings, classes)
     start = origin.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
     job = Job(run, settings, model, train, test, start)
+    jobs.check_suite(job)
 
     reasons = networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
     if start.has_normalisation:

@@ -39,11 +39,11 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
             if reason := _reason_to_skip(job, folder, step):
                 lines.append(f"{name}: not checked, since {reason}.")
                 continue
-            found, checked = list(_evaluation_problems(job, folder, step)), checked + 1
+            (found, coverage), checked = _check_evaluation(job, folder, step), checked + 1
         except DamagedError as error:
-            found = [str(error)]
+            found, coverage = [str(error)], ""
         problems += [f"{name}: {problem}" for problem in found]
-        lines += [] if found else [f"{name}: verified. {verification.describe_coverage(folder.read_results())}"]
+        lines += [] if found else [f"{name}: verified. {coverage}"]
     if problems or not checked:
         headline = "Verification failed. Restore the run's files, or evaluate it afresh."
         raise UserError("\n".join([headline, *(problems or lines)[:_MOST_PROBLEMS_SHOWN]]))
@@ -59,32 +59,36 @@ def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None
         return f"it is of step {results.step} and training went on"
     signature, test = folder.read_signature(), job.test.first(results.examples)
     if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
+        if signature.data_dir.startswith(run_evaluation.IN_MEMORY):
+            return "it is of other test images, which were passed to `arobust.evaluate`"
         return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
     return None
 
 
-def _evaluation_problems(job: Job, folder: EvaluationFolder, step: int) -> Iterator[str]:
+def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[list[str], str]:
+    """Returns the problems of one evaluation, and a description of what was checked."""
     results, settings = folder.read_results(), job.settings
     test, signature = job.test.first(results.examples), folder.read_signature()
     if results.weights_sha256 != modules.fingerprint(job.model) or not outdated.is_of_images(results, signature, test):
-        yield "the weights or the test images are not those that were evaluated"
-        return
+        return ["the weights or the test images are not those that were evaluated"], ""
     if signature and not Signer(job.model).matches(signature):
-        yield "the network no longer computes what it did when it was evaluated"
-        return
+        return ["the network no longer computes what it did when it was evaluated"], ""
     expected = {
         "model": settings.model.name,
         "dataset": settings.data.name,
         "method": settings.train.method if settings.train.epochs else records.NO_TRAINING,
-        "seed": settings.seed,
         "step": step,
         "examples": len(test),
     }
-    for field, value in expected.items():
-        if getattr(results, field) != value:
-            yield f"the results' {field} is {getattr(results, field)!r}, and the run's is {value!r}"
-    evaluator = run_evaluation.start_evaluator(job.model, test, settings, show_progress=False)
-    yield from verification.find_problems(folder, results, evaluator)
+    problems = [
+        f"the results' {field} is {getattr(results, field)!r}, and the run's is {value!r}"
+        for field, value in expected.items()
+        if getattr(results, field) != value
+    ]
+    seeded, randomised = parsing.override(settings, {"seed": results.seed}), results.suite == "rand"
+    evaluator = run_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
+    problems += verification.find_problems(folder, results, evaluator)
+    return problems, verification.describe_coverage(results, evaluator)
 
 
 def _run_problems(job: Job, folders: list[EvaluationFolder]) -> Iterator[str]:

@@ -29,13 +29,16 @@ def _keys(section: Any, prefix: str = "", section_may_change: bool = False) -> I
 
 
 KEYS = dict(_keys(Settings))
+# The keys whose value is a table of options. Each option can be set like a key, as in "model.options.depth".
+OPTION_TABLES = tuple(name for name, key in KEYS.items() if typing.get_origin(key.type) is dict)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns the leaves of nested dictionaries, by dotted key."""
+    """Returns the leaves of nested dictionaries, by dotted key. A key of free options counts as one leaf."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        is_section = isinstance(value, Mapping) and prefix + name not in KEYS
+        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
     return flat
 
 

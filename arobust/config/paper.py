@@ -96,7 +96,7 @@ def _experiments(dataset: str) -> dict[str, Settings]:
 
 
 def _show(value: Any) -> str:
-    if value is None or value in ("", ()):
+    if value is None or value in ("", (), {}):
         return "unset"
     if isinstance(value, tuple):
         return ",".join(map(_show, value))

@@ -1,5 +1,6 @@
 """Converts between what users write, in a config file or on the command line, and typed `Settings`."""
 
+import ast
 import dataclasses
 import math
 import numbers
@@ -11,9 +12,10 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from arobust.config.keys import KEYS, flatten
+from arobust.config.keys import KEYS, OPTION_TABLES, flatten, values
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 
@@ -28,18 +30,47 @@ def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
 def to_config(settings: Settings) -> ConfigDict:
     """Returns the locked ConfigDict that users see and edit."""
     # Not type-safe, so that users may assign "8/255" or "linf,l2". `to_settings` checks the types.
-    return ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
+    config = ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
+    for table in OPTION_TABLES:
+        config[table].unlock()
+    return config
 
 
 def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     """Returns `settings` with these values, by dotted key. Each is converted to its key's type."""
     for key, value in overrides.items():
+        table, _, option = key.rpartition(".")
+        if table in OPTION_TABLES:
+            key, value = table, values(settings)[table] | {option: value}
         if key not in KEYS:
             siblings = [name for name in KEYS if name.split(".")[0] == key.split(".")[0]]
             listing = f"That section has: {', '.join(siblings)}." if siblings else "See docs/configuration.md."
             raise unknown("config key", key, KEYS, listing=listing)
         settings = _replace(settings, key, _convert(value, KEYS[key].type, key))
     return settings
+
+
+def from_flags(overrides: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the command line's overrides with each free option read as a Python value, since it has no set type."""
+    return {key: _literal(text) if key.rpartition(".")[0] in OPTION_TABLES else text for key, text in overrides.items()}
+
+
+def _literal(text: str) -> Any:
+    """Reads 3, 0.5, 8/255, true, None or 1,2,3. Anything else is text, as is whatever stands in quotes."""
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text if math.isnan(_number(text)) else _number(text)
+
+
+def _option(value: Any, key: str) -> Any:
+    """Returns an option as config.json gives it back, so that it is the same when a run resumes."""
+    if isinstance(value, list | tuple):
+        return tuple(_option(item, key) for item in value)
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, str | int | float | None) or (isinstance(value, float) and not math.isfinite(value)):
+        raise UserError(f"{key} must be a number, text, true, false, None or a list of those. It is {value!r}.")
+    return value
 
 
 def _replace(section: Any, key: str, value: Any) -> Any:
@@ -51,6 +82,10 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return None if str(value).lower() in ("none", "all", "auto") else _convert(value, arguments[0], key)
+    if origin is dict:
+        if not isinstance(value, Mapping):
+            raise UserError(f"{key} is a table of options. Set them one by one, as in {key}.depth=28.")
+        return {name: _option(item, f"{key}.{name}") for name, item in sorted(value.items())}
     if origin is tuple:
         items = re.findall(r"[^\s,'\"()\[\]]+", value) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]

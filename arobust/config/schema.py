@@ -5,7 +5,7 @@ default must mean "as before". None, where a key allows it, is always in range.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from arobust.attacks.threats import threat_model
 from arobust.config import ranges
@@ -20,6 +20,7 @@ Norm = Literal["linf", "l2", "l1"]
 @dataclass(frozen=True)
 class ModelSettings:
     name: str = ""  # a name in models/zoo.py, or a factory
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the network, under any names
     weights: str = ""
     dtype: Literal["float32", "bfloat16"] = "float32"
     fused_attention: bool = False
@@ -30,6 +31,8 @@ class ModelSettings:
 class DataSettings:
     name: Annotated[str, ranges.dataset_name] = "cifar10"
     dir: Annotated[str, MAY_CHANGE] = ""
+    test_list: str = ""
+    exif_rotation: bool = True
     train_examples: Annotated[int | None, ABOVE_0] = None
     image_size: Annotated[int, ABOVE_0] = 32
     test_crop_fraction: Annotated[float, ABOVE_0_UP_TO_1] = 1.0
@@ -95,7 +98,7 @@ class Radii:
 
 @dataclass(frozen=True)
 class EvalSettings:
-    suite: str = "paper"  # a name in evaluation/suites/
+    suite: str = "paper"  # a name in evaluation/suites/, or a user's attack as "package.module:name"
     norms: tuple[Norm, ...] = ("linf", "l2", "l1")
     eps: Radii = field(default_factory=Radii)
     examples: Annotated[int | None, ABOVE_0] = None

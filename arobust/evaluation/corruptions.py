@@ -24,7 +24,8 @@ def judge(driver: Driver, corrupted: Corrupted, name: str) -> np.ndarray:
         split = corrupted.split(name, severity)
         images = data.EvaluationImages(split, driver.images.shape[1])
         for rows in driver.batches():
-            verdicts.append(is_correct(driver.predict(driver.own_pixels(rows, images)), split.labels[rows]))
+            logits = driver.predict(driver.own_pixels(rows, images), examples=rows)
+            verdicts.append(is_correct(logits, split.labels[rows]))
     return np.concatenate(verdicts).reshape(len(SEVERITIES), -1)
 
 

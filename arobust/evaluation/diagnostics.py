@@ -1,15 +1,18 @@
 """Finds reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import jax_models
 from arobust.attacks.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
 from arobust.runtime import modules
@@ -53,6 +56,10 @@ _SYMPTOMS = {
         "the logits were non-finite (a NaN, a +inf, or all -inf) for {count} images. An allowed input with such logits "
         "counts as misclassified. Check the weights, and look for an overflow in the model."
     ),
+    "infeasible_point": (
+        "for {count} images the attack proposed points outside the radius or outside [0, 1]. Those do not count, so "
+        "the accuracy may be too high. Pass each point through self.threat.project."
+    ),
     "misleading_gradient": (
         "the loss did not move as the gradient predicted for {count} images. That is a sign of gradient masking, so "
         "they got the whole of AutoAttack, and even so the accuracy may be too high. Look for rounding, a very steep "
@@ -66,7 +73,15 @@ _SYMPTOMS = {
 }
 _RANDOMISED = (
     "The model is randomised: its logits vary between calls, so these figures are not valid. "
-    "Turn off its dropout or noise; attacks on randomised defences are beyond arobust."
+    "Turn off its dropout or noise, or if that is its defence, use the suite 'rand'."
+)
+_FROZEN_NOISE = (
+    "An image's logits depend on its place in the batch, so these figures are not valid and change with the batch "
+    "size. Noise drawn from one fixed key does that: take the key as a second argument, and use the suite 'rand'."
+)
+_NOT_RANDOM = (
+    "The model gave the same logits on different draws, so it does not seem to be randomised, and the suite 'rand' "
+    "is weak for it. Draw all of its noise from the key, or use the suite 'fast' or 'autoattack'."
 )
 _BATCH_MATES = (
     "An image's logits depend on its batch mates, so these figures are not valid and change with the batch size. "
@@ -113,16 +128,14 @@ def of_accuracy(answers: np.ndarray, labels: np.ndarray) -> list[str]:
     return [_CHANCE.format(accuracy=accuracy, chance=chance)] if accuracy <= bound < 0.75 else []
 
 
-def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
+def of_model(model: Any, driver: Driver) -> list[str]:
     """Returns a warning if the model is randomised, mixes the images of a batch, or returns probabilities."""
     pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
     logits, warnings = driver.predict(pixels), []
-    if isinstance(model, nnx.Module):
-        model = nnx.clone(model)
-        modules.reseed(model, jax.random.key(1))
-    # The model is traced anew, since randomness from Python is frozen into a compiled program.
-    if _differ(logits, driver.predict(pixels, as_traced_now(modules.as_classifier(model), pixels.shape))):
+    if _differ(logits, driver.predict(pixels, _traced_anew(model, driver, pixels.shape))):
         warnings.append(_RANDOMISED)
+    elif _depends_on_place(driver):
+        warnings.append(_FROZEN_NOISE)
     else:
         # Every second image gets darker, inverted mates. Inverting alone would leave gray as it is.
         mixed = np.where(np.arange(len(pixels))[:, None, None, None] % 2, (1 - pixels) / 2, pixels)
@@ -131,6 +144,37 @@ def of_model(model: modules.Classifier, driver: Driver) -> list[str]:
     if ((logits >= 0) & (logits <= 1)).all() and np.abs(logits.sum(-1) - 1).max() < 1e-5:
         warnings.append(_PROBABILITIES)
     return warnings
+
+
+def of_randomised_model(driver: Driver) -> list[str]:
+    """Returns a warning if a model that is evaluated as a randomised one answers alike on different draws."""
+    examples = np.arange(driver.batch_size)
+    pixels = driver.own_pixels(examples % len(driver.labels))
+    first = driver.predict(pixels, examples=examples)
+    # Several draws, since a model that rarely makes a random choice may well repeat itself.
+    others = (
+        driver.predict(pixels, examples=examples + draw * len(examples))
+        for draw in range(1, 1 + -(-64 // len(examples)))
+    )
+    return [] if any(_differ(first, other) for other in others) else [_NOT_RANDOM]
+
+
+def _traced_anew(model: Any, driver: Driver, shape: tuple[int, ...]) -> Any:
+    """Returns a JAX model with other random state, since randomness from Python is frozen into a compiled program."""
+    if isinstance(driver, PyTorchDriver):
+        return None
+    if isinstance(model, nnx.Module):
+        model = nnx.clone(model)
+        modules.reseed(model, jax.random.key(1))
+    return as_traced_now(jax_models.for_evaluation(model), shape)
+
+
+def _depends_on_place(driver: Driver) -> bool:
+    """Returns whether copies of one image get different logits within one batch."""
+    if driver.batch_size == 1:
+        driver = type(driver)(driver.classifier, driver.images, driver.labels, batch_size=2, seed=0, mesh=driver.mesh)
+    logits = driver.predict(driver.pixels(np.zeros(1, int)).repeat(driver.batch_size, 0))
+    return _differ(logits, np.roll(logits, 1, 0))
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:

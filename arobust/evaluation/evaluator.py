@@ -8,19 +8,17 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from flax import nnx
-from flax.errors import TraceContextError
 from jax.sharding import Mesh
 
 from arobust.attacks import inputs, losses
-from arobust.attacks.tracing import as_traced_now
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
-from arobust.evaluation.engine.driver import Driver, choose_batch_size
+from arobust.evaluation.engine.choice import make_driver
+from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
-from arobust.runtime import devices, hosts, modules, stopping
+from arobust.runtime import devices, hosts, stopping
 from arobust.runtime.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -40,6 +38,7 @@ class Evaluator:
         collapsed: Whether the model ignores its input or always answers one class.
         show_progress: Whether to show progress bars, and log a line for each finished stage.
         saves_on_stop: Whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
+        randomised: Whether the model's answers are random, as the suite `rand` takes them to be.
     """
 
     driver: Driver
@@ -49,12 +48,13 @@ class Evaluator:
     collapsed: bool
     show_progress: bool
     saves_on_stop: bool
+    randomised: bool
     _saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
     def start(
         cls,
-        model: modules.Classifier,
+        model: Any,
         images: Any,
         labels: Any,
         *,
@@ -63,6 +63,7 @@ class Evaluator:
         mesh: Mesh | None = None,
         show_progress: bool = True,
         saves_on_stop: bool = False,
+        randomised: bool = False,
     ) -> Self:
         """Checks the inputs and classifies the clean images. Every host must call it.
 
@@ -74,26 +75,15 @@ class Evaluator:
         images = images if isinstance(getattr(images, "dtype", None), np.dtype) else np.asarray(images)
         images, labels = jax.device_get(images), inputs.flat_labels(np.asarray(labels))
         inputs.check_layout(images, labels)
-        mesh = mesh or devices.data_mesh()
-        batch_size = choose_batch_size(batch_size, images.shape, mesh)
-        model = modules.in_float32(model) if isinstance(model, nnx.Module) else model
-        classifier, shape = modules.as_classifier(model), (batch_size, *images.shape[1:])
-        try:
-            classes = inputs.count_classes(classifier, shape)
-        except TraceContextError as error:
-            raise UserError(
-                "The function calls an NNX module in training mode, whose dropout or batch norm would make the "
-                "model randomised and its figures not valid.\nCall the module's eval() first, or pass it directly."
-            ) from error
+        options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "mesh": mesh or devices.data_mesh()}
+        driver, classes = make_driver(model, images, labels.astype(np.int32), randomised=randomised, **options)
         inputs.check_labels(labels, classes)
-        on_devices = devices.put(as_traced_now(classifier, shape), devices.replicated(mesh))
-        driver = Driver(on_devices, images, labels.astype(np.int32), batch_size=batch_size, seed=seed, mesh=mesh)
         clean, answers, constant_logits = _judge_clean(driver, classes, saves_on_stop)
         warnings = diagnostics.describe_symptoms("clean", {"nonfinite_logits": answers < 0})
-        warnings += diagnostics.of_model(model, driver)
+        warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(model, driver)
         collapse = diagnostics.of_collapse(driver, answers, constant_logits)
         warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
-        return cls(driver, classes, clean, warnings, bool(collapse), show_progress, saves_on_stop)
+        return cls(driver, classes, clean, warnings, bool(collapse), show_progress, saves_on_stop, randomised)
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
         """Runs the column's stages, or resumes them from `storage`, and returns its ledger. Every host must call it.
@@ -167,7 +157,7 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         inputs.check_pixels(pixels)
         if obeys_signals:
             _stop_if_asked()
-        logits = driver.predict(pixels)
+        logits = driver.predict(pixels, examples=examples)
         constant_logits = constant_logits if answers else logits[0]
         if constant_logits is not None and not diagnostics.are_constant(logits, constant_logits):
             constant_logits = None

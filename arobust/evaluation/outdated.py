@@ -5,8 +5,8 @@ Nothing is deleted. Such an evaluation moves to evaluations/outdated/, and comes
 
 import logging
 
-from arobust import data
 from arobust.errors import DamagedError
+from arobust.evaluation.array_test_set import TestSet
 from arobust.evaluation.signature import Signer
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Signature
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def review(
-    run: RunDirectory, wanted: EvaluationInputs, step: int, signer: Signer, test: data.Split, data_dir: str
+    run: RunDirectory, wanted: EvaluationInputs, step: int, signer: Signer, test: TestSet, data_dir: str
 ) -> None:
     """Sets aside each of the run's evaluations that is outdated or damaged, before `wanted` is evaluated.
 
@@ -28,7 +28,7 @@ def review(
         if inputs.weights_sha256 != wanted.weights_sha256:
             is_same_step = folder.is_finished() and folder.read_results().step == step
             return "the weights of its step have changed" if is_same_step else None
-        if signature and not signer.matches(signature):
+        if signature and signer.can_check(inputs.suite) and not signer.matches(signature):
             return "the network computes something else now: its code, or something that the code reads, has changed"
         # An evaluation on another data.dir is of another test set, and stays valid.
         is_same_place = signature.data_dir == data_dir if signature else _is_main(run, folder, data_dir)
@@ -51,7 +51,7 @@ def review(
         _bring_back(run, wanted, signer, test.first(wanted.examples))
 
 
-def is_of_images(inputs: EvaluationInputs, signature: Signature | None, test: data.Split) -> bool:
+def is_of_images(inputs: EvaluationInputs, signature: Signature | None, test: TestSet) -> bool:
     """Returns whether a stored evaluation was made on exactly these test images."""
     if inputs.data_sha256 != test.fingerprint():
         return False
@@ -80,7 +80,7 @@ def _is_main(run: RunDirectory, folder: EvaluationFolder, data_dir: str) -> bool
     return main is not None and main.evaluation == folder.path.name and run.read_settings().data.dir == data_dir
 
 
-def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer, test: data.Split) -> None:
+def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer, test: TestSet) -> None:
     for folder in run.set_aside_evaluations(wanted.folder_name):
         try:
             results, signature = folder.read_results(), folder.read_signature()

@@ -1,26 +1,40 @@
 """Holds what an evaluation found: a verdict per example and column, from which every figure derives."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+import html
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from arobust.attacks.threats import format_radius
 from arobust.evaluation.engine.image_store import ImageStore
+
+
+class StoredColumn(NamedTuple):
+    """Holds the adversarial images of a finished column, and the test image that each was made from."""
+
+    images: np.ndarray
+    examples: np.ndarray
+
+    def read(self) -> np.ndarray:
+        return self.images
 
 
 class AdversarialImages(Mapping[str, np.ndarray]):
     """Maps a column's name to the test images with its adversarial ones put in. It builds each array on demand."""
 
-    def __init__(self, originals: Any, stores: dict[str, ImageStore]) -> None:
+    def __init__(self, originals: Any, stores: Mapping[str, ImageStore | StoredColumn]) -> None:
         self._originals, self.stores = originals, stores
+        self.convert: Callable[[np.ndarray], Any] = lambda images: images  # into the form that the user passed
 
     def __getitem__(self, column: str) -> np.ndarray:
         store = self.stores[column]
         images = np.array(self._originals[:], np.float32)
         images[store.examples] = store.read()
-        return images
+        return self.convert(images)
 
     def __contains__(self, column: object) -> bool:
         return column in self.stores
@@ -34,7 +48,7 @@ class AdversarialImages(Mapping[str, np.ndarray]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Holds the verdicts of `evaluate`, and derives the accuracies from them.
+    """Holds the verdicts of `evaluate`, and derives the accuracies from them. It prints as a table.
 
     A column is one attack in one norm, such as "autoattack_linf". A `pgd_<norm>` or `dense_pgd_l1` column comes from
     PGD alone, so its accuracy is only an upper bound on the robust accuracy.
@@ -51,6 +65,12 @@ class Evaluation:
     ...     return (images.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([1, -1])
     >>> images = np.stack([np.full((8, 8, 3), level) for level in (0.52, 0.9)])
     >>> found = arobust.evaluate(model, images, np.array([0, 0]), eps={"linf": 8 / 255}, suite="pgd")
+    >>> found  # doctest: +ELLIPSIS
+    2 images    radius  accuracy   95% interval
+    clean                 100.0%  34.2 to 100.0
+    pgd_linf     8/255     50.0%    9.5 to 90.5
+    worst_case             50.0%    9.5 to 90.5
+    PGD alone gives an upper bound. ...
     >>> found.robust
     array([False,  True])
     >>> [round(bound, 2) for bound in found.intervals["worst_case"]]
@@ -64,6 +84,7 @@ class Evaluation:
     warnings: list[str]
     forward_passes: int
     backward_passes: int
+    _radii: dict[str, tuple[str, float]] = dataclasses.field(default_factory=dict)  # each column's norm and radius
 
     @property
     def robust(self) -> np.ndarray:
@@ -86,4 +107,31 @@ class Evaluation:
         return {**self.correct, "worst_case": self.robust}
 
     def __repr__(self) -> str:
-        return f"Evaluation(accuracy={self.accuracy}, warnings={self.warnings})"
+        rows = self._table()
+        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+        lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows]
+        return "\n".join([*lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        """Returns the table for a notebook to show."""
+        rows = [
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for tag, row in zip(itertools.chain(["th"], itertools.repeat("td")), self._table(), strict=False)
+        ]
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + f"</table>{notes}"
+
+    def _table(self) -> list[list[str]]:
+        rows, intervals = [[f"{len(self.robust):,} images", "radius", "accuracy", "95% interval"]], self.intervals
+        for name, accuracy in self.accuracy.items():
+            radius = format_radius(*self._radii[name]) if name in self._radii else ""
+            rows.append(
+                [name, radius, f"{accuracy:.1%}", "{:.1f} to {:.1f}".format(*np.multiply(100, intervals[name]))]
+            )
+        return rows
+
+    def _notes(self) -> list[str]:
+        norms = {norm for norm, _ in self._radii.values()}
+        is_bound = any(f"pgd_{norm}" in self._radii and f"autoattack_{norm}" not in self._radii for norm in norms)
+        bound = "PGD alone gives an upper bound. For a sound figure, use the suite 'fast' or 'autoattack'."
+        return [bound] * is_bound + [f"Warning: {warning}" for warning in self.warnings]

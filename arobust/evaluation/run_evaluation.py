@@ -7,55 +7,78 @@ from typing import Any
 import numpy as np
 
 from arobust import data
+from arobust.adapters import any_model
 from arobust.config.schema import EvalSettings, Settings
 from arobust.evaluation import outdated, run_corruptions, signature, suites
-from arobust.evaluation.api import run_columns, threat_models
+from arobust.evaluation.array_test_set import ArrayTestSet, TestSet
+from arobust.evaluation.columns import run_columns, threat_models
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.ledger import Storage
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.signature import Signer
 from arobust.evaluation.suites import fast
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
 from arobust.runs.records import ColumnFacts, EvaluationInputs, RadiusCurve, Results, StoredImages
-from arobust.runtime import devices, files, hosts, modules
+from arobust.runtime import devices, files, hosts
 
 logger = logging.getLogger(__name__)
 
+IN_MEMORY = "in memory: "  # starts the `data.dir` of images that were passed to `evaluate`
 _SAMPLES_PER_COLUMN = 6
 
 
-def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, test: data.Split) -> Results:
+def evaluate_run(
+    run: RunDirectory,
+    settings: Settings,
+    model: Any,
+    step: int,
+    test: TestSet,
+    *,
+    suite: suites.Suite | None = None,
+    started: Evaluator | None = None,
+) -> Results:
     """Evaluates `model`, which holds the run's weights of `step`, as `settings.eval` says. Every host must call it.
 
     What is stored is reused, or resumed, if the weights, the computation, the images and the settings are the same.
+    A caller that already has the `suite`, and an evaluator `started` on the images, passes them too.
     """
-    options, subset = settings.eval, test.first(settings.eval.examples or 0)
-    corrupted = run_corruptions.find(settings, test)
+    options, subset, suite = (
+        settings.eval,
+        test.first(settings.eval.examples or 0),
+        suite or suites.find(settings.eval.suite),
+    )
+    images, classes = _pixels(subset, settings), len(hosts.from_leader(lambda: run.read_facts().class_names))
+    columns = suite.columns_for(threat_models(options.radii), classes)
+    corrupted = run_corruptions.find(settings, test) if isinstance(test, data.Split) else None
     inputs = EvaluationInputs(
         suite=options.suite,
-        suite_revision=suites.find(options.suite).revision,
+        suite_revision=suite.revision_for(columns, images.shape[1:], classes),
         eps=options.radii,
         examples=len(subset),
         seed=settings.seed,
-        weights_sha256=modules.fingerprint(model),
+        weights_sha256=any_model.fingerprint(model, images.shape, randomised=suite.randomised),
         data_sha256=subset.fingerprint(),
     )
     folder = run.evaluation(inputs.folder_name)
-    evaluator = functools.cache(lambda: start_evaluator(model, subset, settings))  # A finished one needs none.
+    # Started only if it is needed, which it is not for a finished evaluation.
+    evaluator = functools.cache(
+        lambda: started or start_evaluator(model, subset, settings, randomised=suite.randomised)
+    )
 
     def store(results: Results) -> Results:
         hosts.from_leader(lambda: folder.write_results(results))
         return results
 
-    if hosts.from_leader(lambda: _open(run, settings, inputs, model, step, test)):
+    if hosts.from_leader(lambda: _open(run, settings, inputs, Signer(model, randomised=suite.randomised), step, test)):
         results = records.from_leader(folder.read_results, Results)
     else:
         training_notes = hosts.from_leader(lambda: run.read_facts().data_notes)
         notes = list(dict.fromkeys([*training_notes, *test.notes]))
-        results = store(_attack(evaluator(), settings, run, inputs, step, notes))
+        results = store(_attack(evaluator(), columns, settings, run, inputs, step, notes))
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
     if corrupted:
@@ -67,36 +90,45 @@ def evaluate_run(run: RunDirectory, settings: Settings, model: Any, step: int, t
     return results
 
 
-def start_evaluator(model: Any, split: data.Split, settings: Settings, *, show_progress: bool = True) -> Evaluator:
+def start_evaluator(
+    model: Any, split: TestSet, settings: Settings, *, randomised: bool = False, show_progress: bool = True
+) -> Evaluator:
     """Returns an evaluator of the split's images, resized as the settings say, on the devices of all hosts."""
     return Evaluator.start(
         model,
-        data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction),
+        _pixels(split, settings),
         split.labels,
         batch_size=settings.eval.batch_size,
         seed=settings.seed,
         mesh=devices.mesh_for(settings.data.image_size),
         show_progress=show_progress,
         saves_on_stop=True,
+        randomised=randomised,
     )
 
 
+def _pixels(test: TestSet, settings: Settings) -> Any:
+    if isinstance(test, ArrayTestSet):
+        return test.images
+    return data.EvaluationImages(test, settings.data.image_size, settings.data.test_crop_fraction)
+
+
 def _open(
-    run: RunDirectory, settings: Settings, inputs: EvaluationInputs, model: Any, step: int, test: data.Split
+    run: RunDirectory, settings: Settings, inputs: EvaluationInputs, signer: Signer, step: int, test: TestSet
 ) -> bool:
     """Sets outdated evaluations aside, starts this one's folder if it is new, and returns whether it is finished."""
-    folder, signer, options = run.evaluation(inputs.folder_name), signature.Signer(model), settings.data
+    folder, options = run.evaluation(inputs.folder_name), settings.data
     outdated.review(run, inputs, step, signer, test, options.dir)
     if not (folder.is_started() or folder.is_finished()):
         subset = test.first(inputs.examples)
-        images = signature.choose_images(data.EvaluationImages(subset, options.image_size, options.test_crop_fraction))
+        images = signature.choose_images(_pixels(subset, settings))
         signed = signer.sign(images, with_gradients=bool(inputs.eps))
         folder.start(inputs, signed._replace(data_dir=options.dir, data_sha256=subset.full_fingerprint()))
         return False
     state = "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation"
     logger.info("%s %s", state, inputs.folder_name)
     stored = folder.read_signature()
-    if stored and stored.data_dir != options.dir:
+    if stored and stored.data_dir != options.dir and not options.dir.startswith(IN_MEMORY):
         folder.write_signature(stored._replace(data_dir=options.dir))
     elif not stored and ":" in settings.model.name:
         logger.warning(
@@ -107,23 +139,29 @@ def _open(
 
 
 def _attack(
-    evaluator: Evaluator, settings: Settings, run: RunDirectory, inputs: EvaluationInputs, step: int, notes: list[str]
+    evaluator: Evaluator,
+    columns: list[Column],
+    settings: Settings,
+    run: RunDirectory,
+    inputs: EvaluationInputs,
+    step: int,
+    notes: list[str],
 ) -> Results:
     """Runs the suite, stores its verdicts and images, and returns the results for the caller to store."""
     folder = run.evaluation(inputs.folder_name)
-    columns = suites.find(inputs.suite).columns_for(threat_models(inputs.eps), evaluator.classes)
 
     def storage(column: Column) -> Storage:
         paths = folder.ledger(column.name), folder.unsorted_images(column.name)
         return Storage(*paths, 1e6 * settings.eval.store_megabytes / len(columns), run.publish_progress)
 
     found = run_columns(evaluator, columns, storage)
-    samples = {name: _take_samples(evaluator, store) for name, store in found.adversarial.stores.items()}
+    stores: dict[str, Any] = dict(found.adversarial.stores)
+    samples = {name: _take_samples(evaluator, store) for name, store in stores.items()}
     stored = {}
     if hosts.is_leader():
         folder.write_verdicts(Verdicts(evaluator.clean.labels, found.correct))
         folder.write_samples({name: each for name, each in samples.items() if each})
-        for name, store in found.adversarial.stores.items():
+        for name, store in stores.items():
             examples = store.sorted_copy(folder.images(name)).examples
             folder.write_examples(name, examples)
             broken = int((found.correct["clean"] & ~found.correct[name]).sum())
@@ -158,7 +196,7 @@ def _take_samples(evaluator: Evaluator, store: ImageStore) -> Samples | None:
     if not (first := hosts.from_leader(first_images)):
         return None
     examples, adversarial = first
-    answers = evaluator.driver.predict(adversarial).argmax(-1)
+    answers = evaluator.driver.predict(adversarial, examples=examples).argmax(-1)
     return Samples(examples, evaluator.driver.pixels(examples), adversarial, answers)
 
 
@@ -190,7 +228,7 @@ def _update_main_results(run: RunDirectory, settings: Settings, results: Results
 
     is_own = answers_the_config(results) and settings.eval.examples == own.eval.examples
     # Another data.dir may hold the same images, moved, or another test set. So it replaces no results.
-    if is_own and (main is None or settings.data.dir == own.data.dir):
+    if is_own and not settings.data.dir.startswith(IN_MEMORY) and (main is None or settings.data.dir == own.data.dir):
         run.set_main_results(run.evaluation(results.evaluation))
     elif main is not None and main.evaluation == results.evaluation:
         run.set_main_results(run.evaluation(results.evaluation))  # It may have gained curves or corruptions.

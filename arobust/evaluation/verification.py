@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
+from arobust.errors import UserError
 from arobust.evaluation import corruptions, curves, suites
-from arobust.evaluation.api import threat_models
+from arobust.evaluation.columns import threat_models
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
 from arobust.evaluation.engine.stages import Column
@@ -39,8 +40,7 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
     for column in results.columns:
         yield from _image_problems(folder, results, column, verdicts, evaluator.driver)
         yield from _sample_problems(folder, column, samples.get(column), evaluator.driver)
-    if suite := _current_suite(results):
-        columns = suite.columns_for(threat_models(results.eps), evaluator.classes)
+    if (columns := _current_columns(results, evaluator)) is not None:
         if {each.name: records.ColumnFacts(each.attack, each.threat.name) for each in columns} != results.columns:
             yield f"the columns are not those of the suite {results.suite}"
             return
@@ -48,7 +48,7 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
             yield from _survivor_problems(evaluator, each, verdicts.correct[each.name])
 
 
-def describe_coverage(results: Results) -> str:
+def describe_coverage(results: Results, evaluator: Evaluator) -> str:
     """Says what `find_problems` has checked of these results, and what it cannot check."""
     accuracy = results.accuracy
     broken = sum(round((accuracy["clean"] - accuracy[column]) * results.examples) for column in results.columns)
@@ -56,21 +56,29 @@ def describe_coverage(results: Results) -> str:
     sentences = [f"{kept} of {broken} adversarial images are stored, within their radius and misclassified."]
     if kept < broken:
         sentences.append("The rest are not stored (see eval.store_megabytes), and could not be checked.")
-    if _current_suite(results):
+    if _current_columns(results, evaluator) is not None:
         sentences.append(
             f"Up to {_SURVIVORS_ATTACKED} survivors of each column withstood its first attack again; "
             "that they and the others withstand the whole suite is not checked."
         )
     else:
-        sentences.append("That the survivors are robust is not checked, since this revision of the suite is gone.")
+        sentences.append(
+            "That the survivors are robust is not checked, since this revision of the suite is not at hand."
+        )
     if extras := [name for name in ("curves", "corruptions") if getattr(results, name)]:
         sentences.append(f"The {' and '.join(extras)} follow from their stored verdicts, which are not checked.")
     return " ".join(sentences)
 
 
-def _current_suite(results: Results) -> suites.Suite | None:
-    suite = suites.SUITES.get(results.suite)
-    return suite if suite and suite.revision == results.suite_revision else None
+def _current_columns(results: Results, evaluator: Evaluator) -> list[Column] | None:
+    """Returns the columns of the results' suite, or None if it has changed since or cannot be imported."""
+    try:
+        suite = suites.find(results.suite)
+        columns = suite.columns_for(threat_models(results.eps), evaluator.classes)
+        revision = suite.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)
+    except UserError:
+        return None
+    return columns if revision == results.suite_revision else None
 
 
 def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdicts) -> Iterator[str]:
@@ -101,7 +109,7 @@ def _clean_problems(evaluator: Evaluator, verdicts: Verdicts) -> Iterator[str]:
     driver = evaluator.driver
     for example in np.flatnonzero(evaluator.clean.correct != verdicts.correct["clean"]):
         alone = np.array([example])
-        if not _is_tie(driver.predict(driver.pixels(alone)), verdicts.labels[alone])[0]:
+        if not _is_tie(driver.predict(driver.pixels(alone), examples=alone), verdicts.labels[alone])[0]:
             yield f"the clean verdict on image {example} does not come out again"
             return
 
@@ -123,7 +131,7 @@ def _image_problems(
     for start in range(0, len(examples), driver.batch_size):
         points, batch = (np.array(array[start : start + driver.batch_size]) for array in (images, examples))
         # In float64 and NumPy, so that a mistake in the attacks' own geometry cannot hide itself.
-        flat, logits = points.reshape(len(batch), -1).astype(float), driver.predict(points)
+        flat, logits = points.reshape(len(batch), -1).astype(float), driver.predict(points, examples=batch)
         distances = np.linalg.norm(flat - driver.pixels(batch).reshape(flat.shape), _ORDERS[norm], axis=1)
         checks = {
             "has pixels outside [0, 1]": ((flat >= 0) & (flat <= 1)).all(axis=1),
@@ -146,7 +154,8 @@ def _sample_problems(folder: EvaluationFolder, column: str, samples: Samples | N
     if not is_same or not np.allclose(samples.original, driver.pixels(samples.example), rtol=0, atol=1e-6):
         yield f"the pictures that reports show for {column} are not its stored images"
         return
-    logits = np.concatenate([driver.predict(image[None]) for image in samples.adversarial])
+    rows = np.arange(count)[:, None]
+    logits = np.concatenate([driver.predict(samples.adversarial[row], examples=samples.example[row]) for row in rows])
     if not ((logits.argmax(-1) == samples.answer) | _is_tie(logits, samples.answer)).all():
         yield f"the answers that reports show for {column} are not the model's"
 

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from arobust.attacks.threats import format_radius
 from arobust.config.schema import Settings
 from arobust.runs.records import NO_TRAINING, Certificate, CorruptionScores, Results, WeightMeasures
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
-ATTACKS = {"pgd": "PGD-20", "dense_pgd": "Dense PGD-20 (weak)", "autoattack": "AutoAttack", "fast": "Fast"}
+ATTACKS = {
+    "pgd": "PGD-20",
+    "dense_pgd": "Dense PGD-20 (weak)",
+    "autoattack": "AutoAttack",
+    "fast": "Fast",
+    "rand": "APGD over 20 draws",
+}
 METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla", NO_TRAINING: "Not trained here"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
@@ -26,13 +33,6 @@ class AccuracyLine(NamedTuple):
 
 def method_name(method: str) -> str:
     return METHODS.get(method, method)
-
-
-def format_radius(norm: str, eps: float) -> str:
-    """Writes a radius in 255ths only where that is exact, so that 8/255 and 0.031 never look alike."""
-    levels = round(eps * 255, 1)
-    in_levels = norm == "linf" and abs(eps * 255 - levels) < 1e-9 and eps != round(eps, 4)
-    return f"{levels:g}/255" if in_levels else f"{eps:.10g}"
 
 
 def describe_column(column: str, results: Results) -> tuple[str, str]:
@@ -57,6 +57,7 @@ def distinct_titles(evaluations: Sequence[tuple[Results, Settings]]) -> list[str
     details: list[Callable[[Results, Settings], str]] = [
         lambda results, settings: f"at {settings.data.image_size} px",
         lambda results, settings: f"crop fraction {settings.data.test_crop_fraction:g}",
+        lambda results, settings: "EXIF rotation" if settings.data.exif_rotation else "no EXIF rotation",
         lambda results, settings: f"suite revision {results.suite_revision}",
         lambda results, settings: f"images {results.data_sha256[:8]}",
         lambda results, settings: f"step {results.step:,}",
@@ -76,14 +77,15 @@ def _title(results: Results) -> str:
 
 
 def upper_bound_notes(results: Results) -> list[str]:
-    """Returns a caution if PGD is the only attack in some norm, and otherwise nothing."""
-    stronger = {facts.norm for facts in results.columns.values() if facts.attack not in ("pgd", "dense_pgd")}
+    """Returns a caution if PGD or a user's own attack is the only one in some norm, and otherwise nothing."""
+    stronger = {facts.norm for facts in results.columns.values() if facts.attack in ("autoattack", "fast", "rand")}
     if not (norms := [NORMS[norm] for norm in results.eps if norm not in stronger]):
         return []
+    attack = "your own" if ":" in results.suite else "PGD"
     listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
     return [
-        f"In {listed} the only attack is PGD, so that accuracy and the worst case are upper bounds: a stronger attack "
-        "usually finds less. For a sound figure, evaluate with --config.eval.suite=fast."
+        f"In {listed} the only attack is {attack}, so that accuracy and the worst case are upper bounds: a stronger "
+        "attack usually finds less. For a sound figure, evaluate with --config.eval.suite=fast."
     ]
 
 

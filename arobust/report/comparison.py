@@ -172,7 +172,13 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
 
 
 def _table_key(run: StoredRun, results: Results) -> str:
-    images = results.dataset, results.data_sha256, run.settings.data.image_size, run.settings.data.test_crop_fraction
+    images = (
+        results.dataset,
+        results.data_sha256,
+        run.settings.data.image_size,
+        run.settings.data.test_crop_fraction,
+        run.settings.data.exif_rotation,
+    )
     attacks = results.suite, results.suite_revision, results.eps, list(results.columns)
     return json.dumps([images, results.examples, attacks], sort_keys=True)
 
@@ -188,8 +194,8 @@ def _rows(members: list[Member]) -> list[Row]:
         given = results.weights_sha256 if results.method == NO_TRAINING else None
         training = json.dumps([run.training_values, results.step, start, given], sort_keys=True)
         # A second run with the same seed or the same weights is no new sample, so it gets a row of its own.
-        repeats[training, given or results.seed] += 1
-        rows.setdefault((training, repeats[training, given or results.seed]), Row([])).members.append(member)
+        repeats[training, given or run.settings.seed] += 1
+        rows.setdefault((training, repeats[training, given or run.settings.seed]), Row([])).members.append(member)
     return list(rows.values())
 
 

@@ -69,7 +69,8 @@ def check_writable(directory: Path) -> None:
 def _save(directory: Path, step: int, tables: dict[str, Arrays], progress: dict[str, Any]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     checksums = {name: _checksum(table) for name, table in tables.items()}
-    items = {name: ocp.args.PyTreeSave(table) for name, table in tables.items()}
+    # Orbax refuses an empty table, as a network without weights has. Its checksum still records it.
+    items = {name: ocp.args.PyTreeSave(table) for name, table in tables.items() if table}
     items["progress"] = ocp.args.JsonSave({"format_version": files.FORMAT_VERSION, "crc32": checksums, **progress})
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for name, item in items.items():
@@ -100,6 +101,9 @@ def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
     items = {"progress": progress}
     with _as_damage(folder), contextlib.closing(ocp.PyTreeCheckpointHandler(**_alone())) as reader:
         for name in tables:
+            if progress.get("crc32", {}).get(name) == _checksum({}) and not (folder / name).exists():
+                items[name] = {}
+                continue
             with _readable(folder / name) as item:
                 as_numpy = {path: ocp.RestoreArgs(np.ndarray) for path in reader.metadata(item).tree}
                 items[name] = reader.restore(item, args=ocp.args.PyTreeRestore(restore_args=as_numpy))

@@ -188,6 +188,11 @@ class RunDirectory:
             files.write_json(self._config, dataclasses.asdict(settings))
         self.publish()
 
+    def describe(self, settings: Settings, facts: RunFacts) -> None:
+        """Writes the config and the facts of a directory that holds evaluations alone, and so has nothing to resume."""
+        records.write(self._facts, facts)
+        files.write_json(self._config, dataclasses.asdict(settings))
+
     def _check_facts(self, facts: RunFacts) -> None:
         try:
             stored = records.read(self._facts, RunFacts)

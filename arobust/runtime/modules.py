@@ -1,6 +1,7 @@
 """Holds all that training and evaluation need to know of Flax NNX: modes, named weights and random state."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -22,7 +23,9 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 def in_mode(model: Model, *, training: bool) -> Model:
     """Returns a view of `model` in training or evaluation mode. It shares the weights; `model` keeps its mode."""
-    view = nnx.view(model, deterministic=not training, use_running_average=not training, raise_if_not_found=False)
+    flags = dict.fromkeys(("deterministic", "use_running_average"), not training)
+    # An `Rngs` answers to any attribute's name with a stream, which `nnx.view` would take for its `set_view` and call.
+    view = nnx.view(model, only=nnx.Not(nnx.Rngs), raise_if_not_found=False, **flags)
     # `nnx.view` skips layers that have these attributes but no `set_view`.
     view.train() if training else view.eval()
     return view
@@ -42,13 +45,33 @@ def as_classifier(model: Classifier) -> Partial:
     if isinstance(model, nnx.Module):
         return Partial(_apply, *nnx.split(in_mode(model, training=False)))
     if not callable(model):
-        raise UserError(f"The model must be an NNX module or a function of images, not {type(model).__name__}.")
+        raise UserError(f"The model must be a module or a JAX function of images, not {type(model).__name__}.")
     # A new wrapper each time: `jit` would otherwise reuse the weights that the function closed over last time.
-    return model if isinstance(model, Partial) else Partial(partial(model))
+    return Partial(_apply_function, model if isinstance(model, Partial) else Partial(partial(model)))
 
 
 def _apply(graph: nnx.GraphDef, state: nnx.State, images: jax.Array) -> jax.Array:
-    return nnx.merge(graph, state, copy=True)(images)
+    return logits(nnx.merge(graph, state, copy=True), images, training=False)
+
+
+def _apply_function(function: Partial, images: jax.Array) -> jax.Array:
+    return with_two_classes(function(images))
+
+
+def logits(model: Any, images: jax.Array, *, training: bool, key: jax.Array | None = None) -> jax.Array:
+    """Calls an NNX module. If its `__call__` has a parameter for the mode, such as `train`, or for `key`, it is set."""
+    offered: dict[str, Any] = dict.fromkeys(("train", "training", "is_training"), training)
+    offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
+    offered |= {} if key is None else {"key": key}
+    parameters = inspect.signature(model.__call__).parameters
+    return with_two_classes(model(images, **{name: value for name, value in offered.items() if name in parameters}))
+
+
+def with_two_classes(output: Any) -> Any:
+    """Turns a binary classifier's single logit z into the two logits (0, z). Any other output stays as it is."""
+    if getattr(output, "shape", ()) and output.shape[1:] in ((), (1,)) and jnp.issubdtype(output.dtype, jnp.floating):
+        return jnp.pad(output.reshape(-1, 1), ((0, 0), (1, 0)))
+    return output
 
 
 def _variables(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, nnx.Variable]:

@@ -48,7 +48,7 @@ def loss_and_logits(
     """Returns the mean loss that `settings.method` names, and the logits of the perturbed images."""
 
     def forward(batch: jax.Array) -> jax.Array:
-        return model(batch).astype(jnp.float32)  # type: ignore[operator]
+        return modules.logits(model, batch, training=True).astype(jnp.float32)
 
     if settings.method != "trades":
         logits = forward(perturbed)

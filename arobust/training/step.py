@@ -121,7 +121,7 @@ def _gradients(
 
         def classifier(images: jax.Array) -> jax.Array:
             # A fresh copy for each call, so that the attack cannot move the running statistics.
-            return network(state.params, training=training, key=attack_key)(images)  # type: ignore[operator]
+            return modules.logits(network(state.params, training=training, key=attack_key), images, training=training)
 
         # In training mode batch norm ties the images together.
         pieces = 1 if training else count_pieces(batch.images.shape, mesh)

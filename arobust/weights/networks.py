@@ -1,24 +1,23 @@
 """Builds the network that a config names, and restores a run's network from its checkpoints."""
 
-import importlib
 import inspect
 import logging
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import jax
 from flax import nnx
 
+from arobust.adapters import pytorch
+from arobust.adapters.pytorch_network import TorchNetwork
 from arobust.attacks.inputs import count_classes
 from arobust.config.schema import Settings
-from arobust.errors import UserError
+from arobust.errors import UserError, unknown
 from arobust.models import layers, zoo
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import hosts, modules
+from arobust.runtime import hosts, modules, user_code
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ OWN_MODEL = "custom"
 
 def is_factory(name: str) -> bool:
     """Returns whether a `model.name` is a user's own function or class, written as "package.module:name"."""
-    return ":" in name
+    return user_code.is_import_path(name)
 
 
 def check_name(name: str) -> None:
@@ -37,8 +36,9 @@ def check_name(name: str) -> None:
         _import_factory(name)
     elif name == OWN_MODEL:
         raise UserError(
-            "This run trained a network that was passed in as an object, so arobust cannot rebuild it.\n"
-            "Use arobust.load_model(workdir, into=network), or set model.name to a factory, 'package.module:function'."
+            "This run's network was passed in as an object, so the commands cannot rebuild it. In Python, use\n"
+            "arobust.load_model(workdir, into=network), and then arobust.evaluate(network, *arobust.load_data(name),\n"
+            "eps=..., workdir=workdir). For the commands, make model.name a factory, 'package.module:function'."
         )
     else:
         zoo.find(name)
@@ -51,6 +51,8 @@ def build(settings: Settings, num_classes: int) -> nnx.Module:
 
 def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
     """Applies `model.rematerialize` and `model.fused_attention`, which change speed and memory but not results."""
+    if not isinstance(model, nnx.Module):  # `check_output` refuses it
+        return model
     if settings.model.rematerialize and not layers.rematerialize_blocks(model):
         logger.warning("model.rematerialize has no effect, since the network keeps no blocks in a layers.Chain.")
     if settings.model.fused_attention:
@@ -63,19 +65,28 @@ def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
 
 
 def _create(settings: Settings, num_classes: int) -> nnx.Module:
-    name, data = settings.model.name, settings.data
+    name, data, own = settings.model.name, settings.data, settings.model.options
     check_name(name)
     options: dict = {"num_classes": num_classes, "image_size": data.image_size, "seed": settings.seed}
     options |= {"mean": data.mean, "std": data.std, "dtype": settings.model.dtype}
     if not is_factory(name):
-        return zoo.create_model(name, **options)
+        return zoo.create_model(name, **options, **zoo.resolve_options(name, own))
     factory, options["rngs"] = _import_factory(name), nnx.Rngs(settings.seed)
     given = {key: value for key, value in options.items() if _takes(factory, key)}
+    for option in own:
+        if option in options:
+            raise UserError(f"model.options.{option} cannot be set, since arobust passes `{option}` by itself.")
+        if not _takes(factory, option):
+            raise unknown(f"option of {name}", option, _signature(factory).parameters.keys() - options.keys())
+    given |= own
     try:
         _signature(factory).bind(**given)
     except TypeError as error:
-        raise UserError(f"The factory {name} is {error}. It may ask for: {', '.join(options)}.") from error
-    return factory(**given)
+        raise UserError(
+            f"The factory {name} is {error}. It may ask for: {', '.join(options)}, and model.options."
+        ) from error
+    made = factory(**given)
+    return TorchNetwork.of(made.eval()) if pytorch.is_module(made) else made
 
 
 def _signature(factory: Callable[..., nnx.Module]) -> inspect.Signature:
@@ -98,7 +109,7 @@ def unused_keys(model: nnx.Module, settings: Settings, *, is_given: bool) -> dic
     name, options = settings.model.name, {"model.dtype": "dtype", "data.mean": "mean", "data.std": "std"}
     reasons = {}
     if is_given:
-        reasons = dict.fromkeys(options, "the network was passed in as an object, already built")
+        reasons = dict.fromkeys([*options, "model.options"], "the network was passed in as an object, already built")
     elif is_factory(name):
         refused = {key: option for key, option in options.items() if not _takes(_import_factory(name), option)}
         reasons = {key: f"the factory {name} takes no argument `{option}`" for key, option in refused.items()}
@@ -106,11 +117,32 @@ def unused_keys(model: nnx.Module, settings: Settings, *, is_given: bool) -> dic
 
 
 def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> None:
-    """Raises unless the network is an NNX module with one logit for each class of the data."""
+    """Raises unless the network can be stored, and trained if that is asked, and has a logit for each class."""
+    is_pytorch = pytorch.is_module(model) or isinstance(model, TorchNetwork)
+    if is_pytorch and (settings.train.epochs or not isinstance(model, TorchNetwork)):
+        raise UserError(
+            "A PyTorch module can be evaluated, but not trained. Pass it to arobust.evaluate, or return it from a "
+            "factory and set train.epochs=0.\nTo train from its weights, load them into a twin with model.weights."
+        )
     if not isinstance(model, nnx.Module):
-        raise UserError(f"Only a flax.nnx.Module can be trained or restored, not a {type(model).__name__}.")
-    size = settings.data.image_size
-    found = count_classes(modules.as_classifier(model), (2, size, size, 3))
+        raise UserError(
+            f"A run needs a flax.nnx.Module, not a {type(model).__name__}.\n"
+            "docs/your-model.md shows how to wrap a Linen or Equinox module in one."
+        )
+    if settings.train.epochs and not modules.count_parameters(model):
+        raise UserError(
+            "The network has no nnx.Param, so there is nothing to train.\n"
+            "Wrap its weights in nnx.Param, or set train.epochs=0 to evaluate it as it is."
+        )
+    if is_pytorch and (settings.model.weights or hosts.count() > 1):
+        raise UserError(
+            "A PyTorch factory loads its own weights, and runs on one host. Leave model.weights and the host flags out."
+        )
+    shape = (2, settings.data.image_size, settings.data.image_size, 3)
+    if isinstance(model, TorchNetwork):
+        found = pytorch.TorchClassifier(model.module).count_classes(shape)
+    else:
+        found = count_classes(modules.as_classifier(model), shape)
     if found != num_classes:
         raise UserError(f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.")
 
@@ -124,7 +156,7 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
             passed to `train` as an object, since arobust cannot rebuild that one.
 
     Returns:
-        The network with the run's newest weights, in evaluation mode.
+        The network with the run's newest weights, in evaluation mode. It is a PyTorch module if its factory makes one.
 
     Example:
         >>> import tempfile, arobust, numpy as np
@@ -136,7 +168,8 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
         >>> model(np.zeros((1, 8, 8, 3), np.float32)).shape
         (1, 10)
     """
-    return restore(RunDirectory.open(workdir, weights_only=True), into)[0]
+    model = restore(RunDirectory.open(workdir, weights_only=True), into)[0]
+    return model.synchronised() if isinstance(model, TorchNetwork) else model
 
 
 def restore(run: RunDirectory, into: nnx.Module | None = None) -> tuple[nnx.Module, int]:
@@ -168,14 +201,4 @@ def copy_leaders_weights(model: nnx.Module) -> None:
 
 
 def _import_factory(name: str) -> Callable[..., nnx.Module]:
-    module, _, function = name.partition(":")
-    # The installed command, unlike `python launch.py`, does not look in the working directory by itself.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"Cannot import the model factory {name!r}: {error}.\n"
-            "Write it as 'package.module:function', importable from the working directory or PYTHONPATH."
-        ) from error
+    return user_code.import_named(name, "model factory")

@@ -60,14 +60,16 @@ def test_a_feasible_point_stays_where_it_is(norm):
 
 @pytest.mark.parametrize("norm", THREATS)
 def test_contains_refuses_what_is_outside_the_ball_or_the_box(norm):
-    threat, image = THREATS[norm](0.1), np.array([0.5, 0.98], np.float32)
+    threat, image = THREATS[norm](0.1), np.array([[[0.5, 0.98]]], np.float32)
     verdicts = [threat.contains(image + np.float32(d), image) for d in ([0.1, 0], [0.1001, 0], [0, 0.03], [np.nan, 0])]
     assert verdicts == [True, False, False, False]
 
 
 def test_l1_projection_of_a_worked_example():
-    image = np.array([0.9, 0.5, 0.5], np.float32)
-    np.testing.assert_allclose(L1(0.4).project(image + np.float32([0.6, -0.4, 0.2]), image), [1, 0.25, 0.55], atol=1e-6)
+    image = np.array([[[0.9, 0.5, 0.5]]], np.float32)
+    np.testing.assert_allclose(
+        L1(0.4).project(image + np.float32([0.6, -0.4, 0.2]), image)[0, 0], [1, 0.25, 0.55], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("threat", "seed"), [(Linf(0.1), 0), (L1(0.5), 1), (L1(5.0), 2)])

@@ -7,6 +7,7 @@ from PIL import Image
 from arobust.cli import main
 from arobust.runs.directory import RunDirectory
 from tests.commands.helpers import class_means, read, run_untrained
+from tests.helpers import verdicts
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -43,3 +44,11 @@ def test_enlarged_images_are_noted_in_the_results(tmp_path):
     assert run_untrained(tmp_path, *flags) == 0
     [note] = read(tmp_path / "results.json")["data_notes"]
     assert "enlarged from about 8 to 16 pixels" in note
+
+
+def test_a_list_chooses_the_test_images(tmp_path):
+    (tmp_path / "list.txt").write_text("15/0.png\n7/0.png\n")
+    flags = *write_folders(tmp_path / "data", NUMERIC), f"--config.data.test_list={tmp_path / 'list.txt'}"
+    assert run_untrained(tmp_path / "run", *flags, "--noconfig.data.exif_rotation") == 0
+    assert verdicts(tmp_path / "run")["label"].tolist() == [9, 1]
+    assert main(["verify", f"--workdir={tmp_path / 'run'}"]) == 0

@@ -32,6 +32,13 @@ def python_names():
                 for place, parameter in enumerate(inspect.signature(function).parameters.values()):
                     where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
                     yield f"argument {name}: {parameter.replace(annotation=parameter.empty)}, {where}"
+    yield from (
+        f"attribute Attack.{name}"
+        for name in ("threat", "steps", "queries", "norms")
+        if name in arobust.attacks.Attack.__dataclass_fields__
+    )
+    for name in ("init", "loss", "update"):
+        yield f"method Attack.{name}({', '.join(inspect.signature(getattr(arobust.attacks.Attack, name)).parameters)})"
     attributes = [*(field.name for field in dataclasses.fields(arobust.Evaluation)), *dir(arobust.Evaluation)]
     yield from (f"attribute Evaluation.{name}" for name in attributes if not name.startswith("_"))
 

@@ -1,13 +1,17 @@
+import dataclasses
+import json
 import shutil
 from collections import Counter
 
 import pytest
+from flax import nnx
 
 import arobust
 from arobust.commands import job
 from arobust.config import config_files, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.models import zoo
+from arobust.weights import networks
 from tests.helpers import ROOT
 
 
@@ -109,3 +113,26 @@ def test_steps_that_cannot_reach_the_radius_give_a_warning(caplog):
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in keys.values(Settings()) if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("34", 34), ("1/4", 0.25), ("false", False), ("silu", "silu"), ("'7'", "7"), ("1,2", (1, 2)), ("None", None)],
+)
+def test_an_option_is_read_as_a_python_value_and_survives_being_stored(text, value):
+    settings = parsing.to_settings(parsing.from_flags({"model.options.mine": text}))
+    assert settings.model.options == {"mine": value} and type(settings.model.options["mine"]) is type(value)
+    assert parsing.to_settings(json.loads(json.dumps(dataclasses.asdict(settings)))) == settings
+
+
+def factory(num_classes, depth=1):
+    return nnx.Sequential(*(nnx.Linear(num_classes, num_classes, rngs=nnx.Rngs(0)) for _ in range(depth)))
+
+
+def test_options_reach_a_factory_and_unknown_ones_are_refused():
+    config = arobust.get_config("quickstart")
+    config.model.name, config.model.options.depth = f"{__name__}:factory", 3
+    assert len(networks.build(parsing.to_settings(config), 2).layers) == 3
+    for option, message in (("deep", "Choose from: depth"), ("num_classes", "cannot be set")):
+        with pytest.raises(arobust.UserError, match=message):
+            networks.build(parsing.override(parsing.to_settings(config), {f"model.options.{option}": 1}), 2)

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from arobust import UserError
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
-from arobust.evaluation.api import run_columns
+from arobust.evaluation.columns import run_columns
 from arobust.evaluation.engine import driver, slots
 from arobust.evaluation.engine.ledger import Storage
 from arobust.evaluation.engine.stages import Column, Stage

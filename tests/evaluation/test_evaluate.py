@@ -10,11 +10,10 @@ from flax import nnx
 
 import arobust
 from arobust.attacks.base import Attack
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.square import square
 from arobust.attacks.threats import Linf
 from arobust.evaluation import suites
-from arobust.evaluation.api import run_columns, threat_models
+from arobust.evaluation.columns import run_columns, threat_models
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.runtime import devices, modules
@@ -139,7 +138,6 @@ class State(NamedTuple):
     step: jax.Array
 
 
-@pytree
 class Cheat(Attack):
     offset: float
 
@@ -160,7 +158,7 @@ def test_only_a_feasible_point_breaks_an_example(monkeypatch, eps, offset, accur
     def columns(threat, classes):
         return [Column("cheat", threat, (Stage("cheat", Cheat(threat, 1, offset)),))]
 
-    monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite(columns))
+    monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite("made up", columns))
     assert evaluate(Linear(), eps={"linf": eps}, suite="cheat").accuracy["cheat_linf"] == accuracy
 
 

@@ -9,7 +9,7 @@ import pytest
 import arobust
 from arobust.attacks.threats import THREATS, Linf
 from arobust.evaluation import masking
-from arobust.evaluation.api import run_columns
+from arobust.evaluation.columns import run_columns
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.evaluator import Evaluator

@@ -5,18 +5,19 @@ import json
 import logging
 from collections.abc import Callable
 
-from arobust import data
-from arobust.config import keys
-from arobust.config.schema import Settings
+from arobust.config import datasets, keys
+from arobust.config.schema import DataSettings, Settings
 from arobust.data.corruptions import REGENERATED
 from arobust.data.split import SplitName
 from arobust.errors import UserError
 from arobust.evaluation import suites
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
-from arobust.weights import networks
+from arobust.runtime.user_code import is_import_path
 
 logger = logging.getLogger(__name__)
+
+_LATER_KEYS = ("model.options", "data.test_list", "data.exif_rotation")
 
 DataHash = Callable[..., str]  # `hash_data`, behind a cache
 
@@ -42,7 +43,11 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
     can be checked only there.
     """
     results = finished_results(run, settings)
-    if results is None or networks.is_factory(settings.model.name) or settings.model.weights:
+    if (
+        results is None
+        or any(map(is_import_path, (settings.model.name, settings.eval.suite)))
+        or settings.model.weights
+    ):
         return True
     if results.corruptions and results.corruptions.source != REGENERATED:
         return True
@@ -60,11 +65,13 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
             return True
     except UserError:
         return True
-    place, classes = (settings.data.name, settings.data.dir), tuple(facts.class_names)
+    classes = tuple(facts.class_names)
     signature = folder.read_signature()
     try:
-        test = data_hash(*place, "test", classes, settings.eval.examples, in_full=bool(signature))
-        train = data_hash(*place, "train", classes, settings.data.train_examples) if settings.train.epochs else None
+        test = data_hash(settings.data, "test", classes, settings.eval.examples, in_full=bool(signature))
+        train = (
+            data_hash(settings.data, "train", classes, settings.data.train_examples) if settings.train.epochs else None
+        )
     except UserError as error:
         logger.warning("%s counts as finished, but its data cannot be checked: %s", run.path.name, error)
         return False
@@ -72,12 +79,17 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
 
 
 def hash_data(
-    name: str, directory: str, split: SplitName, classes: tuple[str, ...], examples: int | None, in_full: bool = False
+    options: DataSettings, split: SplitName, classes: tuple[str, ...], examples: int | None, in_full: bool = False
 ) -> str:
     """Returns the hash of a split's first `examples` as they are now. Callers cache it, since runs share their data."""
-    subset = data.load_split(name, directory, split, class_names=classes).first(examples or 0)
+    subset = datasets.load_split(options, split, classes).first(examples or 0)
     return subset.full_fingerprint() if in_full else subset.fingerprint()
 
 
 def _hash(settings: Settings) -> str:
-    return hashlib.sha256(json.dumps(keys.values(settings), sort_keys=True).encode()).hexdigest()[:16]
+    # Later keys count only where they are set, so that the receipts which arobust 0.1 wrote still hold.
+    defaults = keys.values(Settings())
+    given = {
+        key: value for key, value in keys.values(settings).items() if key not in _LATER_KEYS or value != defaults[key]
+    }
+    return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]

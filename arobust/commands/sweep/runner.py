@@ -149,7 +149,7 @@ def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | N
             networks.check_name(settings.model.name)
         if settings.data.dir and needs_data:
             data.resolve_directory(settings.data.dir, downloads=False)
-        run.check_belongs(settings)
+        run.check_belongs(jobs.with_absolute_paths(settings))
     except UserError as error:
         return str(error)
     return None

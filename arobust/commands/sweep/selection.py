@@ -34,7 +34,7 @@ def select_runs(
     for seed in _choices("seed", _seeds(seeds)):
         for name, config in loaded.items():
             for method in _choices("train.method", _items(methods)):
-                settings = parsing.override(config, {**preset, **overrides, **seed, **method})
+                settings = parsing.override(config, {**preset, **parsing.from_flags(overrides), **seed, **method})
                 folder = _folder_name(name, settings)
                 if runs.setdefault(folder, settings) != settings:
                     raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")

@@ -17,6 +17,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from arobust.adapters import mistakes
+from arobust.attacks.base import Attack
+from arobust.errors import UserError
 from arobust.evaluation.engine import slots as device
 from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import Stage
@@ -32,29 +35,34 @@ class Programs(NamedTuple):
     predict: Callable
     refill: Callable
     advance: Callable
+    respond: Callable
+
+
+def compile_for(mesh: Mesh, function: Callable, **options: Any) -> Callable:
+    """Jits a function of batches. It multiplies at full float32 precision, whatever the caller has set."""
+    # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
+    precise = jax.default_matmul_precision("highest")(function)
+    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh)
+    return jax.jit(precise, out_shardings=sharding, compiler_options=compiler_options, **options)
 
 
 @functools.cache
 def programs(mesh: Mesh) -> Programs:
-    """Returns the programs for this mesh. They multiply at full float32 precision, whatever the caller has set."""
-
-    def jit(function: Callable, **options: Any) -> Callable:
-        # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
-        precise = jax.default_matmul_precision("highest")(function)
-        sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh)
-        return jax.jit(precise, out_shardings=sharding, compiler_options=compiler_options, **options)
-
     return Programs(
-        jit(lambda classifier, images: classifier(images).astype(jnp.float32)),
-        jit(device.refill, donate_argnames="slots"),
-        jit(device.advance, donate_argnames="slots"),
+        compile_for(mesh, lambda classifier, images: classifier(images).astype(jnp.float32)),
+        compile_for(mesh, device.refill, donate_argnames="slots"),
+        compile_for(mesh, device.advance, donate_argnames="slots"),
+        compile_for(mesh, device.respond, donate_argnames="slots"),
     )
 
 
-def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh) -> int:
-    """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need."""
+def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh, *, on_cpu: bool | None = None) -> int:
+    """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
+
+    `on_cpu` says where the model runs, if that is not on the mesh.
+    """
     if wanted is None:
-        if devices.is_cpu(mesh):
+        if devices.is_cpu(mesh) if on_cpu is None else on_cpu:
             # A larger batch is a little faster, but idles once few examples are left.
             most = 64 if shape[0] >= 400 else 32
             pixels = most * 32 * 32
@@ -78,7 +86,7 @@ class Driver:
     """
 
     def __init__(
-        self, classifier: Partial, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
+        self, classifier: Any, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
     ) -> None:
         self.classifier = classifier
         self.images, self.labels = images, labels
@@ -103,8 +111,13 @@ class Driver:
         pixels[own] = images[examples[own]]
         return pixels
 
-    def predict(self, pixels: np.ndarray, classifier: Partial | None = None) -> np.ndarray:
-        """Returns the logits of at most one batch of images, from `classifier` or by default the driver's own."""
+    def predict(
+        self, pixels: np.ndarray, classifier: Partial | None = None, examples: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns the logits of at most one batch of images, from `classifier` or by default the driver's own.
+
+        `examples` says which test images they come from. That matters only for a randomised model.
+        """
         padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
         self.predictions += self.batch_size
         model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
@@ -138,15 +151,26 @@ class Driver:
                 return
             rounds = int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
             for _ in range(rounds):
-                slots = self._programs.advance(self.classifier, attack, slots)
-            ledger.passes += rounds * size * np.array([len(attack.queries), sum(attack.queries)])
+                slots, passes = self._advance(attack, slots)
+                ledger.passes += passes
             age += rounds
             still_open = devices.fetch(slots.status.open)
             if (busy & ~still_open).any():
                 _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
                 # Once an example is broken, its other trials are given up.
                 busy = busy & still_open & ledger.unbroken[orders.example]
+            if (age[busy] > 2 * stage.attack.rounds + most_rounds).any():
+                raise UserError(
+                    f"The attack {type(attack).__name__} has not ended long after its {stage.attack.steps} steps.\n"
+                    "Its `update` must add 1 to the state's `step`."
+                )
             yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
+
+    def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
+        """Runs one round, and returns the slots after it and how many forward and backward passes it took."""
+        with mistakes.explained_gradient():
+            slots = self._programs.advance(self.classifier, attack, slots)
+        return slots, len(slots.adversarial) * np.array([len(attack.queries), sum(attack.queries)])
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
         """Returns how many slots to use for a stage with this many trials.

@@ -19,7 +19,7 @@ from arobust.runtime import files, hosts
 
 SKIP = -1  # in a table of targets, stands where no trial is to run
 # The fields of `Status` that give reason to doubt a verdict.
-SYMPTOMS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits")
+SYMPTOMS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits", "infeasible_point")
 _UNBROKEN = "standing"  # the key of `Ledger.unbroken` in saved files
 
 

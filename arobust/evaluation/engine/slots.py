@@ -30,6 +30,7 @@ class Status(NamedTuple):
         zero_gradient: Whether the gradient was exactly zero at the first point.
         nonfinite_gradient: Whether any gradient held a NaN or an infinity.
         nonfinite_logits: Whether the logits at any feasible point were no answer (see `is_answer`).
+        infeasible_point: Whether a user's attack proposed a point outside the ball or the box.
         gradient_errors: The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
     """
 
@@ -40,6 +41,7 @@ class Status(NamedTuple):
     zero_gradient: Any
     nonfinite_gradient: Any
     nonfinite_logits: Any
+    infeasible_point: Any
     gradient_errors: Any
 
 
@@ -82,7 +84,7 @@ def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
     """Returns one slot at the start of the trial that `order` describes."""
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
     trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
-    status = Status(order.load, no, worst, worst, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
+    status = Status(order.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
     return Slots(trial, in_32_bits(attack).init(trial), order.image, status)
 
 
@@ -106,8 +108,13 @@ def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
     attack = in_32_bits(attack)
     for with_gradient in attack.queries:
         feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient, allow_infinity=True)
-        slots = jax.vmap(_judge_and_update, (None, 0, 0))(attack, slots, feedback)
+        slots = respond(attack, slots, feedback)
     return slots
+
+
+def respond(attack: Attack, slots: Slots, feedback: Feedback) -> Slots:
+    """Judges every slot's point by the model's answer to it, and lets the attack choose the next."""
+    return jax.vmap(_judge_and_update, (None, 0, 0))(in_32_bits(attack), slots, feedback)
 
 
 def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
@@ -124,6 +131,7 @@ def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
         best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
         best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),
         nonfinite_logits=old.nonfinite_logits | (feasible & ~answered),
+        infeasible_point=old.infeasible_point | ~feasible if attack._is_users else old.infeasible_point,
     )
     if gradient is not None:
         size = jnp.abs(gradient).sum()

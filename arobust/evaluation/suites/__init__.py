@@ -4,41 +4,57 @@ A suite's name fixes its algorithm, except that `fast` may grow stronger. To add
 `columns(threat, classes)`, as `pgd.py` does, and give it a line in `SUITES`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from arobust.attacks.threats import ThreatModel
 from arobust.errors import unknown
 from arobust.evaluation.engine.stages import Column
-from arobust.evaluation.suites import autoattack, fast, paper, pgd
+from arobust.evaluation.suites import autoattack, fast, own_attack, paper, pgd, rand
+from arobust.runtime import user_code
 
 
 class Suite(NamedTuple):
     """A suite turns a threat model into the columns to run.
 
     Attributes:
+        name: Its value of `eval.suite`.
         columns: Returns the columns for one threat model, given the model's number of classes.
-        revision: Rises whenever the algorithm changes. Results record it.
+        revision: Rises whenever the algorithm changes. Results record it. A user's attack has none of its own.
+        randomised: Whether it is for models whose answers are random.
     """
 
+    name: str
     columns: Callable[[ThreatModel, int], list[Column]]
-    revision: int = 1
+    revision: int | None = 1
+    randomised: bool = False
 
     def columns_for(self, threats: Sequence[ThreatModel], classes: int) -> list[Column]:
         """Returns the columns of every threat model, in order."""
         return [column for threat in threats for column in self.columns(threat, classes)]
 
+    def revision_for(self, columns: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
+        """Returns the revision to record. For a user's attack, which it also checks, that changes with any edit."""
+        return own_attack.revision(columns, image_shape, classes) if self.revision is None else self.revision
+
 
 SUITES = {
-    "pgd": Suite(pgd.columns),
-    "paper": Suite(paper.columns),
-    "autoattack": Suite(autoattack.columns),
-    "fast": Suite(fast.columns, fast.REVISION),
+    "pgd": Suite("pgd", pgd.columns),
+    "paper": Suite("paper", paper.columns),
+    "autoattack": Suite("autoattack", autoattack.columns),
+    "fast": Suite("fast", fast.columns, fast.REVISION),
+    "rand": Suite("rand", rand.columns, randomised=True),
 }
 
 
-def find(name: str) -> Suite:
-    """Returns the suite of that name, or raises a `UserError` that lists the names."""
-    if name not in SUITES:
-        raise unknown("suite", name, SUITES)
-    return SUITES[name]
+def find(suite: str | own_attack.AttackMaker) -> Suite:
+    """Returns a suite by its name, or makes one of a user's attack, given as itself or as "package.module:name"."""
+    if isinstance(suite, str) and user_code.is_import_path(suite):
+        return Suite(suite, functools.partial(own_attack.columns, user_code.import_named(suite, "attack")), None)
+    if callable(suite):
+        return Suite(own_attack.suite_name(suite), functools.partial(own_attack.columns, suite), None)
+    if not isinstance(suite, str) or suite not in SUITES:
+        listing = f"Choose from: {', '.join(SUITES)}, or your own subclass of arobust.attacks.Attack."
+        raise unknown("suite", suite, SUITES, listing=listing)
+    return SUITES[suite]

@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from arobust.attacks.threats import format_radius
 from arobust.report import statistics, tables
-from arobust.report.captions import KINDS, NORMS, format_radius, method_name
+from arobust.report.captions import KINDS, NORMS, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded, shorten

@@ -45,5 +45,6 @@ def exhibits(evaluation: StoredEvaluation, class_names: Sequence[str], most: int
 
 def _png(pixels: np.ndarray) -> str:
     encoded = io.BytesIO()
+    pixels = pixels if pixels.shape[-1] == 3 else pixels.mean(-1)  # Other numbers of channels are shown in gray.
     Image.fromarray(np.rint(255 * pixels).astype(np.uint8)).save(encoded, "PNG")
     return "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()

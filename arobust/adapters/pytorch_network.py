@@ -1,0 +1,63 @@
+"""Lets a run store, hash and analyse the weights of a PyTorch module, as it does those of an NNX one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from arobust.adapters.pytorch import is_module, is_tensor, to_numpy
+
+
+class TorchNetwork(nnx.Module):
+    """Holds a PyTorch module, and a copy of its state dict as NNX variables. Make one with `TorchNetwork.of`.
+
+    It cannot be called or trained. Evaluation takes the module out of it with `unwrap`.
+    """
+
+    def __init__(self, module: Any, state: dict[str, nnx.Variable]) -> None:
+        self.module, self.state = module, nnx.data(state)
+
+    @classmethod
+    def of(cls, module: Any) -> "TorchNetwork":
+        parameters = dict(module.named_parameters())  # which names a tied weight only once
+        state = {
+            name: (nnx.Param if name in parameters else nnx.Variable)(jnp.array(to_numpy(tensor)))
+            for name, tensor in module.state_dict().items()
+            if is_tensor(tensor)
+        }
+        return cls(module, state)
+
+    def synchronised(self) -> Any:
+        """Returns the module, after giving it any variables that have been set since, as by restoring a run."""
+        import torch
+
+        for name, tensor in self.module.state_dict().items():
+            # Equal ones are left alone, since the copy of a float64 weight is rounded.
+            if name in self.state and not np.array_equal(self.state[name][...], jnp.array(to_numpy(tensor)), True):
+                with torch.no_grad():
+                    tensor.copy_(torch.tensor(np.asarray(self.state[name][...])))
+        return self.module
+
+    def kernels(self) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Yields each linear or convolutional weight: its name, its owner's class, and its values in Flax's layout."""
+        import torch
+
+        layers = dict(self.module.named_modules())
+        for path, layer in layers.items():
+            owner = type(layers[path.rpartition(".")[0]]).__name__
+            names = ["in_proj_weight"] if isinstance(layer, torch.nn.MultiheadAttention) else []
+            names += ["weight"] if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) else []
+            for name in (f"{path}.{name}".lstrip(".") for name in names):
+                if name in self.state:
+                    weight = np.asarray(self.state[name][...])
+                    owner = "attention" if name.endswith("in_proj_weight") else owner
+                    yield name, owner, weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+
+
+def unwrap(model: Any) -> Any | None:
+    """Returns the PyTorch module that `model` is or holds, or None for any other model."""
+    if isinstance(model, TorchNetwork):
+        return model.synchronised()
+    return model if is_module(model) else None

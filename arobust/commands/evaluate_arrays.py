@@ -1,0 +1,78 @@
+"""Provides `evaluate`, which attacks a model that is in memory, on images that are in memory."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from arobust.adapters import pytorch, pytorch_images
+from arobust.evaluation import suites
+from arobust.evaluation.columns import run_columns, threat_models
+from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import Evaluation
+from arobust.evaluation.suites.own_attack import AttackMaker
+
+
+def evaluate(
+    model: Any,
+    images: Any,
+    labels: Any,
+    *,
+    eps: Mapping[str, float | str],
+    suite: str | AttackMaker = "autoattack",
+    batch_size: int | None = None,
+    seed: int = 0,
+    workdir: str | os.PathLike[str] | None = None,
+) -> Evaluation:
+    """Measures a model's accuracy on clean images and under attack.
+
+    Args:
+        model: An NNX module, a JAX function or a `torch.nn.Module`, from pixels in [0, 1] to logits. Any normalisation
+            goes inside it. A module is run in evaluation mode, and is left unchanged. A JAX model runs in float32 on
+            all local devices, and a PyTorch one where its weights are. A single logit stands for class 1 against 0.
+        images: Floats in [0, 1], of shape (examples, height, width, channels). For a PyTorch module they may be a
+            tensor of shape (examples, channels, height, width), and `adversarial` then comes back as one too.
+        labels: One integer class for each image, of shape (examples,) or (examples, 1).
+        eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
+        suite: The attacks to run. "autoattack" is the standard for publishing, and "fast" aims at the same verdicts
+            for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"
+            reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too. "rand" is for randomised
+            models, and calls a JAX function as `model(images, key)`. It may also be your own subclass of `Attack`.
+        batch_size: How many images go through the model at once. None chooses by the device and the image size.
+        seed: The seed of the attacks' randomness. Verdicts depend on it, and not on `batch_size` or the devices.
+        workdir: A folder in which the evaluation saves its progress, and leaves results.json and report.html. The
+            same call then resumes it. It may be the run that trained `model`.
+
+    Returns:
+        An `Evaluation`, with a column `<attack>_<norm>` for each attack and norm. It prints as a table. Read its
+        `warnings` before you trust its figures.
+
+    Raises:
+        UserError: If an argument has the wrong shape, type or range, or the model fails on the images.
+
+    Example:
+        >>> import numpy as np
+        >>> def model(images):
+        ...     brightness = images.mean(axis=(1, 2, 3))
+        ...     return (brightness[:, None] - 0.5) * np.array([1, -1])
+        >>> images = np.stack([np.full((8, 8, 3), level) for level in (0.52, 0.9)])
+        >>> evaluate(model, images, np.array([0, 0]), eps={"linf": 8 / 255}, suite="pgd").accuracy
+        {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
+    """
+    chosen, threats, is_pytorch = suites.find(suite), threat_models(eps), pytorch.is_module(model)
+    pixels, as_given = pytorch_images.channels_last(images) if is_pytorch else (pytorch.to_numpy(images), None)
+    with pytorch.evaluation_mode(model) if is_pytorch else contextlib.nullcontext():
+        options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
+        evaluator = Evaluator.start(model, pixels, pytorch.to_numpy(labels), saves_on_stop=bool(workdir), **options)
+        columns = chosen.columns_for(threats, evaluator.classes)
+        chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)  # checks a user's attack
+        if workdir is None:
+            found = run_columns(evaluator, columns)
+        else:
+            # Imported here, so that a plain evaluation needs none of the libraries for configs, files and plots.
+            from arobust.commands.evaluate_in_workdir import evaluate_in_workdir
+
+            found = evaluate_in_workdir(workdir, model, evaluator, chosen, threats)
+    if as_given:
+        found.adversarial.convert = as_given
+    return found

@@ -1,0 +1,111 @@
+"""Does what `evaluate(workdir=...)` adds: stores the evaluation in a run directory, and writes its report."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from arobust.adapters import any_model
+from arobust.analysis import sparsity
+from arobust.attacks.threats import ThreatModel
+from arobust.config import parsing
+from arobust.config.schema import Settings
+from arobust.errors import UserError
+from arobust.evaluation import run_evaluation
+from arobust.evaluation.array_test_set import ArrayTestSet
+from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import AdversarialImages, Evaluation, StoredColumn
+from arobust.evaluation.suites import Suite
+from arobust.report.render import pages
+from arobust.runs import checkpoint_files, records
+from arobust.runs.directory import RunDirectory
+from arobust.runtime import devices, hosts, modules
+from arobust.weights import networks
+
+_ALL_IMAGES_MEGABYTES = 1e12  # `Evaluation.adversarial` promises every image.
+
+
+def evaluate_in_workdir(
+    workdir: str | os.PathLike[str], model: Any, evaluator: Evaluator, suite: Suite, threats: Sequence[ThreatModel]
+) -> Evaluation:
+    """Runs or resumes the evaluation in `workdir`, which is new, or is from an earlier call, or trained the model."""
+    if hosts.count() > 1:
+        raise UserError("evaluate(workdir=...) works in a single process. Leave `workdir` out, or use `arobust eval`.")
+    run, driver, model = RunDirectory.open(workdir), evaluator.driver, any_model.storable(model)
+    test = ArrayTestSet(driver.images, driver.labels)
+    asked = {"seed": driver.seed, "eval.suite": suite.name, "eval.norms": [threat.name for threat in threats]}
+    asked |= {f"eval.eps.{threat.name}": threat.eps for threat in threats}
+    is_trained_here = run.is_started() and not _only_holds_evaluations(run)
+    own = run.read_settings() if is_trained_here else _settings_of_arrays(driver.images.shape[1], asked)
+    if not run.is_started():
+        run.check_belongs(own)
+    with run.locked():
+        step = _step_of(run, own, model, driver.images.shape) if is_trained_here else 0
+        if not is_trained_here:
+            run.describe(own, _facts(model, evaluator))
+        # No later command can find these images again, and so none may take another test set for a change in them.
+        place = {"data.dir": run_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
+        extras = {"eval.curves": False, "eval.corruptions": False, "eval.store_megabytes": _ALL_IMAGES_MEGABYTES}
+        settings = parsing.override(own, asked | place | extras)
+        results = run_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
+        folder = run.evaluation(results.evaluation)
+        if not is_trained_here or run.read_main_results() is None:
+            run.set_main_results(folder)
+        analysis = run.read_analysis()
+        if isinstance(model, nnx.Module) and (not analysis or analysis.weights_sha256 != results.weights_sha256):
+            run.write_analysis(sparsity.describe(model, step))
+        elif analysis and analysis.weights_sha256 != results.weights_sha256:
+            run.analysis.unlink()
+        pages.write_run_page(run)
+    stores = {column: StoredColumn(*folder.read_images(column)) for column in results.columns}
+    return Evaluation(
+        folder.read_verdicts(results).correct,
+        AdversarialImages(driver.images, stores),
+        results.warnings,
+        results.forward_passes,
+        results.backward_passes,
+        {column: (facts.norm, results.eps[facts.norm]) for column, facts in results.columns.items()},
+    )
+
+
+def _only_holds_evaluations(run: RunDirectory) -> bool:
+    settings = run.read_settings()
+    has_no_network = settings.model.name == networks.OWN_MODEL and not settings.train.epochs
+    return has_no_network and not checkpoint_files.saved_steps(run.checkpoints)
+
+
+def _settings_of_arrays(image_size: int, asked: dict[str, Any]) -> Settings:
+    untrained = {"model.name": networks.OWN_MODEL, "train.epochs": 0, "data.name": "custom", "data.augmentation": ()}
+    return parsing.to_settings(untrained | {"data.image_size": image_size} | asked)
+
+
+def _facts(model: Any, evaluator: Evaluator) -> records.RunFacts:
+    return records.RunFacts(
+        class_names=[str(number) for number in range(evaluator.classes)],
+        train_examples=0,
+        train_data_sha256=None,
+        data_notes=[],
+        total_steps=0,
+        parameters=any_model.count_parameters(model, evaluator.driver.images.shape, randomised=evaluator.randomised),
+        versions=records.library_versions(),
+        devices=devices.describe(evaluator.driver.mesh),
+    )
+
+
+def _step_of(run: RunDirectory, settings: Settings, model: Any, shape: tuple[int, ...]) -> int:
+    """Returns the step of the run's newest weights. It raises unless they are the model's, at this image size."""
+    stored, step = networks.read_weights(run)
+    weights = modules.get_weights(model) if isinstance(model, nnx.Module) else {}
+    if weights.keys() != stored.keys() or not all(np.array_equal(weights[name], stored[name]) for name in stored):
+        raise UserError(
+            f"The run in {run} has other weights than this model, so its report would credit them with these figures.\n"
+            "Pass the module that `train` or `load_model` returned, or choose another workdir."
+        )
+    if shape[1:3] != (settings.data.image_size,) * 2:
+        raise UserError(
+            f"The run in {run} is of {settings.data.image_size} px images, and these are {shape[1]}x{shape[2]}.\n"
+            "Resize them, or choose another workdir."
+        )
+    return step

@@ -1,0 +1,45 @@
+"""Runs a suite's columns one after another, and gathers what they found into an `Evaluation`."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from arobust.attacks.threats import ThreatModel, threat_model
+from arobust.errors import UserError
+from arobust.evaluation import diagnostics
+from arobust.evaluation.engine.ledger import Ledger, Storage
+from arobust.evaluation.engine.stages import Column, refuse_repeats
+from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import AdversarialImages, Evaluation
+
+
+def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
+    """Returns a threat model for each norm and radius in `eps`, or raises if one is not valid."""
+    if not isinstance(eps, Mapping):
+        raise UserError(f"eps maps norms to radii, as in {{'linf': 8 / 255}}. It is {eps!r}.")
+    return [threat_model(norm, radius, called=f"eps[{norm!r}]") for norm, radius in eps.items()]
+
+
+def run_columns(
+    evaluator: Evaluator, columns: Sequence[Column], storage: Callable[[Column], Storage | None] = lambda column: None
+) -> Evaluation:
+    """Runs each column, and gathers the verdicts and warnings. `storage` says where a column saves its progress."""
+    refuse_repeats([column.name for column in columns], "columns")
+    ledgers: dict[str, Ledger] = {}
+    warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
+    if not columns:
+        warnings.append(diagnostics.NO_ATTACK)
+    for column in columns:
+        ledger = ledgers[column.name] = evaluator.attack(column, storage(column))
+        warnings += diagnostics.of_column(column, ledger, collapsed=evaluator.collapsed)
+        passes += ledger.passes
+    return Evaluation(
+        correct={"clean": evaluator.clean.correct, **{name: ledger.unbroken for name, ledger in ledgers.items()}},
+        adversarial=AdversarialImages(
+            evaluator.driver.images, {name: ledger.store for name, ledger in ledgers.items()}
+        ),
+        warnings=warnings,
+        forward_passes=int(passes[0]),
+        backward_passes=int(passes[1]),
+        _radii={column.name: (column.threat.name, column.threat.eps) for column in columns},
+    )

@@ -1,0 +1,46 @@
+"""The `rand` suite attacks a randomised model, as the version of AutoAttack with that name does.
+
+It runs APGD on the cross-entropy and on the untargeted DLR loss, with each gradient a mean over draws. Unlike the
+authors' code, it steers by the mean loss too, and takes its verdict on a fresh draw: see `engine/random_driver.py`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from arobust.attacks import losses
+from arobust.attacks.apgd import Apgd, L1Apgd
+from arobust.attacks.base import Trial
+from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.stages import Clean, Column, Stage
+
+STEPS = 100
+
+
+def _either_loss(attack: Any, logits: losses.Logits, trial: Trial) -> jax.Array:
+    """Returns the cross-entropy for a trial whose target is its label, and the untargeted DLR loss for any other."""
+    return jnp.where(
+        trial.target == trial.label, losses.log_odds(logits, trial.label), losses.untargeted_dlr(logits, trial.label)
+    )
+
+
+class _Apgd(Apgd):
+    loss = _either_loss
+
+
+class _L1Apgd(L1Apgd):
+    loss = _either_loss
+
+
+def _both_losses(clean: Clean, ledger: Ledger) -> np.ndarray:
+    return np.stack([clean.labels, clean.rivals[0]])
+
+
+def columns(threat: ThreatModel, classes: int) -> list[Column]:
+    """Returns the column `rand_<norm>`."""
+    kinds = {"linf": _Apgd, "l2": _Apgd, "l1": _L1Apgd}
+    require_norm(threat, kinds, "The suite 'rand'")
+    return [Column("rand", threat, (Stage("apgd-ce and apgd-dlr", kinds[threat.name](threat, STEPS), _both_losses),))]
