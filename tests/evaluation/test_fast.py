@@ -95,13 +95,11 @@ def test_the_check_picks_out_the_flawed_images_of_the_hard_models(name, norm):
     assert masking.misled(ledger).any() == (name in hard_models.HARD)
 
 
-@pytest.mark.parametrize(
-    ("name", "norm", "shuffle"),
-    [pytest.param("tanh(50x) on 32 images", "linf", 1, marks=pytest.mark.slow)]
-    + [pytest.param(name, norm, 2, marks=pytest.mark.exhaustive) for name in MODELS for norm in hard_models.RADII],
-)
-def test_fast_matches_autoattack_and_warns_of_the_hard_models_only(name, norm, shuffle):
-    found = compare(MODELS[name], norm, shuffle)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("norm", hard_models.RADII)
+@pytest.mark.parametrize("name", MODELS)
+def test_fast_matches_autoattack_and_warns_of_the_hard_models_only(name, norm):
+    found = compare(MODELS[name], norm, shuffle=1)
     assert found.fast <= found.autoattack + hard_models.EXAMPLES // 100
     assert found.warned == (name in hard_models.HARD)
 

@@ -8,17 +8,19 @@ import arobust
 from benchmarks import robust_models
 from benchmarks.autoattack_strength import first_images
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
+pytestmark = pytest.mark.usefixtures("one_device")
 IMAGES = 48
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", robust_models.NETWORKS)
 def test_the_ports_give_the_published_logits(name, shared_data, real_data):
     logits = robust_models.load(shared_data / "models", name)(first_images(str(real_data), 100)[0])
     np.testing.assert_allclose(logits, load_file(shared_data / "models/logits_first100.safetensors")[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("suite", [pytest.param("autoattack", marks=pytest.mark.exhaustive), "fast"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("suite", ["autoattack", "fast"])
 def test_the_survivors_are_the_references(suite, shared_data, real_data):
     cases = [case for case in robust_models.reference_cases(shared_data / "models") if case["model"] == "cnn_a_pgd_2px"]
     model, eps = (

@@ -142,7 +142,7 @@ def test_autoattack_overcomes_and_reports_masked_gradients():
     assert any("black-box" in warning and "gradient masking" in warning for warning in found.warnings)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_curve_of_a_linear_model_is_its_closed_form():
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, "l2")
