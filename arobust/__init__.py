@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from arobust.config.config_files import get_config, list_configs
     from arobust.config.recipes import recipe
     from arobust.errors import UserError
-    from arobust.evaluation.results import Evaluation
+    from arobust.evaluation.verdicts import Evaluation
     from arobust.models.zoo import create_model, list_models
     from arobust.weights.loading import load_weights
     from arobust.weights.networks import load_model
@@ -38,7 +38,7 @@ __all__ = [
 
 # Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
 _HOMES = {
-    "Evaluation": "evaluation.results",
+    "Evaluation": "evaluation.verdicts",
     "UserError": "errors",
     "create_model": "models.zoo",
     "evaluate": "commands.evaluate_arrays",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from arobust.analysis.run_analysis import analyze_run
+from arobust.analysis.stored_analysis import analyze_run
 from arobust.commands import job as jobs
 from arobust.report.render import pages, terminal
 from arobust.runs.directory import RunDirectory

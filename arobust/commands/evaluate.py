@@ -4,17 +4,17 @@ import json
 import logging
 from collections.abc import Mapping
 
-from arobust.analysis.run_analysis import analyze_run
+from arobust.analysis.stored_analysis import analyze_run
 from arobust.commands import job as jobs
 from arobust.commands.job import Job
 from arobust.config import keys, parsing, unused
 from arobust.errors import UserError
-from arobust.evaluation.run_evaluation import evaluate_run
+from arobust.evaluation.stored_evaluation import evaluate_run
 from arobust.report.render import pages, terminal
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
 from arobust.runtime import hosts
-from arobust.weights import networks, origin
+from arobust.weights import networks, starting_weights
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
 def _warn_if_weights_were_replaced(job: Job) -> None:
     """Warns if `model.weights` is no longer what the run stored, since it is the stored copy that is evaluated."""
     try:
-        origin.start(job.model, job.run, job.settings, job.test.class_names)
+        starting_weights.start(job.model, job.run, job.settings, job.test.class_names)
     except UserError as error:
         logger.warning("%s\nWhat follows is of the weights that the run has stored.", error)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from arobust.adapters import pytorch, pytorch_images
 from arobust.evaluation import suites
-from arobust.evaluation.columns import run_columns, threat_models
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.results import Evaluation
+from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.evaluation.suites.own_attack import AttackMaker
+from arobust.evaluation.verdicts import Evaluation
 
 
 def evaluate(

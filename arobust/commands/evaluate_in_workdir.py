@@ -13,11 +13,11 @@ from arobust.attacks.threats import ThreatModel
 from arobust.config import parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-from arobust.evaluation import run_evaluation
+from arobust.evaluation import stored_evaluation
 from arobust.evaluation.array_test_set import ArrayTestSet
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.results import AdversarialImages, Evaluation, StoredColumn
 from arobust.evaluation.suites import Suite
+from arobust.evaluation.verdicts import AdversarialImages, Evaluation, StoredColumn
 from arobust.report.render import pages
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
@@ -46,10 +46,10 @@ def evaluate_in_workdir(
         if not is_trained_here:
             run.describe(own, _facts(model, evaluator))
         # No later command can find these images again, and so none may take another test set for a change in them.
-        place = {"data.dir": run_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
+        place = {"data.dir": stored_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
         extras = {"eval.curves": False, "eval.corruptions": False, "eval.store_megabytes": _ALL_IMAGES_MEGABYTES}
         settings = parsing.override(own, asked | place | extras)
-        results = run_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
+        results = stored_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
         folder = run.evaluation(results.evaluation)
         if not is_trained_here or run.read_main_results() is None:
             run.set_main_results(folder)

@@ -13,7 +13,7 @@ from arobust.config.schema import Settings
 from arobust.data.split import SplitName, some_of
 from arobust.errors import UserError
 from arobust.evaluation import suites
-from arobust.evaluation.columns import threat_models
+from arobust.evaluation.suite_runner import threat_models
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import hosts, user_code
 from arobust.weights import networks

@@ -18,7 +18,7 @@ from arobust.runtime import files
 logger = logging.getLogger(__name__)
 
 _DEEPEST = 3  # how many folders below a given one runs are looked for
-_OUR_SIGNATURE = b'<meta name="generator" content="arobust">'
+_OUR_MARKER = b'<meta name="generator" content="arobust">'
 # The files beside the page, by what follows its stem in their names.
 _FORMATS = {
     ".md": text_formats.markdown,
@@ -105,7 +105,7 @@ def check_output(page: Path) -> None:
     if page.parent.is_file():
         raise UserError(f"{page.parent} is a file. Give --output a folder, or a name that ends in .html.")
     taken = [path for path in (page, *(_beside(page, ending) for ending in _FORMATS)) if path.exists()]
-    if taken and not (page.is_file() and _OUR_SIGNATURE in page.read_bytes()):
+    if taken and not (page.is_file() and _OUR_MARKER in page.read_bytes()):
         raise UserError(f"{taken[0]} exists and is not part of an arobust report. Move it, or write elsewhere.")
 
 

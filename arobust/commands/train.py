@@ -19,15 +19,15 @@ from arobust.commands import job as jobs
 from arobust.commands.job import Job
 from arobust.config import config_files, parsing, unused, validation
 from arobust.config.schema import Settings
-from arobust.evaluation import run_evaluation, suites
-from arobust.evaluation.columns import run_columns, threat_models
+from arobust.evaluation import stored_evaluation, suites
+from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.models import zoo
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules
 from arobust.training import loop
 from arobust.training.plan import TrainingPlan
-from arobust.weights import loading, networks, origin
+from arobust.weights import loading, networks, starting_weights
 
 logger = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def _load(
     classes = len(test.class_names)
     model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
     networks.check_output(model, settings, classes)
-    start = origin.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
+    start = starting_weights.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
     job = Job(run, settings, model, train, test, start)
     jobs.check_suite(job)
 
@@ -223,7 +223,7 @@ def _monitor(job: Job, model: nnx.Module) -> dict[str, float]:
     for name, split in (("train", job.train), ("test", job.test)):
         assert split is not None
         subset = split.first(settings.train.monitor_examples)
-        evaluator = run_evaluation.start_evaluator(model, subset, settings, show_progress=False)
+        evaluator = stored_evaluation.start_evaluator(model, subset, settings, show_progress=False)
         found = run_columns(evaluator, suites.find("pgd").columns_for(threats, evaluator.classes))
         values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
         values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from arobust.commands import evaluate, train
 from arobust.config.schema import Settings
-from arobust.evaluation import run_corruptions
+from arobust.evaluation import stored_corruptions
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
 from arobust.runtime import hosts
@@ -24,7 +24,7 @@ def train_and_evaluate(
 ) -> tuple[RunDirectory, Results]:
     """Does whatever is left to do of the run, and returns it with its results. Every host must call it."""
     job = train.prepare(settings, workdir, overridden=overridden)
-    hosts.on_each(lambda: run_corruptions.find(job.settings, job.test))  # Missing files show before training.
+    hosts.on_each(lambda: stored_corruptions.find(job.settings, job.test))  # Missing files show before training.
     with job.run.locked():
         train.fit(job)
         return job.run, evaluate.evaluate_and_report(job, train.make_plan(job).total_steps)

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from arobust.analysis import run_analysis, sparsity
+from arobust.analysis import sparsity, stored_analysis
 from arobust.commands import job as jobs
 from arobust.commands.job import Job
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
-from arobust.evaluation import outdated, run_evaluation, verification
+from arobust.evaluation import outdated, stored_evaluation, verification
 from arobust.evaluation.signature import Signer
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
@@ -59,7 +59,7 @@ def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None
         return f"it is of step {results.step} and training went on"
     signature, test = folder.read_signature(), job.test.first(results.examples)
     if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
-        if signature.data_dir.startswith(run_evaluation.IN_MEMORY):
+        if signature.data_dir.startswith(stored_evaluation.IN_MEMORY):
             return "it is of other test images, which were passed to `arobust.evaluate`"
         return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
     return None
@@ -86,7 +86,7 @@ def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[li
         if getattr(results, field) != value
     ]
     seeded, randomised = parsing.override(settings, {"seed": results.seed}), results.suite == "rand"
-    evaluator = run_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
+    evaluator = stored_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
     problems += verification.find_problems(folder, results, evaluator)
     return problems, verification.describe_coverage(results, evaluator)
 
@@ -121,7 +121,7 @@ def _analysis_problems(job: Job) -> Iterator[str]:
     derived = sparsity.describe(job.model, stored.step)
     if stored.theorem1:
         asked = {"eval.eps.linf": stored.theorem1.eps, "eval.examples": stored.theorem1.examples}
-        certificate = run_analysis.certify(parsing.override(job.settings, asked), job.model)
+        certificate = stored_analysis.certify(parsing.override(job.settings, asked), job.model)
         derived = records.replace(derived, theorem1=certificate)
     if not _are_close(records.as_json(stored), records.as_json(derived)):
         yield f"{name} does not come out again from the weights; remove it, and run `arobust analyze`"

@@ -20,12 +20,12 @@ class Images(Protocol):
 
 
 @runtime_checkable
-class StoredImages(Images, Protocol):
+class ImagesOnDisk(Images, Protocol):
     """Images that stay in files, and that can be subset and hashed without being decoded."""
 
     def take(self, indices: np.ndarray, /) -> Images: ...
 
-    def signature(self, *, every_file: bool = False) -> bytes: ...
+    def digest(self, *, every_file: bool = False) -> bytes: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Split:
         images: Images
         if isinstance(self.images, np.ndarray):
             images = self.images[indices]
-        elif isinstance(self.images, StoredImages):
+        elif isinstance(self.images, ImagesOnDisk):
             images = self.images.take(indices)
         else:
             images = _Subset(self.images, indices)
@@ -77,8 +77,8 @@ class Split:
         For images in files, it covers the file names and a sample of the files instead of the pixels.
         """
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
-        if isinstance(self.images, StoredImages):
-            digest.update(self.images.signature())
+        if isinstance(self.images, ImagesOnDisk):
+            digest.update(self.images.digest())
             return digest.hexdigest()
         for index in range(len(self)):
             image = self.images[index]
@@ -91,9 +91,9 @@ class Split:
 
         For images in files it reads every byte, so it is meant for the test images that are about to be evaluated.
         """
-        if not isinstance(self.images, StoredImages):
+        if not isinstance(self.images, ImagesOnDisk):
             return self.fingerprint()
-        return hashlib.sha256(self.labels.astype("<i4").tobytes() + self.images.signature(every_file=True)).hexdigest()
+        return hashlib.sha256(self.labels.astype("<i4").tobytes() + self.images.digest(every_file=True)).hexdigest()
 
 
 def evenly_spaced(length: int, most: int) -> list[int]:

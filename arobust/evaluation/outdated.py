@@ -81,7 +81,7 @@ def _is_main(run: RunDirectory, folder: EvaluationFolder, data_dir: str) -> bool
 
 
 def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer, test: TestSet) -> None:
-    for folder in run.set_aside_evaluations(wanted.folder_name):
+    for folder in run.outdated_evaluations(wanted.folder_name):
         try:
             results, signature = folder.read_results(), folder.read_signature()
             folder.read_verdicts(results)

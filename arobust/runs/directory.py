@@ -123,7 +123,7 @@ class RunDirectory:
         places = (self._outdated / f"{folder.path.name}-{number}" for number in itertools.count(1))
         return folder.path.rename(next(place for place in places if not place.exists()))
 
-    def set_aside_evaluations(self, name: str) -> list[EvaluationFolder]:
+    def outdated_evaluations(self, name: str) -> list[EvaluationFolder]:
         """Returns the evaluations that had this name before they were set aside."""
         return [EvaluationFolder(path) for path in sorted(self._outdated.glob(f"{name}-*"))]
 

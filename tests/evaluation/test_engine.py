@@ -10,11 +10,11 @@ from jax.tree_util import Partial
 from arobust import UserError
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
-from arobust.evaluation.columns import run_columns
 from arobust.evaluation.engine import driver, slots
 from arobust.evaluation.engine.ledger import Storage
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.suite_runner import run_columns
 from arobust.runtime import devices, files
 from tests.helpers import GRAY, ZERO, Linear, W, random_linear
 

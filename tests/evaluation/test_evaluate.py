@@ -13,9 +13,9 @@ from arobust.attacks.base import Attack
 from arobust.attacks.square import square
 from arobust.attacks.threats import Linf
 from arobust.evaluation import suites
-from arobust.evaluation.columns import run_columns, threat_models
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.runtime import devices, modules
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, assert_feasible, linear, random_linear
 

@@ -9,10 +9,10 @@ import pytest
 import arobust
 from arobust.attacks.threats import THREATS, Linf
 from arobust.evaluation import masking
-from arobust.evaluation.columns import run_columns
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.suite_runner import run_columns
 from arobust.evaluation.suites import fast
 from arobust.runtime import devices
 from benchmarks import hard_models

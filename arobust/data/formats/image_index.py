@@ -101,7 +101,7 @@ class StreamedImages:
             with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 image_decoding.check(file)
 
-    def signature(self, *, every_file: bool = False) -> bytes:
+    def digest(self, *, every_file: bool = False) -> bytes:
         """Hashes every file name, and the sizes and bytes of `every_file` or else of evenly spaced ones.
 
         The same files give the same hash in a folder, an archive or a TFDS directory.

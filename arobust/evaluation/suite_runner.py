@@ -10,7 +10,7 @@ from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.engine.stages import Column, refuse_repeats
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.results import AdversarialImages, Evaluation
+from arobust.evaluation.verdicts import AdversarialImages, Evaluation
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
