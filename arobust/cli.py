@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -103,7 +104,8 @@ def _take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             overrides[flag.removeprefix("--noconfig.")] = "false"
         elif flag.startswith("--config."):
             if not equals:
-                value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "true"
+                has_value = waiting and not re.fullmatch(r"--.*|-h|-v(=.*)?", waiting[0], re.DOTALL)
+                value = waiting.pop(0) if has_value else "true"
             overrides[flag.removeprefix("--config.")] = value
         else:
             rest.append(word)

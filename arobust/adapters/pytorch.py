@@ -119,6 +119,8 @@ class TorchClassifier:
                 f"{found}.\nWrap it in a module that returns the logits alone."
             )
         if not logits.is_floating_point():
-            raise UserError(f"The model must return floating-point logits, not {logits.dtype}.")
+            raise UserError(
+                f"The model must return floating-point logits, not {logits.dtype}. Remove any final argmax."
+            )
         logits = logits.reshape(len(images), -1)
         return self._torch.cat([self._torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits

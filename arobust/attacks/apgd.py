@@ -43,7 +43,7 @@ def _no_visit(image: Image) -> Visit:
 
 
 class ApgdState(NamedTuple):
-    """Holds APGD's state. A window is the run of steps between two checkpoints, at which the step size may halve."""
+    """Holds APGD's state. A window is the run of steps after which the step size may halve."""
 
     point: Image
     step: jax.Array
@@ -112,7 +112,7 @@ class L1ApgdState(NamedTuple):
     phase: jax.Array  # 3, 2, then 1: the multiple of the radius
     best: Visit
     step_size: jax.Array
-    support: jax.Array  # how many pixel values the best point had changed, at the last checkpoint
+    support: jax.Array  # how many pixel values the best point had changed, at the last review of the step size
 
 
 class L1Apgd(_AutoPgd):
@@ -136,11 +136,11 @@ class L1Apgd(_AutoPgd):
         steps, ball = self._steps_in(state.phase), L1(state.phase * self.threat.eps)
         first, here = state.step == 0, Visit(state.point, feedback.loss, feedback.gradient)
         best = choose(first | (here.loss > state.best.loss), here, state.best)
-        checkpoint = state.step % jnp.maximum(4 * steps // 100, 1) == 0
-        support = jnp.where(checkpoint, jnp.where(best.point != trial.image, jnp.float32(1), 0).sum(), state.support)
+        is_review = state.step % jnp.maximum(4 * steps // 100, 1) == 0
+        support = jnp.where(is_review, jnp.where(best.point != trial.image, jnp.float32(1), 0).sum(), state.support)
         # While the best point is still shedding pixels, go back to it and take a full step.
         restart = first | (support < 0.95 * state.support)
-        shorter = jnp.where(checkpoint, jnp.maximum(state.step_size / 1.5, ball.eps / 10), state.step_size)
+        shorter = jnp.where(is_review, jnp.maximum(state.step_size / 1.5, ball.eps / 10), state.step_size)
         step_size = jnp.where(restart, ball.eps, shorter)
         point, _, gradient = choose(restart, best, here)
         stepped = point + step_size * ball.sparse_direction(gradient, jnp.maximum(jnp.ceil(support / 1.5), 1))

@@ -25,7 +25,7 @@ ByMove = Float[Array, "2"]
 
 
 class GradientCheckState(NamedTuple):
-    """Holds the point before this one, and sums over the moves so far."""
+    """Holds the current and previous points, and running totals for each of the two kinds of move."""
 
     point: Image
     step: jax.Array

@@ -64,5 +64,5 @@ def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> 
             f"classes. It returned {'a ' + type(logits).__name__ if found is None else f'shape {found}'}."
         )
     if not jnp.issubdtype(logits.dtype, jnp.floating):
-        raise UserError(f"The model must return floating-point logits, not {logits.dtype}.")
+        raise UserError(f"The model must return floating-point logits, not {logits.dtype}. Remove any final argmax.")
     return found[1]

@@ -1,4 +1,7 @@
-"""Defines the losses that attacks maximise. Each takes the logits of a single example."""
+"""Defines the losses that attacks maximise. Each takes the logits of a single example.
+
+The losses that training minimises are in `training/objectives.py`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +50,7 @@ def spread(logits: Logits) -> jax.Array:
 
 
 def untargeted_dlr(logits: Logits, label: jax.Array) -> jax.Array:
-    """Returns the margin over the gap from the first logit to the third (Croce and Hein, 2020, equation 6).
+    """Returns the margin divided by (largest logit - third largest), as in Croce and Hein, 2020, equation 6.
 
     With two classes it is the margin itself.
     """

@@ -1,4 +1,4 @@
-"""Implements projected gradient descent (Madry et al., 2018), the paper's L1 variant, and that inside TRADES."""
+"""Implements PGD (Madry et al., 2018), the paper's dense L1 variant, and the PGD that TRADES trains against."""
 
 from typing import Any, ClassVar, NamedTuple
 

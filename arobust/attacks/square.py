@@ -172,8 +172,8 @@ def _unit(array: np.ndarray, order: int) -> np.ndarray:
     return (array / np.linalg.norm(array.ravel(), order)).astype(np.float32)
 
 
-def square(threat: ThreatModel, queries: int) -> Attack:
-    """Returns the Square attack for this norm, with a budget of `queries` after its start."""
+def square(threat: ThreatModel, budget: int) -> Attack:
+    """Returns the Square attack for this norm, which makes `budget` queries after its start."""
     kinds = {"linf": Square, "l2": MassSquare, "l1": MassSquare}
     require_norm(threat, kinds, "Square")
-    return kinds[threat.name](threat, queries)
+    return kinds[threat.name](threat, budget)

@@ -34,7 +34,7 @@ class _Computation:
 
 
 def as_traced_now(classifier: Partial, shape: tuple[int, ...]) -> Partial:
-    """Returns the same classifier, which shares compiled programs with just those that traced to the same thing.
+    """Wraps the classifier so that `jit` reuses a compiled program only if it still traces to the same operations.
 
     The trace covers the logits and the input gradient for a float32 batch of this shape. The classifier's leaves, such
     as an NNX module's weights, stay arguments, so new values for them cause no compilation.

@@ -1,1 +1,1 @@
-"""What each command of the command line does, a file for each."""
+"""The commands, the Python functions that do the same work, and what they share (`job.py` and `usage.py`)."""

@@ -40,6 +40,7 @@ def evaluate(
             models, and calls a JAX function as `model(images, key)`. It may also be your own subclass of `Attack`.
         batch_size: How many images go through the model at once. None chooses by the device and the image size.
         seed: The seed of the attacks' randomness. Verdicts depend on it, and not on `batch_size` or the devices.
+            The exception is a PyTorch module under "rand", whose draws depend on `batch_size`.
         workdir: A folder in which the evaluation saves its progress, and leaves results.json and report.html. The
             same call then resumes it. It may be the run that trained `model`.
 

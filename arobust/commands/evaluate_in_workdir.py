@@ -30,7 +30,7 @@ _ALL_IMAGES_MEGABYTES = 1e12  # `Evaluation.adversarial` promises every image.
 def evaluate_in_workdir(
     workdir: str | os.PathLike[str], model: Any, evaluator: Evaluator, suite: Suite, threats: Sequence[ThreatModel]
 ) -> Evaluation:
-    """Runs or resumes the evaluation in `workdir`, which is new, or is from an earlier call, or trained the model."""
+    """Runs or resumes the evaluation. `workdir` may be new, an earlier call's, or the run that trained the model."""
     if hosts.count() > 1:
         raise UserError("evaluate(workdir=...) works in a single process. Leave `workdir` out, or use `arobust eval`.")
     run, driver, model = RunDirectory.open(workdir), evaluator.driver, any_model.storable(model)
@@ -51,7 +51,7 @@ def evaluate_in_workdir(
         settings = parsing.override(own, asked | place | extras)
         results = stored_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
         folder = run.evaluation(results.evaluation)
-        if not is_trained_here or run.read_main_results() is None:
+        if not is_trained_here or not _has_a_commands_results(run):
             run.set_main_results(folder)
         analysis = run.read_analysis()
         if isinstance(model, nnx.Module) and (not analysis or analysis.weights_sha256 != results.weights_sha256):
@@ -59,15 +59,28 @@ def evaluate_in_workdir(
         elif analysis and analysis.weights_sha256 != results.weights_sha256:
             run.analysis.unlink()
         pages.write_run_page(run)
-    stores = {column: StoredColumn(*folder.read_images(column)) for column in results.columns}
+    correct, stores = folder.read_verdicts(results).correct, {}
+    for column in results.columns:
+        images, examples = folder.read_images(column)
+        stores[column] = StoredColumn(
+            images, examples, int((correct["clean"] & ~correct[column]).sum()) - len(examples)
+        )
     return Evaluation(
-        folder.read_verdicts(results).correct,
+        correct,
         AdversarialImages(driver.images, stores),
         results.warnings,
         results.forward_passes,
         results.backward_passes,
         {column: (facts.norm, results.eps[facts.norm]) for column, facts in results.columns.items()},
     )
+
+
+def _has_a_commands_results(run: RunDirectory) -> bool:
+    """Returns whether the top results.json is from a command, and so must not be replaced."""
+    if (main := run.read_main_results()) is None:
+        return False
+    signature = run.evaluation(main.evaluation).read_signature()
+    return not (signature and signature.data_dir.startswith(stored_evaluation.IN_MEMORY))
 
 
 def _only_holds_evaluations(run: RunDirectory) -> bool:

@@ -60,6 +60,7 @@ def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tupl
 def with_absolute_paths(settings: Settings) -> Settings:
     """Returns the settings with the data's paths made absolute, so that later commands find it from any folder."""
     paths = {"data.dir": settings.data.dir, "data.test_list": settings.data.test_list}
+    paths["eval.corruptions_dir"] = settings.eval.corruptions_dir
     return parsing.override(settings, {key: Path(path).expanduser().absolute() for key, path in paths.items() if path})
 
 

@@ -119,7 +119,10 @@ def prepare(
 def _check_and_open(
     settings: Settings, workdir: str | os.PathLike[str], *, is_given: bool
 ) -> tuple[Settings, RunDirectory]:
-    """Makes the quick checks, and returns the settings as the run stores them. `is_given` is true for `model=`."""
+    """Makes the quick checks, and returns the settings as the run stores them.
+
+    `is_given` says that the caller passed a network object to `train`.
+    """
     if not is_given:
         networks.check_name(settings.model.name)
     elif not networks.is_factory(settings.model.name):

@@ -22,7 +22,7 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
 def train_and_evaluate(
     settings: Settings, workdir: str | os.PathLike[str], overridden: Collection[str]
 ) -> tuple[RunDirectory, Results]:
-    """Does whatever is left to do of the run, and returns it with its results. Every host must call it."""
+    """Trains and evaluates as far as is still needed, and returns the run and its results. Every host must call it."""
     job = train.prepare(settings, workdir, overridden=overridden)
     hosts.on_each(lambda: stored_corruptions.find(job.settings, job.test))  # Missing files show before training.
     with job.run.locked():

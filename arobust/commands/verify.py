@@ -44,9 +44,12 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
             found, coverage = [str(error)], ""
         problems += [f"{name}: {problem}" for problem in found]
         lines += [] if found else [f"{name}: verified. {coverage}"]
-    if problems or not checked:
+    if problems:
+        more = [f"... and {len(problems) - _MOST_PROBLEMS_SHOWN} more."] * (len(problems) > _MOST_PROBLEMS_SHOWN)
         headline = "Verification failed. Restore the run's files, or evaluate it afresh."
-        raise UserError("\n".join([headline, *(problems or lines)[:_MOST_PROBLEMS_SHOWN]]))
+        raise UserError("\n".join([headline, *problems[:_MOST_PROBLEMS_SHOWN], *more]))
+    if not checked:
+        raise UserError("\n".join(["No evaluation could be checked, for these reasons:", *lines]))
     if analysis := run.read_analysis():
         is_current = analysis.weights_sha256 == modules.fingerprint(model)
         lines.append(f"{run.analysis.name}: " + ("verified." if is_current else "not checked: it is of other weights."))

@@ -51,7 +51,7 @@ def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 
 def from_flags(overrides: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the command line's overrides with each free option read as a Python value, since it has no set type."""
+    """Returns the overrides with each `model.options.*` value parsed as a literal, since it has no declared type."""
     return {key: _literal(text) if key.rpartition(".")[0] in OPTION_TABLES else text for key, text in overrides.items()}
 
 

@@ -64,7 +64,7 @@ def recipe(dataset: str) -> ConfigDict:
 
     Example:
         >>> config = recipe("cifar10")
-        >>> config.model.name = "resnet18"
+        >>> config.model.name = "resnet18_cifar"
         >>> config.attack.steps
         15
     """

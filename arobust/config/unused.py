@@ -37,7 +37,7 @@ def warn(settings: Settings, chosen: Iterable[str], more_reasons: Mapping[str, s
 
 
 def _reasons(settings: Settings) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Yields the starts of keys that these settings leave unused, each group with the reason."""
+    """Yields (key prefixes, reason) for each group of keys that has no effect under these settings."""
     train, optimizer, options = settings.train, settings.optimizer, settings.eval
     if not train.epochs:
         yield _ONLY_FOR_TRAINING, "train.epochs is 0"

@@ -24,7 +24,7 @@ def check_overrides(overridden: Iterable[str], allowed: tuple[str, ...]) -> None
     for key in overridden:
         if not key.startswith(allowed):
             listed = " and ".join(name + "*" * name.endswith(".") for name in allowed)
-            raise UserError(f"{key} is fixed here. Only {listed} may be overridden.")
+            raise UserError(f"{key} is fixed for a saved run. This command takes only {listed}.")
 
 
 def check_training(settings: Settings, device_count: int) -> None:

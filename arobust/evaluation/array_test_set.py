@@ -1,4 +1,4 @@
-"""Lets images that were passed to `evaluate` stand where a run has its test set."""
+"""Wraps the arrays that were passed to `evaluate`, so that they can be used as a run's test set."""
 
 import functools
 import hashlib

@@ -77,7 +77,7 @@ _RANDOMISED = (
 )
 _FROZEN_NOISE = (
     "An image's logits depend on its place in the batch, so these figures are not valid and change with the batch "
-    "size. Noise drawn from one fixed key does that: take the key as a second argument, and use the suite 'rand'."
+    "size. If the model draws noise from a fixed key, take the key as an argument and use the suite 'rand'."
 )
 _NOT_RANDOM = (
     "The model gave the same logits on different draws, so it does not seem to be randomised, and the suite 'rand' "
@@ -98,7 +98,7 @@ def of_collapse(driver: Driver, answers: np.ndarray, constant_logits: np.ndarray
 
     Args:
         driver: Holds the model and the labels.
-        answers: By example, the class that the model gave when clean, or -1 if its logits were no answer.
+        answers: By example, the class that the model gave when clean, or -1 for NaN, +inf or all -inf logits.
         constant_logits: The logits that all clean images share, or None if they differ.
     """
     if constant_logits is not None:
@@ -113,7 +113,7 @@ def of_collapse(driver: Driver, answers: np.ndarray, constant_logits: np.ndarray
 
 
 def are_constant(logits: np.ndarray, first: np.ndarray) -> bool:
-    """Returns whether each row of `logits` is an answer, and equals `first` but for rounding."""
+    """Returns whether each row of `logits` names a class, and equals `first` but for rounding."""
     return bool(is_answer(logits).all() and np.allclose(logits, first, rtol=1e-6, atol=0))
 
 
@@ -191,7 +191,7 @@ def find_symptoms(column: Column, ledger: Ledger, *, collapsed: bool) -> dict[st
     of masking only if random search did find something.
     """
     by_search = np.zeros_like(ledger.unbroken)
-    for stage in column.stages:
+    for stage in column.stages[1:]:  # A search that comes first has beaten no gradient attack.
         if not any(stage.attack.queries) and stage.name in ledger.stages:
             by_search |= ledger.stages[stage.name].broken
     if collapsed and not by_search.any():

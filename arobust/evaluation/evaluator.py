@@ -147,7 +147,7 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
     """Checks and classifies the clean images.
 
     Returns:
-        The verdicts and rivals; each image's class, or -1 where its logits are no answer; and the logits that all
+        The verdicts and rivals; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that all
         images share, or None if they differ.
     """
     parts, constant_logits = [], None

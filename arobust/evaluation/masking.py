@@ -1,4 +1,4 @@
-"""Decides from a ledger on which images the gradient cannot be trusted.
+"""Finds the images whose gradient cannot be trusted (gradient masking), from a column's ledger.
 
 It reads two stages of the `fast` suite. `CHECK` measures each image's gradient (see `attacks/gradient_check.py`).
 `PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Both
@@ -50,7 +50,7 @@ def misled(ledger: Ledger) -> np.ndarray:
 
 
 def upsets(ledger: Ledger) -> np.ndarray:
-    """Returns, by example, whether the probe came clearly closer than any gradient attack. A few are ignored."""
+    """Returns, by example, whether Square got nearer to breaking it than gradients did. All false if that is rare."""
     if PROBE not in ledger.stages:
         return np.zeros_like(ledger.unbroken)
     names = list(ledger.stages)

@@ -37,7 +37,7 @@ class Signer:
     """Takes and checks the signatures of one network, with a program that is compiled for it alone."""
 
     def __init__(self, model: Any, *, randomised: bool = False) -> None:
-        """With `randomised`, a function takes a key. A module's own draws are always the same here."""
+        """With `randomised`, a function is called with a fixed key. A module's random draws are fixed in any case."""
         self._model, self._takes_key = model, randomised and not isinstance(model, nnx.Module)
 
     def can_check(self, suite: str) -> bool:

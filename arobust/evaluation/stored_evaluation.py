@@ -44,7 +44,7 @@ def evaluate_run(
     """Evaluates `model`, which holds the run's weights of `step`, as `settings.eval` says. Every host must call it.
 
     What is stored is reused, or resumed, if the weights, the computation, the images and the settings are the same.
-    A caller that already has the `suite`, and an evaluator `started` on the images, passes them too.
+    Pass `suite` and `started` (an Evaluator of these images) to reuse ones that you already have.
     """
     options, subset, suite = (
         settings.eval,
@@ -132,8 +132,8 @@ def _open(
         folder.write_signature(stored._replace(data_dir=options.dir))
     elif not stored and ":" in settings.model.name:
         logger.warning(
-            "It has no record of what the network computed then. If you have edited %s since, remove %s.",
-            *(settings.model.name, run.shown(folder.path)),
+            "The evaluation %s has no record of what the network computed. If you have edited %s since, remove %s.",
+            *(inputs.folder_name, settings.model.name, run.shown(folder.path)),
         )
     return folder.is_finished()
 
@@ -220,7 +220,7 @@ def _trace_curves(
 
 
 def _update_main_results(run: RunDirectory, settings: Settings, results: Results) -> None:
-    """Makes the top results.json that of the run's own `eval` section, on its final weights and its own data."""
+    """Copies the results to the top results.json if they match the run's stored `eval` section, last step and data."""
     own, final_step, main = run.read_settings(), run.read_facts().total_steps, run.read_main_results()
 
     def answers_the_config(each: Results) -> bool:

@@ -1,4 +1,7 @@
-"""Holds what an evaluation found: a verdict per example and column, from which every figure derives."""
+"""Holds what an evaluation found: a verdict per example and column, from which every figure derives.
+
+The fields of results.json are in `runs/records.py`.
+"""
 
 import dataclasses
 import html
@@ -10,16 +13,23 @@ import numpy as np
 from scipy import stats
 
 from arobust.attacks.threats import format_radius
+from arobust.errors import UserError
 from arobust.evaluation.engine.image_store import ImageStore
 
 
 class StoredColumn(NamedTuple):
-    """Holds the adversarial images of a finished column, and the test image that each was made from."""
+    """Holds a finished column's adversarial images, the test image that each was made from, and how many it lacks."""
 
     images: np.ndarray
     examples: np.ndarray
+    omitted: int
 
     def read(self) -> np.ndarray:
+        if self.omitted:
+            raise UserError(
+                f"This evaluation was finished earlier, and eval.store_megabytes kept {self.omitted} of its "
+                "adversarial images from being stored.\nTo get them all, evaluate without a workdir, or in another one."
+            )
         return self.images
 
 

@@ -97,7 +97,7 @@ def preactresnet_cifar(*, depth: int, width: float, final_norm: bool, shortcut: 
     """Builds a PreActResNet for 32 px of `depth` layers, with `width` times the usual number of channels.
 
     Its shortcut convolutions read a block's "raw" input, or the "activated" one. "auto" chooses as RobustBench's
-    entries do, whose shortcuts are raw just if they have no final norm.
+    entries do, whose shortcuts are raw when there is no final norm, and activated otherwise.
     """
     size, is_raw = resnet.size_of(depth, width), shortcut == "raw" or (shortcut == "auto" and not final_norm)
 

@@ -86,7 +86,9 @@ class LocalCopy:
                 for _ in range(12):
                     time.sleep(_RENEWAL_SECONDS / 4)
                     if self._read_lease() != held:
-                        raise UserError(f"Another process is using {self.url}. Wait for it, or stop it.")
+                        raise UserError(
+                            f"Another process is using {self.url}, or just has. Try again once it has ended."
+                        )
             lease.write_text(self._token)
         (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:

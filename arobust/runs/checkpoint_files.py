@@ -152,7 +152,8 @@ def set_aside(directory: Path, after_step: int) -> None:
         if step > after_step:
             (shelf := directory / "damaged").mkdir(exist_ok=True)
             copies = len(list(shelf.glob(f"{step}-*")))
-            logger.warning("It is kept as %s.", (directory / str(step)).rename(shelf / f"{step}-{copies + 1}"))
+            place = (directory / str(step)).rename(shelf / f"{step}-{copies + 1}")
+            logger.warning("The damaged checkpoint of step %d is kept as %s.", step, place)
 
 
 def keep_newest(directory: Path, count: int) -> None:

@@ -131,7 +131,7 @@ class RunDirectory:
         return self._results.exists()
 
     def read_main_results(self) -> Results | None:
-        """Returns the top results.json, a copy of the config's own evaluation. None if it is missing or damaged."""
+        """Returns the results.json at the top of the run, or None if it is missing or damaged."""
         with contextlib.suppress(DamagedError):
             return records.read_results(self._results)
         return None
@@ -179,9 +179,10 @@ class RunDirectory:
         self.check_belongs(settings)
         if self.is_started():
             self._check_facts(facts)
-            if self.has_main_results():
+            main, stored = self.read_main_results(), self.read_settings().eval
+            if self.has_main_results() and (main is None or (main.suite, main.eps) == (stored.suite, stored.radii)):
                 # The top results.json answers the stored `eval` section, so that section stays.
-                settings = dataclasses.replace(settings, eval=self.read_settings().eval)
+                settings = dataclasses.replace(settings, eval=stored)
         if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
             records.write(self._facts, facts)
         if not self.is_started() or settings != self.read_settings():

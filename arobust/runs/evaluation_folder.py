@@ -30,7 +30,7 @@ class Samples(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What an evaluation ran on, beyond its settings.
+    """A network's outputs on a few images, and a hash of the test set, by which a later change in either is noticed.
 
     Attributes:
         images: A few of the test images.

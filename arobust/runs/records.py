@@ -106,7 +106,7 @@ class CorruptionScores(Record, frozen=True):
 
 
 class Results(EvaluationInputs, frozen=True):
-    """results.json: the figures of one evaluation, after the fields that say what was evaluated.
+    """results.json: the figures of one evaluation. It also has the fields of `EvaluationInputs`.
 
     Attributes:
         evaluation: The name of its folder under evaluations/.

@@ -29,7 +29,7 @@ def mesh_for(image_size: int, batch_size: int = 0) -> Mesh:
     if hosts.count() > 1:
         by_host = [[device for device in jax.devices() if device.process_index == i] for i in range(hosts.count())]
     if len({len(own) for own in by_host}) > 1:
-        raise UserError(f"The hosts have {[len(own) for own in by_host]} devices. Give each of them as many.")
+        raise UserError(f"The hosts have {[len(own) for own in by_host]} devices. Give every host the same number.")
     suits_split = image_size >= _LEAST_SPLIT_SIZE and batch_size % sum(map(len, by_host)) == 0
     most = 1 if tuning.has_split_cpu() and not suits_split else None
     return data_mesh([device for own in by_host for device in own[:most]])

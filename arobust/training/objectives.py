@@ -1,4 +1,4 @@
-"""The training losses (vanilla, PGD and TRADES), and the attack that makes the batch which they are taken on."""
+"""The training losses (vanilla, PGD and TRADES), and `perturb`, which attacks a training batch."""
 
 from typing import TypeVar
 
@@ -24,7 +24,7 @@ def perturb(
     keys: jax.Array,
     pieces: int,
 ) -> jax.Array:
-    """Returns the attacked images. The batch is attacked in `pieces` parts in turn, each small enough for the cache."""
+    """Returns the attacked images. The batch is attacked in `pieces` parts in turn, so that each fits a CPU's cache."""
 
     def attack_piece(trials: Trial) -> jax.Array:
         if isinstance(attack, TradesPgd):

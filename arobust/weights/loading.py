@@ -79,7 +79,7 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         source: A run directory, a safetensors file, a PyTorch checkpoint file, a PyTorch state dict, or a Hugging
             Face name such as "timm/resnet50.a1_in1k". PyTorch weights fit only the zoo networks that have a PyTorch
             twin; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
-        new_head: Whether the last layer keeps the values that it has, for fine-tuning on other classes.
+        new_head: Whether to leave the layer named `head` as it is, for fine-tuning on other classes.
 
     Returns:
         `model` itself.
@@ -104,7 +104,7 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
 def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str], *, offline: bool = False) -> Origin:
     """Loads `settings.model.weights` into a network for the classes `class_names`.
 
-    If the weights are for other classes, the network keeps its own head for training, and evaluation is refused.
+    Weights for other classes get a new head in training. Evaluation refuses them, except ImageNet's on Imagenette.
     """
     source, will_train = settings.model.weights, settings.train.epochs > 0
     match = _match(model, _read(source, offline), source)
@@ -124,7 +124,7 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
             if path.startswith(_HEAD):
                 stored.tensors[name] = stored.tensors[name][..., list(_IMAGENETTE.values())]
     elif not same_classes:
-        logger.info("%s was trained on other classes, so the network gets a new head.", source)
+        logger.info("%s was trained on other classes, so its layer `head` is left out.", source)
     _assign(model, match, new_head=will_train and not same_classes)
     has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
     return Origin(sha256, _notes(model, match, settings.data), has_normalisation)
@@ -197,6 +197,8 @@ def _check_fit(model: nnx.Module, match: _Match, *, new_head: bool) -> dict[str,
 
 
 def _assign(model: nnx.Module, match: _Match, *, new_head: bool) -> None:
+    if new_head and not any(path.startswith((_HEAD, "head.")) for path in match.names):
+        logger.warning("The network has no layer named `head`, so its last layer is loaded too, and is not new.")
     names, current, stored = _check_fit(model, match, new_head=new_head), modules.get_weights(model), match.stored
     values: dict[str, Any] = {path: stored.tensors[name] for path, name in names.items()}
     if statistics := stored.normalisation or stored.timm:

@@ -20,7 +20,7 @@ _LIVE_ROUTE = (
 
 
 def error(problem: str, tensors: Mapping[str, np.ndarray], expected: Collection[str] = ()) -> UserError:
-    """Returns an error that follows the sentence `problem` with a few names, the likely cause and the way out.
+    """Returns an error that gives `problem`, some tensor names from each side, the likely cause and what to do.
 
     `tensors` are in PyTorch's layouts. `expected` are the names that the network reads, if it has a twin.
     """

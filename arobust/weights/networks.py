@@ -37,8 +37,8 @@ def check_name(name: str) -> None:
     elif name == OWN_MODEL:
         raise UserError(
             "This run's network was passed in as an object, so the commands cannot rebuild it. In Python, use\n"
-            "arobust.load_model(workdir, into=network), and then arobust.evaluate(network, *arobust.load_data(name),\n"
-            "eps=..., workdir=workdir). For the commands, make model.name a factory, 'package.module:function'."
+            "arobust.evaluate(network, *arobust.load_data(name), eps=..., workdir=workdir). If the run trained it,\n"
+            "arobust.load_model(workdir, into=network) gives it those weights. The commands need a factory."
         )
     else:
         zoo.find(name)
@@ -54,7 +54,9 @@ def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
     if not isinstance(model, nnx.Module):  # `check_output` refuses it
         return model
     if settings.model.rematerialize and not layers.rematerialize_blocks(model):
-        logger.warning("model.rematerialize has no effect, since the network keeps no blocks in a layers.Chain.")
+        logger.warning(
+            "model.rematerialize has no effect, since the network keeps no blocks in an arobust.models.layers.Chain."
+        )
     if settings.model.fused_attention:
         if not isinstance(model, zoo.Normalized) or settings.model.dtype != "bfloat16":
             raise UserError("model.fused_attention needs a network of the zoo, and model.dtype=bfloat16.")
@@ -144,7 +146,10 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
     else:
         found = count_classes(modules.as_classifier(model), shape)
     if found != num_classes:
-        raise UserError(f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.")
+        raise UserError(
+            f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.\n"
+            f"Build it with num_classes={num_classes}, or check data.name."
+        )
 
 
 def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = None) -> nnx.Module:

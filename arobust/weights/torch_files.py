@@ -10,7 +10,7 @@ from arobust.runtime import failures
 
 SUFFIXES = (".pt", ".pth", ".t7", ".bin", ".ckpt", ".pkl", ".tar")
 # How the zip format and the older, plain pickle format begin.
-SIGNATURES = (b"PK\x03\x04", b"\x80\x02")
+FIRST_BYTES = (b"PK\x03\x04", b"\x80\x02")
 
 # Before this release, a file could run code in spite of `weights_only`: CVE-2025-32434 until 2.6, and CVE-2026-24747
 # until 2.10.

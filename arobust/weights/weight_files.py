@@ -114,7 +114,7 @@ def _is_torch_file(path: Path) -> bool:
         )
     if start.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not weights.\nRun `git lfs pull` in its repository.")
-    return start.startswith(torch_files.SIGNATURES) or path.suffix in torch_files.SUFFIXES
+    return start.startswith(torch_files.FIRST_BYTES) or path.suffix in torch_files.SUFFIXES
 
 
 def _locate(source: str, offline: bool) -> Path:

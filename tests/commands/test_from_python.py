@@ -9,7 +9,7 @@ import arobust
 from arobust.cli import main
 from arobust.evaluation import evaluator
 from arobust.evaluation.engine.ledger import Ledger
-from tests.commands.helpers import NearestMean, class_means, exactly_robust, read, write_digits
+from tests.commands.helpers import NearestMean, class_means, exactly_robust, read, run_untrained, write_digits
 from tests.helpers import example_from_the_manual
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -76,6 +76,13 @@ def test_a_commands_run_shares_its_evaluation_and_refuses_other_weights(finished
     (other := NearestMean()).head.bias[...] += 1
     with pytest.raises(arobust.UserError, match="other weights than this model"):
         arobust.evaluate(other, *task, **OPTIONS, workdir=finished)
+
+
+def test_images_that_a_command_did_not_store_are_not_made_up(task, tmp_path):
+    assert run_untrained(tmp_path, "--config.eval.store_megabytes=0.001") == 0
+    found = arobust.evaluate(NearestMean(), *task, **OPTIONS, workdir=tmp_path)
+    with pytest.raises(arobust.UserError, match="store_megabytes kept"):
+        found.adversarial["pgd_linf"]
 
 
 def test_the_manuals_way_to_a_report(tmp_path, monkeypatch, capsys):

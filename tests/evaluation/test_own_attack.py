@@ -39,6 +39,18 @@ def test_points_outside_the_ball_do_not_count_and_are_reported():
     assert found.robust.all() and "proposed points outside the radius" in found.warnings[0]
 
 
+class Guess(CarliniWagner):
+    queries = (False,)
+
+    def update(self, state, trial, feedback):
+        return State(self.threat.project(trial.image + 1, trial.image), state.step + 1)
+
+
+def test_an_attack_without_gradients_is_no_sign_of_masking():
+    found = evaluate(Guess)
+    assert (found.robust.tolist(), found.warnings, found.backward_passes) == ([False, True], [], 0)
+
+
 DIRECTION = {"sign": 1}
 
 

@@ -39,8 +39,8 @@ def finished_results(run: RunDirectory, settings: Settings) -> Results | None:
 def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHash) -> bool:
     """Returns whether a finished run's figures may be outdated, or one of its derived files is damaged.
 
-    The run's own process then decides, and does again only what it must. A user's code, weights or corruption files
-    can be checked only there.
+    If so, the run is started again, and repeats only what it must. Only its own process can check a user's code,
+    weights or corruption files, so a run with any of those always is.
     """
     results = finished_results(run, settings)
     if (

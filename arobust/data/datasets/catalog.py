@@ -75,8 +75,8 @@ def load_split(
         name: A key of `DATASETS`, or `tfds:NAME`.
         directory: The data set's own folder or archive, or the folder that holds it. "" is TFDS's default folder.
         split: "train" or "test".
-        class_names: The classes of a stored run. If they are the split's own in another order, the labels follow that
-            order, and so do images from class folders. Other classes are ignored, for the caller to refuse.
+        class_names: The classes of a stored run. If they are this split's in another order, it is relabelled to match,
+            and class folders are read in that order. If they are other classes, the split is returned as it is.
         image_list: A text file of lines such as "n09468604/ILSVRC2012_val_00015253.JPEG", which chooses the test
             split's images and their order. The training split ignores it.
         exif_rotation: Whether image files are turned upright as their EXIF data says.

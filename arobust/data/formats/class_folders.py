@@ -57,7 +57,7 @@ def training_classes(root: Path) -> tuple[str, ...]:
 
 
 def training_notes(root: Path) -> tuple[str, ...]:
-    """Returns notes on what in `root` may have cost it a split or a training class. Both splits need them."""
+    """Returns notes on broken links and empty folders in `root` that may hide a split or a training class."""
     links = [path for path in _dangling_links(root) if path.name.lower() in SPLIT_NAMES]
     notes = _link_notes(root, links)
     return notes + next((_left_out(folder) for folder in named(root, TRAIN_NAMES)), ())

@@ -30,7 +30,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 def read(archives: Sequence[Path]) -> StreamedImages:
     """Lists the images in `archives`, and in the archives directly inside them.
 
-    An image's class is the path of its folder or inner archive, or at the top level its archive's name, less ".tar".
+    An image's class is its folder or inner archive. If it has neither, it is the archive's name without ".tar".
     """
     plain = [_seekable(archive) for archive in archives]
 

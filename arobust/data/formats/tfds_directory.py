@@ -127,7 +127,7 @@ def image_and_label_keys(info: Any) -> tuple[str, str]:
 
 
 def read_shard(shard: Path, length: int, decode: Callable[[Any], T]) -> dict[int, T]:
-    """Returns `decode` of the features of each of a shard's `length` examples, by the example's position."""
+    """Applies `decode` to each example of a shard, and returns the results by position. There must be `length`."""
     with _naming_errors(shard, shard.parent):
         examples = {position: decode(_features(record)) for position, record in tfds_records.scan(shard)}
         if len(examples) != length:

@@ -30,7 +30,7 @@ def has_labels(description: Description, split: str) -> bool:
 def read_in_stored_order(description: Description, split: str, *, exif_rotation: bool, needs_names: bool) -> Split:
     """Reads a split in the shuffled order in which TFDS stores it, with TFDS's own labels.
 
-    Images of one size are decoded at once, as `exif_rotation` says, unless the caller `needs_names` of their files.
+    Images of one size are decoded into memory at once, unless `needs_names` asks for their file names.
     """
     height, width = description.image_size
     count = sum(description.shards(split).values())

@@ -1,4 +1,4 @@
-"""Runs a stage's trials from the host, and keeps the batch's slots (see `slots.py`) full of those still open.
+"""Runs a stage's trials from Python, and keeps the batch's slots (see `slots.py`) full of those still open.
 
 Each round is a separate call, because inside a compiled loop XLA on CPU takes many times longer over the convolutions
 of a user's own model. Every host keeps the same ledger, and reads only the images for its own slots.

@@ -20,7 +20,7 @@ DECISIVE_MARGIN = 1e-5
 
 
 class Status(NamedTuple):
-    """Tells the host how a slot's trial stands. It stays as it is once the trial has ended.
+    """Tells the driver how a slot's trial stands. It stays as it is once the trial has ended.
 
     Attributes:
         open: Whether the trial is still running.

@@ -31,7 +31,7 @@ class Clean(NamedTuple):
 
 
 # A target rule says which trials a stage runs, given the clean answers and the ledger of the earlier stages. It returns
-# a table with a column for each example and a row for each variant (a target or a restart). An entry is the trial's
+# an array by (variant, example), where a variant is a target or a restart. An entry is the trial's
 # target class, or the example's label for an untargeted trial, or `ledger.SKIP` for no trial.
 TargetRule = Callable[[Clean, Ledger], np.ndarray]
 

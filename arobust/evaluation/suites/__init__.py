@@ -35,7 +35,7 @@ class Suite(NamedTuple):
         return [column for threat in threats for column in self.columns(threat, classes)]
 
     def revision_for(self, columns: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
-        """Returns the revision to record. For a user's attack, which it also checks, that changes with any edit."""
+        """Returns the revision to record. A user's attack is traced and checked, and gets a checksum for one."""
         return own_attack.revision(columns, image_shape, classes) if self.revision is None else self.revision
 
 

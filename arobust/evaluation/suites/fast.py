@@ -77,8 +77,8 @@ def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
 def _nearest_targets(count: int, *, reach: float, restarts: int = 1, always_one: bool = False) -> TargetRule:
     """Returns the rule that aims `restarts` trials at each of the `count` rivals that are nearest to winning.
 
-    A rival is skipped if the lead that it lacks is more than `reach` times what the attacks have gained for it. With
-    `always_one`, the nearest of all is never skipped.
+    A rival is skipped if its logit still trails the label's by over `reach` times what the attacks have gained for
+    it. With `always_one`, the nearest of all is never skipped.
     """
 
     def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
