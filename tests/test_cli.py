@@ -27,6 +27,7 @@ def run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_the_quickstart_is_accurate_and_more_robust_than_its_vanilla_twin(tmp_path):
     accuracy = {}
     for name, config in (("quickstart", "quickstart.py"), ("quickstart-vanilla", "quickstart.py:vanilla")):
@@ -153,6 +154,7 @@ def test_other_peoples_files_are_left_alone(tmp_path, name, capsys):
     assert snapshot(tmp_path) == {tmp_path / name: b"{}"}
 
 
+@pytest.mark.slow
 def test_list(capsys):
     assert main(["list"]) == 0
     listed = capsys.readouterr().out

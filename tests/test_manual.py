@@ -24,6 +24,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_a_users_own_network_and_images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -101,7 +102,11 @@ def test_every_command_in_the_manual_is_accepted(page, monkeypatch):
     monkeypatch.setattr(cli, "_run", check_config)
     monkeypatch.setattr(cli, "_with_other_hosts", contextlib.nullcontext)
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"(?:\barobust|launch\.py) (.*?)(?:(?<!\*)'| &)?$", "".join(blocks(page, "sh")), re.MULTILINE)
+    commands = re.findall(
+        r"(?:\barobust|launch\.py) (.*?)(?:(?<!\*)'| &)?$",
+        "".join(blocks(page, "sh")).replace("\\\n", ""),
+        re.MULTILINE,
+    )
     for command in commands:
         assert main(shlex.split(command.replace("mine.py", "quickstart"), comments=True)) == 0, command
     assert len(started) == len(commands)

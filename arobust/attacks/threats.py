@@ -16,6 +16,7 @@ from arobust.attacks.thresholds import kth_largest, least_float
 from arobust.errors import UserError, unknown
 
 Image = Float[Array, "height width channels"]
+Pixels = Float[Array, "*pixels"]  # an image in any shape, where each value is treated alone
 
 # How far past the radius float32 rounding may carry a point that is still accepted.
 RELATIVE_SLACK = 1e-5
@@ -82,7 +83,7 @@ class Linf(ThreatModel):
     def ascent(self, gradient: Image, point: Image, size: Any) -> Image:
         return size * jnp.sign(gradient)
 
-    def project(self, point: Image, image: Image) -> Image:
+    def project(self, point: Pixels, image: Pixels) -> Pixels:
         return jnp.clip(jnp.clip(point, image - self.eps, image + self.eps), 0, 1)
 
 

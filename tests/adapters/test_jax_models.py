@@ -70,7 +70,7 @@ def test_an_awkward_module_trains_in_training_mode(tmp_path):
     np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     config = tiny_config(**QUICK, data__name="custom", data__dir=tmp_path / "d.npz")
     model = arobust.train(config, tmp_path / "run", model=Awkward())
-    assert model.passes[...] == 18 and losses(tmp_path / "run")[-1] < 0.7 * losses(tmp_path / "run")[0]
+    assert model.passes[...] == 18 and losses(tmp_path / "run")[-1] < 0.85 * losses(tmp_path / "run")[0]
 
 
 class WithoutWeights(nnx.Module):

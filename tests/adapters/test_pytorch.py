@@ -46,13 +46,8 @@ def case():
     )
 
 
-@pytest.mark.parametrize(
-    ("suite", "norm"),
-    [
-        ("fast", "linf"),
-        *(pytest.param(suite, norm, marks=pytest.mark.slow) for suite, norm in [("fast", "l1"), ("autoattack", "l2")]),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("suite", "norm"), [("fast", "linf"), ("fast", "l1"), ("autoattack", "l2")])
 def test_it_breaks_at_the_closed_form_radii_and_is_left_unchanged(case, suite, norm):
     model, images, labels, logits, weights = case
     model.train().dropout.eval()

@@ -61,6 +61,7 @@ def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, 
     assert not (results_and_folder(run)[1] / "progress").exists()
 
 
+@pytest.mark.slow
 def test_no_more_images_are_stored_than_allowed(trained, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run")
     assert main(["eval", f"--workdir={run}", "--config.eval.store_megabytes=0.002"]) == 0

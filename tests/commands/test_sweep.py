@@ -94,6 +94,7 @@ def test_a_mistake_is_refused_before_any_run(flags, message, tmp_path, capsys):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_looked_at_again_once_its_data_may_have_changed(tmp_path, one_device):
     overrides = {
         "model.name": "two_block",

@@ -26,6 +26,7 @@ class FlaxNet(nnx.Module):
         return self.head(self.body(images - self.mean).reshape(len(images), -1))
 
 
+@pytest.mark.slow
 def test_a_users_own_network_trains_and_reloads(tmp_path):
     model, config = FlaxNet(0), tiny_config(model__name="small_cnn")
     untrained = modules.fingerprint(model)

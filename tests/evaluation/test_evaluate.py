@@ -187,7 +187,7 @@ def with_pixel(value):
         ({"eps": {"inf": 0.1}}, "linf"),
         ({"suite": "pdg"}, "pgd"),
         ({"batch_size": 0}, "batch_size"),
-        ({"model": lambda images: linear(images)[:, 0]}, "shape"),
+        ({"model": lambda images: linear(images)[:, :, None]}, "shape"),
         ({"model": lambda images: (linear(images), None)}, "tuple"),
         ({"model": "resnet"}, "function"),
     ],

@@ -40,7 +40,8 @@ def honest_then_masked(honest, masked):
     return np.concatenate([far.repeat(honest, 0), GRAY.repeat(masked, 0)])
 
 
-@pytest.mark.parametrize(("honest", "masked"), [(127, 1), pytest.param(32, 96, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("honest", "masked"), [(127, 1), (32, 96)])
 def test_masked_images_are_found_behind_honest_ones(honest, masked):
     found = evaluate(Linear(DENSE, gradient=-0.001), honest_then_masked(honest, masked))
     assert found.robust.tolist() == [True] * honest + [False] * masked

@@ -42,6 +42,7 @@ def test_the_mean_of_twenty_draws_has_the_wrong_sign_as_rarely_as_it_should():
     assert (total.gradient[:, 0, 0, 0] < 0).mean() == pytest.approx(0.0577, abs=0.011)  # three standard errors
 
 
+@pytest.mark.slow
 def test_a_model_that_ignores_its_input_scores_its_odds():
     def model(images, key):
         return jnp.where(jax.random.bernoulli(key, 0.7), -1.0, 1.0) + 0 * images.sum((1, 2, 3))

@@ -180,6 +180,7 @@ def test_a_report_replaces_only_a_report(add_run, tmp_path, capsys):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_run_without_results_is_named_as_left_out(add_run, tmp_path):
     add_run("done", 10)
     shutil.rmtree(add_run("begun", 10) / "evaluations")
@@ -188,6 +189,7 @@ def test_a_run_without_results_is_named_as_left_out(add_run, tmp_path):
     assert re.findall(r"(\w+) is left out", (tmp_path / "runs/report.html").read_text()) == ["begun", "damaged"]
 
 
+@pytest.mark.slow
 def test_sparsity_is_correlated_with_robustness_within_a_method(add_run, tmp_path):
     for index, name in enumerate(("vit", "vgg", "cct", "cvt", "swin")):
         run = add_run(name, 100 * index, f"cifar10_{name}:{'vanilla' if name == 'swin' else 'trades'}")

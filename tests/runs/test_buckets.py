@@ -61,6 +61,7 @@ def bucket(monkeypatch, tmp_path):
     return bucket
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_path, capsys):
     assert main(FLAGS) == 0
     assert f"Report:  {URL}/report.html" in capsys.readouterr().out

@@ -101,6 +101,7 @@ def test_a_checkpoint_that_does_not_fit_on_the_disk(run, trained, monkeypatch, c
     np.testing.assert_equal(final_state(run), final_state(trained))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_earlier_results_whole(run, monkeypatch, capsys):
     assert main(["eval", f"--workdir={run}"]) == 0
     before = snapshot(run)
@@ -138,7 +139,7 @@ class NeedsPetabytes(TinyNet):
 
 
 def test_running_out_of_device_memory(tmp_path, capsys):
-    flags = tiny_flags(model__name=f"{__name__}:NeedsPetabytes", train__epochs=0)
+    flags = tiny_flags(model__name=f"{__name__}:NeedsPetabytes", train__epochs=0, eval__norms="")
     assert main([*flags, f"--workdir={tmp_path}"]) == 2
     error = capsys.readouterr().err
     assert "Memory ran out" in error and "eval.batch_size" in error

@@ -43,6 +43,7 @@ def test_a_training_step_has_native_convolutions_and_no_host_callbacks(platform)
     assert not any(word in program for word in ("callback", "infeed", "outfeed", "optimization_barrier"))
 
 
+@pytest.mark.slow
 def test_rematerialisation_changes_no_result():
     plain, frugal = EveryConvolution(), EveryConvolution()
     assert layers.rematerialize_blocks(frugal) == 4
@@ -64,6 +65,7 @@ def test_fused_attention_is_the_librarys_and_gives_the_same_logits(monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, **k: calls.append(k) or library(*a, **k))
     plain, fused = (build("small_vit", model__dtype="bfloat16", model__fused_attention=on) for on in (False, True))
     apply, images = jax.jit(lambda classifier, images: classifier(images)), IMAGES[0] / np.float32(255)
+    calls.clear()  # building traces each network once
     expected = apply(modules.as_classifier(plain), images)
     assert not calls
     assert relative_error(apply(modules.as_classifier(fused), images), expected) < 0.03 and calls

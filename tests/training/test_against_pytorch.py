@@ -61,6 +61,7 @@ def attack(net, x, y, keys, method, settings):
 
 
 # An attack is not continuous: rounding flips the sign of a few near-zero gradients, or a ReLU. Adam magnifies that.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "norm", "eps", "optimizer_name", "tolerance"),
     [

@@ -19,7 +19,14 @@ def gradients(model, state):
 
 
 @pytest.mark.parametrize(
-    ("method", "norm"), [("vanilla", "linf"), ("pgd", "linf"), ("pgd", "l1"), ("trades", "linf"), ("trades", "l2")]
+    ("method", "norm"),
+    [
+        ("pgd", "linf"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("vanilla", "linf"), ("pgd", "l1"), ("trades", "linf"), ("trades", "l2")]
+        ),
+    ],
 )
 def test_one_device_and_four_agree(method, norm):
     model, plan = TinyNet(), make_plan(method, norm=norm, eps=0.05 if norm == "linf" else 0.5)
@@ -32,6 +39,7 @@ def test_one_device_and_four_agree(method, norm):
     assert relative_error(four.buffers, one.buffers) < 1e-5
 
 
+@pytest.mark.slow
 def test_attacking_in_pieces_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
@@ -74,6 +82,7 @@ def test_the_attack_sees_the_network_in_its_mode(mode, direction):
     assert state.buffers["passes"] == 1
 
 
+@pytest.mark.slow
 def test_accumulation_gives_the_whole_batchs_gradient():
     model = arobust.create_model("small_vit", num_classes=10, image_size=8)
     (whole, [metrics]), (parts, [mean]) = (take_steps(model, make_plan(accumulation_steps=n), 1, n) for n in (1, 2))
@@ -88,12 +97,14 @@ def test_clipping_bounds_the_update():
     assert sum(np.square(g).sum() for g in gradients(model, state).values()) ** 0.5 == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_attack_warms_up_in_one_compiled_program():
     _, history = take_steps(TinyNet(), make_plan(eps=0.06, steps=6, warmup_epochs=1.5), steps=4)
     assert [m["attack_eps"] for m in history] == pytest.approx([0.02, 0.04, 0.06, 0.06])
     assert [m["attack_steps"] for m in history] == [2, 4, 6, 6]
 
 
+@pytest.mark.slow
 def test_bfloat16_training_keeps_float32_weights():
     half, full = (
         arobust.create_model("small_cnn", num_classes=10, image_size=8, dtype=t) for t in ("bfloat16", "float32")
@@ -109,6 +120,7 @@ def test_the_learning_rate_follows_the_papers_schedule():
     assert rate(5400) == pytest.approx((1e-3 + 5e-6) / 2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_average_follows_its_formula_and_leaves_training_alone():
     model, plan = TinyNet(), make_plan("vanilla")
     averaged, _ = take_steps(
