@@ -4,8 +4,9 @@ VENV ?= .venv
 EXTRAS ?= dev
 
 # Those that lean hardest on JAX, Flax and Orbax.
-CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py tests/runtime \
-	tests/evaluation/test_evaluate.py tests/models/test_convolution.py tests/models/test_layers.py tests/training
+CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py \
+	tests/evaluation/test_evaluate.py tests/models/test_convolution.py tests/models/test_layers.py \
+	tests/runtime/test_storage.py tests/training/test_loop.py tests/training/test_step.py
 
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
@@ -25,7 +26,7 @@ test: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
 
 test-core: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(CORE_TESTS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(CORE_TESTS)
 
 test-slow: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m slow

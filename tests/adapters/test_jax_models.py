@@ -64,6 +64,7 @@ class Awkward(nnx.Module):
         return self.head(images.reshape(len(images), -1) - 0.5)
 
 
+@pytest.mark.slow
 def test_an_awkward_module_trains_in_training_mode(tmp_path):
     images, labels = arobust.load_data("digits", "train", examples=48)
     images, labels = np.uint8(255 * images), np.int32(labels < 5)

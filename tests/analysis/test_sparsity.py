@@ -58,6 +58,7 @@ def test_rescaling_a_layer_leaves_a_models_indices_alone():
     assert after["l1_norm"] > 10 * before["l1_norm"]
 
 
+@pytest.mark.slow
 def test_flaxs_own_layers():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(

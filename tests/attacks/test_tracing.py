@@ -138,6 +138,7 @@ def pgd(model):
     return float(attacked[0, 1, 2, 0])
 
 
+@pytest.mark.slow
 def test_evaluate_and_pgd_follow_a_changed_global(monkeypatch):
     model = ReadsGlobal()
     assert (evaluate(model, 0)["clean"], pgd(model)) == pytest.approx((1, 0.6))
@@ -145,6 +146,7 @@ def test_evaluate_and_pgd_follow_a_changed_global(monkeypatch):
     assert (evaluate(model, 0)["clean"], pgd(model)) == pytest.approx((0, 0.4))
 
 
+@pytest.mark.slow
 def test_evaluate_and_pgd_do_not_compile_again_for_new_weights(caplog):
     assert (evaluate(Linear())["worst_case"], pgd(Linear())) == pytest.approx((1, 0.6))
     nearer = Linear(bias=3.55)

@@ -22,6 +22,7 @@ def write_folders(root, names):
     return "--config.data.name=custom", f"--config.data.dir={root}"
 
 
+@pytest.mark.slow
 def test_a_new_run_has_numeric_order_and_a_stored_one_its_own(tmp_path, monkeypatch):
     assert run_untrained(tmp_path / "new", *write_folders(tmp_path / "numeric", NUMERIC)) == 0
     assert read(tmp_path / "new/run.json")["class_names"] == NUMERIC
@@ -39,6 +40,7 @@ def test_a_new_run_has_numeric_order_and_a_stored_one_its_own(tmp_path, monkeypa
         assert read(run / "results.json")["accuracy"]["clean"] == 1
 
 
+@pytest.mark.slow
 def test_enlarged_images_are_noted_in_the_results(tmp_path):
     flags = "--config.model.name=two_block", "--config.data.image_size=16", "--config.eval.norms="
     assert run_untrained(tmp_path, *flags) == 0

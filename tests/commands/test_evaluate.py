@@ -15,7 +15,7 @@ from arobust.evaluation.engine.ledger import Ledger
 from arobust.runtime import files
 from tests.helpers import ROOT, results_and_folder, tiny_config, verdicts
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,6 @@ def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, 
     assert not (results_and_folder(run)[1] / "progress").exists()
 
 
-@pytest.mark.slow
 def test_no_more_images_are_stored_than_allowed(trained, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run")
     assert main(["eval", f"--workdir={run}", "--config.eval.store_megabytes=0.002"]) == 0

@@ -64,6 +64,7 @@ def test_a_workdir_follows_a_function_and_its_images(task, tmp_path):
     assert len(list(tmp_path.glob("evaluations/*/results.json"))) == 1
 
 
+@pytest.mark.slow
 def test_a_commands_run_shares_its_evaluation_and_refuses_other_weights(finished, task):
     before = read(finished / "results.json")
     assert (
@@ -85,6 +86,7 @@ def test_images_that_a_command_did_not_store_are_not_made_up(task, tmp_path):
         found.adversarial["pgd_linf"]
 
 
+@pytest.mark.slow
 def test_the_manuals_way_to_a_report(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     example = example_from_the_manual("to_a_report")

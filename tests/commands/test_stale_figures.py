@@ -14,7 +14,7 @@ from arobust.data import corruptions
 from tests.commands.helpers import BEHAVIOUR, edit, exactly_robust, read, run_untrained, write_digits
 from tests.helpers import results_and_folder, snapshot, tiny_config
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 
 def accuracy(run):

@@ -86,7 +86,7 @@ def test_probabilities_are_reported():
     assert "probabilities" in warnings_before_attacking(lambda images: jax.nn.softmax(linear(images)))[0]
 
 
-@pytest.mark.parametrize("suite", ["pgd", "fast"])
+@pytest.mark.parametrize("suite", ["pgd", pytest.param("fast", marks=pytest.mark.slow)])
 def test_a_model_that_ignores_its_input_is_told_so_and_nothing_else(suite):
     found = evaluate(Linear(kernel=0 * W), NOISY_IMAGES[:2], [0, 1], suite)
     [warning] = found.warnings

@@ -81,7 +81,8 @@ def test_a_curve_reports_masked_gradients_once():
     assert sum(warning.startswith(f"curve_linf: {MISLED} for 1 images") for warning in masked.warnings) == 1
 
 
-@pytest.mark.parametrize("norm", ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_check_picks_out_the_flawed_images_of_the_hard_models(name, norm):
     """It runs only the check, which is quick. Whatever that picks out gets AutoAttack's own trials."""

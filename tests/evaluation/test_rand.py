@@ -30,6 +30,7 @@ def test_the_untargeted_dlr_loss():
     )
 
 
+@pytest.mark.slow
 def test_the_mean_of_twenty_draws_has_the_wrong_sign_as_rarely_as_it_should():
     def model(images, key):
         return (1 + 3 * jax.random.rademacher(key, (len(images),))) * (images.sum((1, 2, 3)) - 1)

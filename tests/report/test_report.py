@@ -103,6 +103,7 @@ def test_rows_are_ranked_with_ties_seeds_and_the_papers_figures(add_run, tmp_pat
     assert "short †" in markdown and "vit †" not in markdown and "Common corruptions (regenerated)" in markdown
 
 
+@pytest.mark.slow
 def test_unlike_radii_and_data_sets_never_share_a_table(add_run, tmp_path):
     add_run("exact", 10)
     add_run("rounded", 10, eps={"linf": 0.031})

@@ -44,6 +44,7 @@ def signal_at_record(count):
     return signal_first, seen
 
 
+@pytest.mark.slow
 def test_stops_in_training_monitoring_and_evaluation_lose_nothing(tmp_path, monkeypatch, one_device):
     whole, run = tmp_path / "whole", tmp_path / "run"
     assert main([*FLAGS, f"--workdir={whole}"]) == 0

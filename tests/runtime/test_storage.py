@@ -61,6 +61,7 @@ def test_readers_fall_back_from_a_damaged_checkpoint_and_change_nothing(run, kin
     assert snapshot(run) == before
 
 
+@pytest.mark.slow
 def test_training_falls_back_and_keeps_the_damaged_checkpoint(run, trained, capsys):
     flip_a_bit(run / "checkpoints/6")
     damaged = sorted(snapshot(run / "checkpoints/6").values())

@@ -15,7 +15,14 @@ AUGMENTED = {"data__augmentation": "autoaugment_cifar10,pad_crop,flip"}
 
 @pytest.mark.parametrize(
     ("options", "stop_at"),
-    [({}, 4), ({"train__method": "trades", "train__average_decay": 0.9, "optimizer__name": "muon"}, 2)],
+    [
+        ({}, 4),
+        pytest.param(
+            {"train__method": "trades", "train__average_decay": 0.9, "optimizer__name": "muon"},
+            2,
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, options, stop_at):
     config = tiny_config(**options, train__log_every_steps=5, **AUGMENTED, **EVERY_STEP)
@@ -42,6 +49,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, monkeypatch, option
     assert (resumed / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_checkpoints_and_records_come_when_they_are_due(tmp_path):
     options = {
         "train__checkpoint_every_epochs": 2,
@@ -72,6 +80,7 @@ class FailsAtStepFive(TinyNet):
         return super().__call__(images) + jnp.where(self.updates[...] >= 5, jnp.nan, 0)
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(arobust.UserError, match=r"step 5: the loss is nan.*step 4 is kept"):
         arobust.train(tiny_config(**EVERY_STEP), tmp_path, model=FailsAtStepFive())

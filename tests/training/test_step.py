@@ -50,6 +50,7 @@ def test_attacking_in_pieces_changes_nothing(monkeypatch):
     assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eval", "train"])
 def test_a_pgd_step_updates_the_statistics_exactly_once(mode):
     model = TinyNet()
@@ -71,6 +72,7 @@ class Contrary(nnx.Module):
         return lead[:, None] * (jnp.arange(10) == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "direction"), [("train", 1), ("eval", -1)])
 def test_the_attack_sees_the_network_in_its_mode(mode, direction):
     """In training mode the worst change darkens the images of class 0 and brightens all others."""
@@ -134,6 +136,7 @@ def test_the_average_follows_its_formula_and_leaves_training_alone():
     assert relative_error(averaged.params, plain.params) < 1e-6
 
 
+@pytest.mark.slow
 def test_muon_evens_out_a_kernels_update_and_leaves_the_head_to_adam():
     model = TinyNet()
     state, _ = take_steps(model, make_plan("vanilla", dataclasses.replace(PLAIN_SGD, name="muon")))
