@@ -55,19 +55,21 @@ def test_a_model_that_ignores_its_input_scores_its_odds():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
-def test_a_noisy_linear_model_breaks_at_its_closed_form_radius(norm, dual):
-    """The accuracy is the chance that the noise does not use up what the best attack leaves of the margin of 0.35."""
+@pytest.mark.parametrize(("norm", "dual", "reach"), [("linf", 1, 1), ("l2", 2, 1), ("l1", np.inf, 5 / 6)])
+def test_a_noisy_linear_model_breaks_at_its_closed_form_radius(norm, dual, reach):
+    """The accuracy is the chance that the noise does not use up what the best attack leaves of the margin of 0.35.
+
+    In L1, APGD's median run gains only 5/6 of what the best attack does on this model, even without noise.
+    """
     model, radius = (
         example_from_the_manual("randomised").with_noise(linear, 0.01),
         0.35 / np.linalg.norm(W.ravel(), dual),
     )
     for share in (0.7, 0.9, 1.3):
         found = arobust.evaluate(model, *copies(64), eps={norm: share * radius}, suite="rand", batch_size=64)
-        expected = stats.norm.cdf(0.35 * (1 - share) / (0.01 * np.linalg.norm(W)))
-        assert found.accuracy[f"rand_{norm}"] == pytest.approx(
-            expected, abs=0.02 + 3 * np.sqrt(expected * (1 - expected) / 64)
-        )
+        bounds = stats.norm.cdf(0.35 * (1 - share * np.array([1, reach])) / (0.01 * np.linalg.norm(W)))
+        low, high = bounds + np.array([-1, 1]) * (0.02 + 3 * np.sqrt(bounds * (1 - bounds) / 64))
+        assert low <= found.accuracy[f"rand_{norm}"] <= high
         assert not found.warnings
 
 
