@@ -196,7 +196,8 @@ def find_symptoms(column: Column, ledger: Ledger, *, collapsed: bool) -> dict[st
             by_search |= ledger.stages[stage.name].broken
     if collapsed and not by_search.any():
         return {name: seen for name, seen in ledger.symptoms.items() if name != "zero_gradient"}
-    upsets = masking.upsets(ledger)
+    # In L1, APGD often stops short of the worst point, so Square can come closer on a sound model too.
+    upsets = masking.upsets(ledger) & (column.threat.name != "l1")
     black_box = (by_search | upsets) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or upsets.any())
     return ledger.symptoms | {"black_box": black_box, "misleading_gradient": masking.misled(ledger)}
 

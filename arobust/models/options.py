@@ -41,7 +41,8 @@ def factor_on(channels: int) -> Option:
     """Returns an option that multiplies a number of `channels`, and must leave it whole."""
 
     def accepts(value: Any) -> bool:
-        return isinstance(value, Real) and not isinstance(value, bool) and value > 0 and value * channels % 1 == 0
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        return is_number and value > 0 and value * channels % 1 == 0
 
     return Option(1, f"a positive multiple of 1/{channels}, such as 0.5 or 2", accepts)
 
