@@ -31,7 +31,10 @@ FLAGS = tiny_flags(
 )
 # How many kills, the files whose change shows that this part has begun, and the most seconds to wait from then.
 PARTS = [
-    (10, ["checkpoints/*", "config.json"], 0.4),
+    (2, ["checkpoints/*", "config.json"], 0.4),
+    # On a busy machine, every other kill may come before the first save is complete.
+    (1, ["checkpoints/[0-9]", "checkpoints/[0-9][0-9]"], 0.1),
+    (7, ["checkpoints/*"], 0.4),
     (6, ["evaluations/*/progress/*.npz"], 0.1),
     (4, ["evaluations/*/*verdicts*", "*results.json*"], 0.01),
 ]
