@@ -26,6 +26,7 @@ def to_numpy(value: Any) -> Any:
     """Returns a tensor from any device as a NumPy array, and anything else as it is."""
     if not is_tensor(value):
         return value
+    # NumPy has no bfloat16.
     return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 

@@ -79,7 +79,7 @@ def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[li
     expected = {
         "model": settings.model.name,
         "dataset": settings.data.name,
-        "method": settings.train.method if settings.train.epochs else records.NO_TRAINING,
+        "method": records.training_method(settings.train),
         "step": step,
         "examples": len(test),
     }

@@ -23,7 +23,7 @@ from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
 from arobust.runs.records import ColumnFacts, EvaluationInputs, RadiusCurve, Results, StoredImages
-from arobust.runtime import devices, files, hosts
+from arobust.runtime import devices, files, hosts, user_code
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _open(
     stored = folder.read_signature()
     if stored and stored.data_dir != options.dir and not options.dir.startswith(IN_MEMORY):
         folder.write_signature(stored._replace(data_dir=options.dir))
-    elif not stored and ":" in settings.model.name:
+    elif not stored and user_code.is_import_path(settings.model.name):
         logger.warning(
             "The evaluation %s has no record of what the network computed. If you have edited %s since, remove %s.",
             *(inputs.folder_name, settings.model.name, run.shown(folder.path)),
@@ -171,7 +171,7 @@ def _attack(
         evaluation=inputs.folder_name,
         model=settings.model.name,
         dataset=settings.data.name,
-        method=settings.train.method if settings.train.epochs else records.NO_TRAINING,
+        method=records.training_method(settings.train),
         step=step,
         data_notes=notes,
         accuracy=found.accuracy,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from arobust.attacks.threats import format_radius
 from arobust.config.schema import Settings
 from arobust.runs.records import NO_TRAINING, Certificate, CorruptionScores, Results, WeightMeasures
+from arobust.runtime.user_code import is_import_path
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 ATTACKS = {
@@ -81,7 +82,7 @@ def upper_bound_notes(results: Results) -> list[str]:
     stronger = {facts.norm for facts in results.columns.values() if facts.attack in ("autoattack", "fast", "rand")}
     if not (norms := [NORMS[norm] for norm in results.eps if norm not in stronger]):
         return []
-    attack = "your own" if ":" in results.suite else "PGD"
+    attack = "your own" if is_import_path(results.suite) else "PGD"
     listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
     return [
         f"In {listed} the only attack is {attack}, so that accuracy and the worst case are upper bounds: a stronger "

@@ -12,7 +12,7 @@ import numpy as np
 
 from arobust.report import captions, published, statistics
 from arobust.report.stored_run import StoredEvaluation, StoredRun
-from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results
+from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results, training_method
 
 
 class Member(NamedTuple):
@@ -46,7 +46,7 @@ class Row:
 
     @property
     def method(self) -> str:
-        return self.run.settings.train.method if self.run.settings.train.epochs else NO_TRAINING
+        return training_method(self.run.settings.train)
 
     @functools.cached_property
     def correct(self) -> dict[str, np.ndarray]:

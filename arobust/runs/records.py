@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 import arobust
+from arobust.config.schema import TrainSettings
 from arobust.errors import DamagedError
 from arobust.runtime import files, hosts
 
@@ -209,6 +210,11 @@ R = TypeVar("R", bound=Record)
 replace = msgspec.structs.replace
 as_fields = msgspec.structs.asdict
 as_json = msgspec.to_builtins
+
+
+def training_method(train: TrainSettings) -> str:
+    """Returns the `method` field of a run that has these settings."""
+    return train.method if train.epochs else NO_TRAINING
 
 
 def library_versions() -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arobust.adapters.pytorch import to_numpy
 from arobust.data.split import some_of
 from arobust.errors import UserError
 from arobust.runtime import failures
@@ -90,11 +91,8 @@ def _to_array(value: Any, name: object, source: object) -> np.ndarray:
     advice = "Use the plain state dict of a network in floating point, or evaluate the PyTorch module itself."
     if not isinstance(name, str) or not hasattr(value, "shape"):
         raise UserError(f"Among the tensors of {source}, {name!r} is a {type(value).__name__}.\n{advice}")
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
     try:
-        # NumPy has no bfloat16.
-        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+        return np.asarray(to_numpy(value))
     except (TypeError, RuntimeError) as error:
         raise UserError(f"Cannot read {name} of {source} ({failures.first_line(error)}).\n{advice}") from error
 

@@ -41,13 +41,9 @@ def run_in_new_process(workdir: Path, settings: Settings, overridden: Collection
             raise stopping.Stopped(status - 128)
         if status < 0:
             return f"its process was killed by signal {-status}. Signal 9 often means that memory ran out."
-        return (
-            None
-            if status == 0
-            else reason.read_text("utf-8")
-            if reason.exists()
-            else f"it exited with status {status}."
-        )
+        if status == 0:
+            return None
+        return reason.read_text("utf-8") if reason.exists() else f"it exited with status {status}."
 
 
 def _exit_with_parent() -> None:
