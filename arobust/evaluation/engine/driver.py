@@ -56,15 +56,22 @@ def programs(mesh: Mesh) -> Programs:
     )
 
 
-def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh, *, on_cpu: bool | None = None) -> int:
+def choose_batch_size(
+    wanted: int | None,
+    shape: tuple[int, ...],
+    mesh: Mesh,
+    *,
+    on_cpu: bool | None = None,
+    skips_empty_slots: bool = False,
+) -> int:
     """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
 
-    `on_cpu` says where the model runs, if that is not on the mesh.
+    `on_cpu` says where the model runs, if that is not on the mesh. `skips_empty_slots` says that padding is free.
     """
     if wanted is None:
         if devices.is_cpu(mesh) if on_cpu is None else on_cpu:
             # A larger batch is a little faster, but idles once few examples are left.
-            most = 64 if shape[0] >= 400 else 32
+            most = 64 if shape[0] >= 400 or skips_empty_slots else 32
             pixels = most * 32 * 32
         else:
             most, pixels = 256 * mesh.size, 1024 * 32 * 32 * mesh.size

@@ -24,7 +24,9 @@ def make_driver(
     classifier: Any
     if (module := unwrap(model)) is not None:
         classifier, mesh = TorchClassifier(module), devices.data_mesh(jax.devices("cpu")[:1])
-        batch_size = choose_batch_size(batch_size, images.shape, mesh, on_cpu=classifier.is_on_cpu)
+        batch_size = choose_batch_size(
+            batch_size, images.shape, mesh, on_cpu=classifier.is_on_cpu, skips_empty_slots=not randomised
+        )
         classes, kind = classifier.count_classes(images.shape), RandomDriver if randomised else PyTorchDriver
         return kind(classifier, images, labels, batch_size=batch_size, seed=seed, mesh=mesh), classes
 

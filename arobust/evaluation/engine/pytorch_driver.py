@@ -14,7 +14,6 @@ from arobust.attacks.base import Attack, Feedback, Trial, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine import slots as device
 from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.stages import Stage
 
 
 class PyTorchDriver(Driver):
@@ -23,9 +22,6 @@ class PyTorchDriver(Driver):
     def predict(self, pixels: np.ndarray, classifier: Any = None, examples: np.ndarray | None = None) -> np.ndarray:
         self.predictions += len(pixels)
         return self.classifier.logits(pixels)
-
-    def _count_slots(self, stage: Stage, trials: int) -> int:
-        return self.batch_size  # Empty slots cost nothing, and another size would be compiled again.
 
     def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
         passes = np.zeros(2, np.int64)
