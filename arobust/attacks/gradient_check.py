@@ -36,7 +36,7 @@ class GradientCheckState(NamedTuple):
 
 
 class GradientCheck(Attack):
-    """Visits points far apart in the ball, and compares each change of the target's lead with its prediction.
+    """Visits distant points in the ball, and compares each change in (target - label logit) with its prediction.
 
     The prediction is the mean of the gradients at the two ends, times the move, which is exact for a quadratic loss.
     The first moves go between random points, and expose any part of the model that passes no gradient. The others go

@@ -24,7 +24,7 @@ _WITH_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 @dataclasses.dataclass(frozen=True)
 class _Computation:
-    """Calls a classifier, given its leaves. Two of these are equal, to `jit` too, if they have the same token."""
+    """Wraps a classifier for `jit`'s cache. Two are equal if their `token`s are, which stand for what they compute."""
 
     token: object
     structure: Any = dataclasses.field(compare=False)

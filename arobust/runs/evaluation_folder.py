@@ -35,9 +35,9 @@ class Signature(NamedTuple):
     Attributes:
         images: A few of the test images.
         logits: The network's answers to them.
-        gradients: A few sums of its gradient at each.
+        gradients: A fingerprint of its input gradients: a few fixed weighted sums for each image.
         data_dir: Where the test set was read from.
-        data_sha256: A hash of every byte of the evaluated images. The hash in the results reads only some files.
+        data_sha256: A hash of all evaluated images. `Results.data_sha256` is cheaper, and reads only some files.
     """
 
     images: np.ndarray
