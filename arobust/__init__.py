@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from arobust.errors import UserError
     from arobust.evaluation.verdicts import Evaluation
     from arobust.models.zoo import create_model, list_models
+    from arobust.training.objectives.base import Objective
     from arobust.weights.loading import load_weights
     from arobust.weights.networks import load_model
 
@@ -21,6 +22,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Evaluation",
+    "Objective",
     "UserError",
     "attacks",
     "create_model",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
 _HOMES = {
     "Evaluation": "evaluation.verdicts",
+    "Objective": "training.objectives.base",
     "UserError": "errors",
     "create_model": "models.zoo",
     "evaluate": "commands.evaluate_arrays",

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arobust.attacks.base import Trial, example_keys, query
+from arobust.attacks.base import Trial, example_keys, query, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
 from arobust.runtime import devices, modules
-from arobust.training import objectives, step
+from arobust.training import attacker, step
 from arobust.training.plan import TrainingPlan
 
 EPS = 8 / 255
@@ -34,14 +35,18 @@ def _inputs(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> A
 
 
 def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
-    inputs, pieces = _inputs(model, images, labels, steps), step.count_pieces(images.shape, _mesh())
-    perturb = jax.jit(objectives.perturb, static_argnums=5, compiler_options=devices.compiler_options(_mesh()))
-    return lambda: perturb(*inputs, pieces).block_until_ready()
+    inputs, pieces = _inputs(model, images, labels, steps), attacker.count_pieces(images.shape, _mesh())
+
+    def perturb(classifier: Any, rule: Pgd, images: jax.Array, labels: jax.Array, keys: jax.Array) -> jax.Array:
+        return attacker.in_pieces(partial(run_steps, classifier, rule), Trial(images, labels, labels, keys), pieces)
+
+    compiled = jax.jit(perturb, compiler_options=devices.compiler_options(_mesh()))
+    return lambda: compiled(*inputs).block_until_ready()
 
 
 def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> tuple[Work, float]:
     """The same iterations outside any compiled loop, and XLA's count of the operations in one of them."""
-    pieces = step.count_pieces(images.shape, _mesh())
+    pieces = attacker.count_pieces(images.shape, _mesh())
     classifier, rule, part, targets, keys = _inputs(model, images[::pieces], labels[::pieces], steps)
     trials = Trial(part, targets, targets, keys)
 
@@ -69,7 +74,8 @@ def training_step(
     Warm-up adds one iteration with each training step, so the step counter chooses their number without compiling.
     """
     train = TrainSettings(method, batch_size=len(images))
-    plan = TrainingPlan(0, 1, train, OptimizerSettings(), AttackSettings(steps=most_steps, warmup_epochs=most_steps))
+    warming_up = AttackSettings(steps=most_steps, warmup_epochs=most_steps)
+    plan = TrainingPlan(0, 1, train, OptimizerSettings(), warming_up, image_size=images.shape[1], classes=10)
     state = step.initial_state(model, plan, _mesh())
     batch = jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh()))
     start = time.perf_counter()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
 import sys
 
 import numpy as np
@@ -15,7 +16,7 @@ import arobust
 from arobust import cli
 from arobust.cli import main
 from arobust.commands import train
-from tests.helpers import GRAY, ROOT, ZERO, linear, tiny_flags
+from tests.helpers import GRAY, ROOT, ZERO, final_state, linear, tiny_flags
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
@@ -41,6 +42,29 @@ def test_a_users_own_network_and_images(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "runs/mine/run.json").read_text())["class_names"] == ["dark", "très clair"]
     assert "<td>carlini_wagner, Linf</td>" in (tmp_path / "runs/mine/report.html").read_text()
     assert load_file("mine.safetensors")["head.kernel"].shape == (64, 2)
+
+
+@pytest.mark.slow
+def test_a_users_own_objective_trains_resumes_and_is_reported(tmp_path, monkeypatch, capsys, one_device):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "alp.py").write_text(source := blocks("docs/training.md", "python")[0])
+    assert len(source.splitlines()) < 20
+    command, run = [*blocks("docs/training.md", "sh")[0].split()[1:], *tiny_flags()[1:]], tmp_path / "runs/alp"
+    assert main(command) == 0
+    whole = final_state(run)
+    shutil.rmtree(run / "checkpoints/6")
+    (tmp_path / "alp.py").write_text(f"{source}# edited")
+    assert main(command) == 0
+    log = capsys.readouterr().err
+    assert "Resuming from step 3" in log and log.count("The file of train.method has changed") == 1
+    np.testing.assert_equal(final_state(run), whole)
+
+    (tmp_path / "alp.py").unlink()  # What was trained can be evaluated and reported without its objective.
+    monkeypatch.delitem(sys.modules, "alp")
+    assert main(["eval", f"--workdir={run}"]) == main(["verify", f"--workdir={run}"]) == 0
+    assert "2 epochs of LogitPairing training" in (run / "report.html").read_text()
+    assert "LogitPairing" in arobust.write_report([run], tmp_path / "joint").read_text()
 
 
 @pytest.mark.slow

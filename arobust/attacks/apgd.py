@@ -37,7 +37,7 @@ class _AutoPgd(Attack):
         return jnp.where(trial.target == trial.label, losses.log_odds(logits, trial.label), targeted)
 
 
-def _no_visit(image: Image) -> Visit:
+def no_visit(image: Image) -> Visit:
     """Returns a placeholder for the best point, which any real visit beats."""
     return Visit(image, jnp.float32(-jnp.inf), jnp.zeros_like(image))
 
@@ -76,7 +76,7 @@ class Apgd(_AutoPgd):
         point, zero = displace(trial.image, threat.eps * threat.unit(noise)), jnp.int32(0)
         # The authors compare the first step's loss with 0. A cross-entropy of 0 is a log-odds of -inf.
         last_loss = jnp.where(trial.target == trial.label, jnp.float32(-jnp.inf), 0)
-        best, size, window = _no_visit(point), jnp.float32(2 * threat.eps), self._share(22)
+        best, size, window = no_visit(point), jnp.float32(2 * threat.eps), self._share(22)
         return ApgdState(point, zero, point, best, size, last_loss, zero, window, window, best.loss)
 
     def update(self, state: ApgdState, trial: Trial, feedback: Feedback) -> ApgdState:
@@ -127,10 +127,14 @@ class L1Apgd(_AutoPgd):
         wide = -(-3 * self.steps // 10)
         return jnp.where(phase > 1, wide, self.steps - 2 * wide)
 
+    def _sparsity(self, state: L1ApgdState, support: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the count of changed values to remember for the next step-size check, and how many to move now."""
+        return support, jnp.maximum(jnp.ceil(support / 1.5), 1)
+
     def init(self, trial: Trial) -> L1ApgdState:
         noise = jax.random.normal(trial.key, trial.image.shape, jnp.float32)
         point = L1(3 * self.threat.eps).project(trial.image + noise, trial.image)
-        return L1ApgdState(point, jnp.int32(0), jnp.int32(3), _no_visit(point), jnp.float32(0), jnp.float32(0))
+        return L1ApgdState(point, jnp.int32(0), jnp.int32(3), no_visit(point), jnp.float32(0), jnp.float32(0))
 
     def update(self, state: L1ApgdState, trial: Trial, feedback: Feedback) -> L1ApgdState:
         steps, ball = self._steps_in(state.phase), L1(state.phase * self.threat.eps)
@@ -143,7 +147,8 @@ class L1Apgd(_AutoPgd):
         shorter = jnp.where(is_review, jnp.maximum(state.step_size / 1.5, ball.eps / 10), state.step_size)
         step_size = jnp.where(restart, ball.eps, shorter)
         point, _, gradient = choose(restart, best, here)
-        stepped = point + step_size * ball.sparse_direction(gradient, jnp.maximum(jnp.ceil(support / 1.5), 1))
+        support, moved = self._sparsity(state, support)
+        stepped = point + step_size * ball.sparse_direction(gradient, moved)
 
         narrows = (state.step >= steps) & (state.phase > 1)
         phase = state.phase - narrows

@@ -1,6 +1,6 @@
 """Defines the losses that attacks maximise. Each takes the logits of a single example.
 
-The losses that training minimises are in `training/objectives.py`.
+The losses that training minimises are in `training/objectives/`.
 """
 
 import jax
@@ -67,6 +67,11 @@ def log_odds(logits: Logits, label: jax.Array) -> jax.Array:
     float32 the cross-entropy's gradient loses the label's part at a logit gap of 17, and is zero at 110.
     """
     return jax.nn.logsumexp(without(logits, label)) - pick(logits, label)
+
+
+def against(logits: Logits, target: jax.Array) -> jax.Array:
+    """Returns `log_odds` if `target` is a class, and the cross-entropy if it is a probability for each class."""
+    return -(target * jax.nn.log_softmax(logits)).sum() if target.ndim else log_odds(logits, target)
 
 
 def kl_divergence(clean: Logits, perturbed: Logits) -> jax.Array:

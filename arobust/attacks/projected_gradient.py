@@ -1,4 +1,4 @@
-"""Implements PGD (Madry et al., 2018), the paper's dense L1 variant, and the PGD that TRADES trains against."""
+"""Implements PGD (Madry et al., 2018), the paper's dense L1 variant, and the PGDs that training uses."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -52,17 +52,27 @@ class DenseL1Pgd(Pgd):
         return self.threat.shrink(point, trial.image)
 
 
-class TradesPgd(Pgd):
+class SoftPgd(Pgd):
+    """Climbs the cross-entropy against the trial's `target`, which is its label or a probability for each class."""
+
+    def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
+        return losses.against(logits, trial.target)
+
+
+class NearbyPgd(SoftPgd):
+    """Starts very close to the image, as the attacks of TRADES and MART do."""
+
+    def start(self, trial: Trial) -> Image:
+        return trial.image + 0.001 * jax.random.normal(trial.key, trial.image.shape, trial.image.dtype)
+
+
+class TradesPgd(NearbyPgd):
     """Maximises the KL divergence from the clean prediction, as TRADES does (Zhang et al., 2019, Algorithm 1).
 
-    A trial's `target` must be its clean logits.
+    A trial's `target` must be its clean logits. It cannot start at the image, where the divergence has no gradient.
     """
 
     norms: ClassVar = ("linf", "l2", "l1")
-
-    def start(self, trial: Trial) -> Image:
-        # The divergence has no gradient at the image itself.
-        return trial.image + 0.001 * jax.random.normal(trial.key, trial.image.shape, trial.image.dtype)
 
     def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
         return losses.kl_divergence(trial.target, logits)

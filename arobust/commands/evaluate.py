@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 
+from arobust.analysis import training_alarms
 from arobust.analysis.stored_analysis import analyze_run
 from arobust.commands import job as jobs
 from arobust.commands.job import Job
@@ -11,6 +12,7 @@ from arobust.config import keys, parsing, unused
 from arobust.errors import UserError
 from arobust.evaluation.stored_evaluation import evaluate_run
 from arobust.report.render import pages, terminal
+from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Results
 from arobust.runtime import hosts
@@ -19,7 +21,7 @@ from arobust.weights import networks, starting_weights
 logger = logging.getLogger(__name__)
 
 
-def main(workdir: str, overrides: Mapping[str, str]) -> None:
+def main(workdir: str, checkpoint: str | None, overrides: Mapping[str, str]) -> None:
     run = hosts.on_each(lambda: RunDirectory.open(workdir))
     stored = parsing.to_settings(json.loads(hosts.from_leader(lambda: json.dumps(keys.values(run.read_settings())))))
     class_names = hosts.from_leader(lambda: run.read_facts().class_names)
@@ -36,7 +38,7 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
 
     job = hosts.on_each(prepare)
     jobs.check_hosts_agree(job)
-    step = jobs.restore_weights(job)
+    step = jobs.restore_weights(job, checkpoint)
     with run.locked():
         results = evaluate_and_report(job, step)
     show(run, results)
@@ -55,9 +57,10 @@ def evaluate_and_report(job: Job, step: int) -> Results:
     results = evaluate_run(job.run, job.settings, job.model, step, job.test)
 
     def report() -> None:
-        # The analysis belongs to the run, so it follows the stored settings and not this command's overrides.
+        # The analysis belongs to the run, so it is of its latest weights, and follows its stored settings.
         own = parsing.override(job.run.read_settings(), {"data.dir": job.settings.data.dir})
-        analyze_run(job.run, own, job.model, step)
+        if checkpoint_choice.is_last(job.run, step) or job.run.read_analysis() is None:
+            analyze_run(job.run, own, job.model, step)
         pages.write_run_page(job.run)
 
     hosts.from_leader(report)
@@ -67,6 +70,9 @@ def evaluate_and_report(job: Job, step: int) -> Results:
 def show(run: RunDirectory, results: Results) -> None:
     """Prints the results as a table, and where they are stored."""
     if hosts.is_leader():
-        terminal.print_results(results)
+        log, settings = run.read_metrics(), run.read_settings()
+        checkpoint = checkpoint_choice.describe(log, results.step, run.read_facts().total_steps)
+        alarms = training_alarms.at_step(log, results.step, settings)
+        terminal.print_results(results, settings.train, checkpoint, alarms.values())
         print("Results:", run.shown(run.evaluation(results.evaluation).results))
         print("Report: ", run.shown(run.report))

@@ -19,7 +19,7 @@ from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import Suite
 from arobust.evaluation.verdicts import AdversarialImages, Evaluation, StoredColumn
 from arobust.report.render import pages
-from arobust.runs import checkpoint_files, records
+from arobust.runs import checkpoint_choice, checkpoint_files, records
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules
 from arobust.weights import networks
@@ -51,13 +51,10 @@ def evaluate_in_workdir(
         settings = parsing.override(own, asked | place | extras)
         results = stored_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
         folder = run.evaluation(results.evaluation)
-        if not is_trained_here or not _has_a_commands_results(run):
-            run.set_main_results(folder)
-        analysis = run.read_analysis()
-        if isinstance(model, nnx.Module) and (not analysis or analysis.weights_sha256 != results.weights_sha256):
-            run.write_analysis(sparsity.describe(model, step))
-        elif analysis and analysis.weights_sha256 != results.weights_sha256:
-            run.analysis.unlink()
+        if not is_trained_here or checkpoint_choice.is_last(run, step):
+            if not is_trained_here or not _has_a_commands_results(run):
+                run.set_main_results(folder)
+            _update_analysis(run, model, results)
         pages.write_run_page(run)
     correct, stores = folder.read_verdicts(results).correct, {}
     for column in results.columns:
@@ -73,6 +70,15 @@ def evaluate_in_workdir(
         results.backward_passes,
         {column: (facts.norm, results.eps[facts.norm]) for column, facts in results.columns.items()},
     )
+
+
+def _update_analysis(run: RunDirectory, model: Any, results: records.Results) -> None:
+    if (analysis := run.read_analysis()) and analysis.weights_sha256 == results.weights_sha256:
+        return
+    if isinstance(model, nnx.Module):
+        run.write_analysis(sparsity.describe(model, results.step))
+    else:
+        run.analysis.unlink(missing_ok=True)
 
 
 def _has_a_commands_results(run: RunDirectory) -> bool:
@@ -108,10 +114,13 @@ def _facts(model: Any, evaluator: Evaluator) -> records.RunFacts:
 
 
 def _step_of(run: RunDirectory, settings: Settings, model: Any, shape: tuple[int, ...]) -> int:
-    """Returns the step of the run's newest weights. It raises unless they are the model's, at this image size."""
-    stored, step = networks.read_weights(run)
+    """Returns the step of the checkpoint with the model's weights. It raises if none has, or the image size differs."""
     weights = modules.get_weights(model) if isinstance(model, nnx.Module) else {}
-    if weights.keys() != stored.keys() or not all(np.array_equal(weights[name], stored[name]) for name in stored):
+    for checkpoint in [None, *map(str, checkpoint_files.saved_steps(run.checkpoints)[:-1])]:
+        stored, step = networks.read_weights(run, checkpoint)
+        if weights.keys() == stored.keys() and all(np.array_equal(weights[name], stored[name]) for name in stored):
+            break
+    else:
         raise UserError(
             f"The run in {run} has other weights than this model, so its report would credit them with these figures.\n"
             "Pass the module that `train` or `load_model` returned, or choose another workdir."

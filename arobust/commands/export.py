@@ -1,4 +1,4 @@
-"""The `export` command: writes a run's newest weights as a safetensors file."""
+"""The `export` command: writes a run's weights as a safetensors file."""
 
 from pathlib import Path
 
@@ -7,10 +7,10 @@ from arobust.runs.directory import RunDirectory
 from arobust.weights import networks, weight_files
 
 
-def main(workdir: str, output: str) -> None:
+def main(workdir: str, output: str, checkpoint: str | None) -> None:
     buckets.refuse_bucket(output, "--output")
     run = RunDirectory.open(workdir, weights_only=True)
-    settings, (tensors, _) = run.read_settings(), networks.read_weights(run)
+    settings, (tensors, _) = run.read_settings(), networks.read_weights(run, checkpoint)
     about = settings.model.name, settings.data.image_size, run.read_facts().class_names
     weight_files.write(Path(output).expanduser(), tensors, *about)
     print(f"Weights: {output}")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 
@@ -16,12 +16,13 @@ from arobust.evaluation import suites
 from arobust.evaluation.suite_runner import threat_models
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import hosts, user_code
+from arobust.training import objectives
 from arobust.weights import networks
 from arobust.weights.loading import Origin
 
 logger = logging.getLogger(__name__)
 
-_KEYS_OF_EACH_HOST = ("data.dir", "data.workers", "eval.corruptions_dir")
+_KEYS_OF_EACH_HOST = ("data.dir", "data.extra", "data.workers", "eval.corruptions_dir")
 
 
 class Job(NamedTuple):
@@ -36,11 +37,14 @@ class Job(NamedTuple):
     train: data.Split | None
     test: data.Split
     origin: Origin = Origin()
+    validation: data.Split | None = None
+    extra: data.ExtraImages | None = None
 
 
 def check_settings(settings: Settings) -> None:
     """Raises for any mistake that shows without loading the data, importing the user's code or using a device."""
     validation.check_ranges(settings)
+    objectives.check_name(settings.train.method)
     if (
         not user_code.is_import_path(settings.eval.suite)
         and suites.find(settings.eval.suite).randomised
@@ -60,7 +64,7 @@ def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tupl
 def with_absolute_paths(settings: Settings) -> Settings:
     """Returns the settings with the data's paths made absolute, so that later commands find it from any folder."""
     paths = {"data.dir": settings.data.dir, "data.test_list": settings.data.test_list}
-    paths["eval.corruptions_dir"] = settings.eval.corruptions_dir
+    paths |= {"data.extra": settings.data.extra, "eval.corruptions_dir": settings.eval.corruptions_dir}
     return parsing.override(settings, {key: Path(path).expanduser().absolute() for key, path in paths.items() if path})
 
 
@@ -110,13 +114,17 @@ def check_hosts_agree(job: Job) -> None:
     """Raises unless every host has the same settings and the same data. Every host must call it."""
     if hosts.count() > 1:
         shared = {key: value for key, value in keys.values(job.settings).items() if key not in _KEYS_OF_EACH_HOST}
-        splits = {"the training data": job.train, "the test data": job.test}
+        splits: dict[str, Any] = {
+            "the training data": job.train,
+            "the extra data": job.extra,
+            "the test data": job.test,
+        }
         hosts.check_same(shared | {name: split.fingerprint() for name, split in splits.items() if split})
 
 
-def restore_weights(job: Job) -> int:
-    """Gives the job's network the run's newest weights, and returns their step. Every host must call it."""
-    step = hosts.from_leader(lambda: networks.restore(job.run, job.model)[1])
+def restore_weights(job: Job, checkpoint: str | None = None) -> int:
+    """Gives the job's network the weights of a checkpoint, and returns their step. Every host must call it."""
+    step = hosts.from_leader(lambda: networks.restore(job.run, job.model, checkpoint)[1])
     networks.copy_leaders_weights(job.model)
     job.model.eval()
     return step

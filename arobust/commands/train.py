@@ -16,16 +16,16 @@ from ml_collections import ConfigDict
 
 from arobust import data
 from arobust.commands import job as jobs
+from arobust.commands import monitors
 from arobust.commands.job import Job
-from arobust.config import config_files, parsing, unused, validation
+from arobust.config import config_files, datasets, parsing, unused, validation
 from arobust.config.schema import Settings
-from arobust.evaluation import stored_evaluation, suites
-from arobust.evaluation.suite_runner import run_columns, threat_models
+from arobust.errors import UserError
 from arobust.models import zoo
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import devices, hosts, modules
-from arobust.training import loop
+from arobust.runtime import devices, hosts, modules, user_code
+from arobust.training import checks, loop
 from arobust.training.plan import TrainingPlan
 from arobust.weights import loading, networks, starting_weights
 
@@ -37,6 +37,7 @@ def train(
     workdir: str | os.PathLike[str],
     *,
     model: nnx.Module | None = None,
+    callback: monitors.Callback | None = None,
 ) -> nnx.Module:
     """Trains a network, or resumes its training. After `jax.distributed.initialize`, call it on every host.
 
@@ -45,6 +46,8 @@ def train(
         workdir: The run directory, which gets the checkpoints and the log. It may be a `gs://` path.
         model: Your own NNX module, from NHWC pixels in [0, 1] to logits. It is trained in place, instead of the
             network that `config.model.name` names.
+        callback: A function that is given each new record of the training log, a dictionary with `step`, `epoch`,
+            `loss` and the other metrics. With several hosts, only the first calls it.
 
     Returns:
         The trained network, in evaluation mode.
@@ -58,9 +61,11 @@ def train(
         ...     sorted(os.listdir(f"{workdir}/checkpoints"))
         ['21']
     """
+    if not (callback is None or callable(callback)):
+        raise UserError(f"callback must be a function that takes a dictionary of metrics. It is {callback!r}.")
     job = prepare(parsing.to_settings(config), workdir, model)
     with job.run.locked():
-        fit(job)
+        fit(job, callback)
     return job.model
 
 
@@ -89,7 +94,7 @@ def print_config(settings: Settings, overridden: Collection[str]) -> None:
         networks.check_name(settings.model.name)
         zoo.resolve_options(settings.model.name, settings.model.options)
     jobs.check_settings(settings)
-    unused.warn(settings, unused.chosen_keys(settings, overridden))
+    unused.warn(settings, unused.chosen_keys(settings, overridden), checks.review_settings(settings))
     print(json.dumps(dataclasses.asdict(settings), indent=2))
 
 
@@ -128,7 +133,7 @@ def _check_and_open(
     elif not networks.is_factory(settings.model.name):
         settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
     jobs.check_settings(settings)
-    validation.check_training(settings, _mesh(settings).size)
+    validation.check_batch(settings, _mesh(settings).size)
     settings, run = jobs.with_absolute_paths(settings), RunDirectory.open(workdir)
     if hosts.is_leader():
         run.check_belongs(settings)
@@ -142,19 +147,22 @@ def _load(
     class_names: list[str] | None,
     overridden: Collection[str],
 ) -> Job:
-    is_given, test = model is not None, jobs.load_split(settings, "test", class_names)
-    train = None  # Evaluating existing weights needs no training images.
-    if settings.train.epochs:
-        train = jobs.load_split(settings, "train", class_names).first(settings.data.train_examples or 0)
-        jobs.check_classes(test, train.class_names)
+    is_given, reasons = model is not None, checks.review_settings(settings)
+    test = jobs.load_split(settings, "test", class_names)
     classes = len(test.class_names)
+    train = held_out = extra = None  # Evaluating existing weights needs no training images.
+    if settings.train.epochs:
+        train, held_out = jobs.load_split(settings, "train", class_names).hold_out(settings.data.validation_examples)
+        train, extra = train.first(settings.data.train_examples or 0), datasets.load_extra(settings, classes)
+        jobs.check_classes(test, train.class_names)
     model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
     networks.check_output(model, settings, classes)
     start = starting_weights.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
-    job = Job(run, settings, model, train, test, start)
+    job = Job(run, settings, model, train, test, start, held_out, extra)
     jobs.check_suite(job)
+    checks.try_own_objective(model, make_plan(job), _mesh(settings))
 
-    reasons = networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
+    reasons |= networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
     if start.has_normalisation:
         reasons |= dict.fromkeys(("data.mean", "data.std"), "model.weights brings its own normalisation")
     unused.warn(settings, unused.chosen_keys(settings, overridden), reasons)
@@ -166,12 +174,14 @@ def _load(
 def make_plan(job: Job) -> TrainingPlan:
     settings = job.settings
     steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
-    return TrainingPlan(settings.seed, steps_per_epoch, settings.train, settings.optimizer, settings.attack)
+    sections = settings.train, settings.optimizer, settings.attack
+    return TrainingPlan(settings.seed, steps_per_epoch, *sections, settings.data.image_size, len(job.test.class_names))
 
 
-def fit(job: Job) -> None:
+def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
     run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
+    radii, method = plan.radii if plan.total_steps else {}, settings.train.method
     facts = records.RunFacts(
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
@@ -182,6 +192,10 @@ def fit(job: Job) -> None:
         versions=records.library_versions(),
         devices=devices.describe(mesh),
         initial_weights_sha256=job.origin.sha256,
+        training_radii=radii,
+        objective_sha256=user_code.file_sha256(method) if user_code.is_import_path(method) else None,
+        extra_examples=len(job.extra or ()),
+        extra_data_sha256=job.extra.fingerprint() if job.extra else None,
     )
     hosts.from_leader(
         lambda: run.claim(settings, facts, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
@@ -192,11 +206,12 @@ def fit(job: Job) -> None:
         return
     network = f"{settings.model.name} ({facts.parameters:,} parameters)"
     if settings.train.epochs:
-        how = f"on {settings.data.name}, method {settings.train.method}, with {facts.devices}"
+        how = f"on {settings.data.name}, method {method}, with {facts.devices}"
         logger.info("Training %s %s, in %s", network, how, run)
     else:
         logger.info("Saving %s in %s without training it, since train.epochs is 0.", network, run)
-    loop.fit(job.model, plan, mesh, functools.partial(_batches, job), functools.partial(_monitor, job), run)
+    watching = monitors.monitors(job, radii), monitors.listener(settings, callback)
+    loop.fit(job.model, plan, mesh, functools.partial(_batches, job), run, *watching)
     job.model.eval()
 
 
@@ -216,20 +231,6 @@ def _batches(job: Job, start_step: int) -> Any:
         process_index=hosts.index(),
         process_count=hosts.count(),
         workers=job.settings.data.workers,
+        extra=job.extra,
+        extra_per_batch=job.settings.extra_per_batch,
     )
-
-
-def _monitor(job: Job, model: nnx.Module) -> dict[str, float]:
-    """Measures clean and PGD accuracy on unaugmented training and test images, at the training radius."""
-    settings, values = job.settings, {}
-    threats = threat_models({settings.attack.norm: settings.attack.eps})
-    for name, split in (("train", job.train), ("test", job.test)):
-        assert split is not None
-        subset = split.first(settings.train.monitor_examples)
-        evaluator = stored_evaluation.start_evaluator(model, subset, settings, show_progress=False)
-        found = run_columns(evaluator, suites.find("pgd").columns_for(threats, evaluator.classes))
-        values[f"{name}_clean_accuracy"] = found.accuracy["clean"]
-        values[f"{name}_robust_accuracy"] = found.accuracy["worst_case"]
-        for warning in found.warnings:
-            logger.warning("On the %s images, %s", name, warning)
-    return values

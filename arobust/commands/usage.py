@@ -45,7 +45,7 @@ COMMANDS = {
         "eval --workdir=D",
         "Attack a saved run's network.",
         needs=("workdir",),
-        takes=(OVERRIDES, *HOST_FLAGS),
+        takes=("checkpoint", OVERRIDES, *HOST_FLAGS),
         overrides="data.dir or any key under eval, as in --config.eval.suite=fast",
     ),
     "analyze": Command(
@@ -65,7 +65,11 @@ COMMANDS = {
         overrides="data.dir or eval.batch_size",
     ),
     "export": Command(
-        "export", "export --workdir=D --output=F", "Write a run's weights as safetensors.", needs=("workdir", "output")
+        "export",
+        "export --workdir=D --output=F",
+        "Write a run's weights as safetensors.",
+        needs=("workdir", "output"),
+        takes=("checkpoint",),
     ),
     "sweep": Command(
         "sweep.command",
@@ -88,10 +92,11 @@ COMMAND_FLAGS = tuple(dict.fromkeys(flag for command in COMMANDS.values() for fl
 _TEXT_FLAGS = {
     "config": "A config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades.",
     "workdir": "The directory of the run or sweep. A new one is made under runs/ by default.",
+    "checkpoint": "Which weights: last (the default), best (by validation accuracy), or a kept step's number.",
     "output": "The file to write. For a report, a folder will do.",
     "configs": "Config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'.",
     "study": "The runs behind a table of the paper: table1 to table8, figure1, or quickstart.",
-    "methods": "Any of pgd,trades,vanilla. By default, each config's own.",
+    "methods": "Values of train.method, as in pgd,trades,mart. By default, each config's own.",
     "seeds": "As in 0,1 or 0-4. By default, each config's own.",
     "coordinator_address": "For several hosts: the first one and a free port, as in node0:1234.",
     "cluster": "For several hosts: slurm, gcetpu or gketpu, to detect their address, number and order.",

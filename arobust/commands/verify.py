@@ -12,7 +12,7 @@ from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
 from arobust.evaluation import outdated, stored_evaluation, verification
 from arobust.evaluation.signature import Signer
-from arobust.runs import records
+from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runtime import modules
@@ -36,10 +36,11 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     for folder in folders:
         name = folder.path.name
         try:
-            if reason := _reason_to_skip(job, folder, step):
+            its_job, its_step = _at_step(job, step, folder.read_results().step)
+            if reason := _reason_to_skip(its_job, folder, its_step):
                 lines.append(f"{name}: not checked, since {reason}.")
                 continue
-            (found, coverage), checked = _check_evaluation(job, folder, step), checked + 1
+            (found, coverage), checked = _check_evaluation(its_job, folder, its_step), checked + 1
         except DamagedError as error:
             found, coverage = [str(error)], ""
         problems += [f"{name}: {problem}" for problem in found]
@@ -56,10 +57,17 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     print(*lines, _NEVER_CHECKED, sep="\n")
 
 
+def _at_step(job: Job, step: int, wanted: int) -> tuple[Job, int]:
+    """Returns (job, step), with the weights of the earlier step `wanted` if its checkpoint exists, else unchanged."""
+    if wanted >= step or wanted not in checkpoint_files.saved_steps(job.run.checkpoints):
+        return job, step
+    return job._replace(model=networks.restore(job.run, checkpoint=str(wanted))[0]), wanted
+
+
 def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None:
     results = folder.read_results()
     if results.step < step and results.weights_sha256 != modules.fingerprint(job.model):
-        return f"it is of step {results.step} and training went on"
+        return f"it is of step {results.step} and that checkpoint is gone"
     signature, test = folder.read_signature(), job.test.first(results.examples)
     if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
         if signature.data_dir.startswith(stored_evaluation.IN_MEMORY):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from arobust import data
-from arobust.config.schema import DataSettings
+from arobust.config.schema import DataSettings, Settings
 from arobust.data.split import SplitName
+from arobust.errors import UserError
 
 
 def load_split(options: DataSettings, name: SplitName, class_names: Sequence[str] | None = None) -> data.Split:
@@ -17,3 +18,15 @@ def load_split(options: DataSettings, name: SplitName, class_names: Sequence[str
         image_list=options.test_list,
         exif_rotation=options.exif_rotation,
     )
+
+
+def load_extra(settings: Settings, classes: int) -> data.ExtraImages | None:
+    """Opens the extra training images, or returns None if the config mixes in none."""
+    if not settings.data.extra_fraction:
+        return None
+    if not settings.data.extra:
+        raise UserError(
+            f"data.extra_fraction is {settings.data.extra_fraction:g}, but data.extra names no images.\n"
+            "Set it to an .npz file (docs/training.md says where the published ones are), or the fraction to 0."
+        )
+    return data.ExtraImages.open(settings.data.extra, classes)

@@ -34,7 +34,7 @@ OPTION_TABLES = tuple(name for name, key in KEYS.items() if typing.get_origin(ke
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Returns the leaves of nested dictionaries, by dotted key. `model.options` counts as one leaf."""
+    """Returns the leaves of nested dictionaries, by dotted key. A table of options counts as one leaf."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         is_section = isinstance(value, Mapping) and prefix + name not in KEYS

@@ -16,8 +16,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from arobust.config.keys import KEYS, OPTION_TABLES, flatten, values
-from arobust.config.schema import Settings
+from arobust.config.schema import Name, Settings
 from arobust.errors import UserError, unknown
+from arobust.runtime.user_code import is_import_path
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -51,7 +52,7 @@ def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
 
 
 def from_flags(overrides: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the overrides with each `model.options.*` value parsed as a literal, since it has no declared type."""
+    """Returns the overrides with each option's value parsed as a literal, since it has no declared type."""
     return {key: _literal(text) if key.rpartition(".")[0] in OPTION_TABLES else text for key, text in overrides.items()}
 
 
@@ -84,7 +85,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return None if str(value).lower() in ("none", "all", "auto") else _convert(value, arguments[0], key)
     if origin is dict:
         if not isinstance(value, Mapping):
-            raise UserError(f"{key} is a table of options. Set them one by one, as in {key}.depth=28.")
+            raise UserError(f"{key} is a table of options. Set them one by one, as in {key}.NAME=VALUE.")
         return {name: _option(item, f"{key}.{name}") for name, item in sorted(value.items())}
     if origin is tuple:
         items = re.findall(r"[^\s,'\"()\[\]]+", value) if isinstance(value, str) else value
@@ -94,6 +95,9 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         if str(value).lower() not in arguments:
             raise unknown(key, value, arguments)
         return str(value).lower()
+    if kind is Name:
+        name = _convert(value, str, key)
+        return name if is_import_path(name) else name.lower()
     if kind is str and (value is None or isinstance(value, str | os.PathLike)):
         return "" if value is None else os.fspath(value)
     if kind is bool and str(value).lower() in _BOOLEANS:

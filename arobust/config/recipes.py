@@ -45,6 +45,11 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "pgd": {"train.method": "pgd"},
     "trades": {"train.method": "trades"},
     "vanilla": {"train.method": "vanilla"},
+    "mart": {"train.method": "mart"},
+    "max": {"train.method": "max"},
+    "eat": {"train.method": "eat"},
+    "ramp": {"train.method": "ramp"},
+    "awp": {"train.awp_gamma": 0.01},
     "nodecay": {"optimizer.weight_decay": 0.0},
     "autoaugment": {
         "data.augmentation": ("random_resized_crop", "flip", "autoaugment_imagenet", "color_jitter"),

@@ -5,7 +5,7 @@ default must mean "as before". None, where a key allows it, is always in range.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NewType
 
 from arobust.attacks.threats import threat_model
 from arobust.config import ranges
@@ -15,6 +15,8 @@ from arobust.config.ranges import ABOVE_0, ABOVE_0_UP_TO_1, AT_LEAST_0, FROM_0_B
 MAY_CHANGE = "may change"
 
 Norm = Literal["linf", "l2", "l1"]
+# One of our names, in any case, or a user's "package.module:name".
+Name = NewType("Name", str)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class DataSettings:
     test_list: str = ""
     exif_rotation: bool = True
     train_examples: Annotated[int | None, ABOVE_0] = None
+    validation_examples: Annotated[int, AT_LEAST_0] = 0
+    extra: Annotated[str, MAY_CHANGE] = ""  # Like `dir`, it may move, and what it holds is checked.
+    extra_fraction: Annotated[float, FROM_0_BELOW_1] = 0.0
     image_size: Annotated[int, ABOVE_0] = 32
     test_crop_fraction: Annotated[float, ABOVE_0_UP_TO_1] = 1.0
     workers: Annotated[int | None, ABOVE_0, MAY_CHANGE] = None
@@ -44,8 +49,13 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    method: Literal["vanilla", "pgd", "trades"] = "pgd"
+    method: Name = Name("pgd")  # a name in training/objectives/, or a user's objective
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the objective
     trades_beta: Annotated[float, AT_LEAST_0] = 6.0
+    awp_gamma: Annotated[float, AT_LEAST_0] = 0.0
+    awp_start_epoch: Annotated[float, AT_LEAST_0] = 0.0
+    label_smoothing: Annotated[float, FROM_0_BELOW_1] = 0.0
+    cutmix: bool = False
     epochs: Annotated[int, AT_LEAST_0] = 100
     batch_size: Annotated[int, ABOVE_0] = 128
     accumulation_steps: Annotated[int, ABOVE_0] = 1
@@ -62,12 +72,21 @@ class TrainSettings:
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: Literal["adamw", "sgd", "muon"] = "adamw"
+    schedule: Literal["cosine", "step", "triangle", "one_cycle"] = "cosine"
     learning_rate: Annotated[float, AT_LEAST_0] = 1e-3
     final_learning_rate: Annotated[float, AT_LEAST_0] = 5e-6
     warmup_fraction: Annotated[float, FROM_0_BELOW_1] = 0.08
+    drops: Annotated[tuple[float, ...], ranges.EACH_BETWEEN_0_AND_1] = (0.5, 0.75)
     weight_decay: Annotated[float, AT_LEAST_0] = 0.05
+    decay_norms_and_biases: bool = True
     momentum: Annotated[float, FROM_0_BELOW_1] = 0.9
+    peak_momentum: Annotated[float | None, FROM_0_BELOW_1] = None
+    nesterov: bool = False
     clip_norm: Annotated[float | None, ABOVE_0] = None
+
+    @property
+    def is_cyclic(self) -> bool:
+        return self.schedule in ("triangle", "one_cycle")
 
 
 @dataclass(frozen=True)
@@ -125,3 +144,8 @@ class Settings:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     attack: AttackSettings = field(default_factory=AttackSettings)
     eval: Annotated[EvalSettings, MAY_CHANGE] = field(default_factory=EvalSettings)
+
+    @property
+    def extra_per_batch(self) -> int:
+        """How many images of each training batch come from `data.extra`."""
+        return int(round(self.data.extra_fraction * self.train.batch_size, 6))  # 0.29 * 100 is just under 29

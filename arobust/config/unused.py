@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 _ONLY_FOR_TRAINING = (
     *("train.", "optimizer.", "attack.", "data.train_examples", "data.augmentation", "data.workers"),
+    *("data.validation_examples", "data.extra"),
     *("model.dtype", "model.fused_attention"),  # Evaluation is always in float32.
 )
 
@@ -20,13 +21,14 @@ def chosen_keys(settings: Settings, overridden: Iterable[str] = ()) -> set[str]:
     datasets = [settings.data.name] if settings.data.name in recipes.RECIPES else recipes.RECIPES
     usual = [keys.values(recipes.recipe_settings(name)) for name in datasets]
     changed = {key for key, value in keys.values(settings).items() if all(value != each[key] for each in usual)}
-    return changed | set(overridden)
+    options = {f"train.options.{name}" for name in settings.train.options}  # each may be unused by itself
+    return changed - {"train.options"} | options | set(overridden)
 
 
 def warn(settings: Settings, chosen: Iterable[str], more_reasons: Mapping[str, str] = {}) -> None:
     """Logs a warning for the `chosen` keys that have no effect.
 
-    `more_reasons` says, by key, why others have none, where that shows only from the network or the data.
+    `more_reasons` says, by key, why others have none, where that shows only from the network, objective or data.
     """
     reasons, by_reason = [*_reasons(settings), *(((key,), why) for key, why in more_reasons.items())], defaultdict(list)
     for key in sorted(set(chosen) - {"train.epochs"}):
@@ -41,20 +43,24 @@ def _reasons(settings: Settings) -> Iterator[tuple[tuple[str, ...], str]]:
     train, optimizer, options = settings.train, settings.optimizer, settings.eval
     if not train.epochs:
         yield _ONLY_FOR_TRAINING, "train.epochs is 0"
-    if train.method != "trades":
-        yield ("train.trades_beta",), f"train.method is {train.method}"
-    if train.method == "vanilla":
-        monitored = ("attack.norm", "attack.eps") if train.monitor_every_epochs else ()
-        yield (
-            tuple(key for key in keys.KEYS if key.startswith("attack.") and key not in monitored),
-            "train.method is vanilla",
-        )
-    if (train.method, settings.attack.norm) == ("trades", "l2"):
-        yield ("attack.relative_step_size",), "TRADES in L2 always steps by 2 x eps / steps"
+    if not train.awp_gamma:
+        yield ("train.awp_start_epoch",), "train.awp_gamma is 0"
+    if train.awp_start_epoch >= train.epochs:
+        yield ("train.awp_gamma",), "training ends before train.awp_start_epoch"
     if not train.monitor_every_epochs:
         yield ("train.monitor_examples",), "train.monitor_every_epochs is 0"
     if optimizer.final_learning_rate > optimizer.learning_rate:
         yield ("optimizer.final_learning_rate",), "the rate never rises above optimizer.learning_rate"
+    if optimizer.schedule == "step":
+        yield ("optimizer.final_learning_rate",), "the schedule `step` ends where optimizer.drops leave it"
+    else:
+        yield ("optimizer.drops",), "optimizer.schedule is not `step`"
+    if not optimizer.is_cyclic:
+        yield ("optimizer.peak_momentum",), "momentum moves only under the schedules `triangle` and `one_cycle`"
+    if optimizer.name == "muon":
+        yield ("optimizer.nesterov",), "Muon always uses Nesterov's momentum"
+    if not optimizer.weight_decay:
+        yield ("optimizer.decay_norms_and_biases",), "optimizer.weight_decay is 0"
     if settings.data.name == "digits":
         yield ("data.dir",), "the digits come with scikit-learn"
     if not options.norms:

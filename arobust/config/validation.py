@@ -1,13 +1,10 @@
 """The checks that settings pass before any long work starts."""
 
-import logging
 from collections.abc import Iterable
 
 from arobust.config import keys
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 def check_ranges(settings: Settings) -> None:
@@ -15,6 +12,8 @@ def check_ranges(settings: Settings) -> None:
     for key, value in keys.values(settings).items():
         for check in keys.KEYS[key].ranges if value is not None else ():
             check(key, value)
+    if settings.data.extra and settings.train.epochs and not settings.extra_per_batch:
+        raise UserError("data.extra is set, but no image of it would be used. Set data.extra_fraction, such as to 0.7.")
     settings.attack.check()
     settings.eval.eps.check()
 
@@ -27,21 +26,13 @@ def check_overrides(overridden: Iterable[str], allowed: tuple[str, ...]) -> None
             raise UserError(f"{key} is fixed for a saved run. This command takes only {listed}.")
 
 
-def check_training(settings: Settings, device_count: int) -> None:
-    """Raises if the batch does not divide over the devices, and warns if the attack cannot reach its radius."""
-    train, attack = settings.train, settings.attack
+def check_batch(settings: Settings, device_count: int) -> None:
+    """Raises if the training batch does not divide over the devices and accumulation steps."""
+    train = settings.train
     unit = device_count * train.accumulation_steps
     if train.epochs and train.batch_size % unit:
         parts = f" and {train.accumulation_steps} accumulation steps" if train.accumulation_steps > 1 else ""
         raise UserError(
             f"train.batch_size is {train.batch_size}, which does not divide over {device_count} device(s){parts}.\n"
             f"Use a multiple of {unit}, such as {-(-train.batch_size // unit) * unit}."
-        )
-    reach = attack.steps * attack.relative_step_size
-    has_own_step_size = (train.method, attack.norm) == ("trades", "l2")
-    if train.epochs and train.method != "vanilla" and reach < 1 - 1e-9 and not has_own_step_size:
-        logger.warning(
-            "%d attack steps of %g x eps cover only %.0f%% of the radius, so they cannot reach it. "
-            "Set attack.relative_step_size to about %.2g.",
-            *(attack.steps, attack.relative_step_size, 100 * reach, 1.5 / attack.steps),
         )

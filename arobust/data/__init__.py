@@ -7,6 +7,7 @@ Importing this package is cheap: grain, TFDS and scikit-learn are imported where
 """
 
 from arobust.data.datasets.catalog import DATASETS, check_name, load_split, resolve_directory
+from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.pipeline import EvaluationImages, training_batches
 from arobust.data.plausibility import resizing_note
 from arobust.data.split import Split
@@ -16,6 +17,7 @@ __all__ = [
     "AUGMENTATIONS",
     "DATASETS",
     "EvaluationImages",
+    "ExtraImages",
     "Split",
     "check_name",
     "load_split",

@@ -1,13 +1,13 @@
 """Turns a split into what a model sees: augmented batches for training, and plain images for evaluation."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import steps_for
 from arobust.data.transforms.resize_and_crop import central_square
@@ -15,7 +15,9 @@ from arobust.errors import UserError
 from arobust.runtime.tuning import usable_cores
 
 Batch = tuple[np.ndarray, np.ndarray]
+Example = tuple[np.ndarray, int]
 
+_ENDLESS = 2**40
 _PREFETCHED_BATCHES = 4
 # Workers are threads, as Pillow releases the GIL to decode and resize. The rest of the work limits their useful number.
 _MOST_WORKERS = 16
@@ -34,12 +36,15 @@ def training_batches(
     process_index: int = 0,
     process_count: int = 1,
     workers: int | None = None,
+    extra: ExtraImages | None = None,
+    extra_per_batch: int = 0,
 ) -> Generator[Batch, None, None]:
     """Returns endless batches of uint8 NHWC images and int32 labels, prefetched until the generator is closed.
 
     The passes over `split`, each in a new order, form one stream that is cut into batches of `batch_size`, so a batch
     can span passes. Batch k depends on `seed` and k alone. Each process gets its contiguous share. `workers` threads
-    read and augment the images; None chooses their number.
+    read and augment the images; None chooses their number. `extra_per_batch` images of each batch are instead drawn
+    from `extra`, with replacement.
     """
     import grain
 
@@ -50,23 +55,42 @@ def training_batches(
         raise ValueError(f"There is no process {process_index} among {process_count}.")
     if batch_size <= 0 or batch_size % process_count:
         raise UserError(f"The batch size {batch_size} is not a positive multiple of {process_count} processes.")
-    share = batch_size // process_count
 
-    def example(index: int, rng: np.random.Generator) -> tuple[np.ndarray, np.int32]:
-        image = split.images[index]
+    def augmented(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         for step in steps:
             image = step(image, rng)
-        return image, split.labels[index]
+        return image
+
+    def own_example(index: int, rng: np.random.Generator) -> Example:
+        return augmented(split.images[index], rng), split.labels[index]
 
     # Random draws belong to a position in this stream, so sharding and resuming cannot change them.
-    examples = grain.MapDataset.range(len(split)).seed(seed).shuffle().repeat().random_map(example)
+    own = grain.MapDataset.range(len(split)).seed(seed).shuffle().repeat().random_map(own_example)
+    own_per_batch = batch_size - extra_per_batch
 
-    starts = range(start_step * batch_size + process_index * share, sys.maxsize, batch_size)
-    return _stream(examples, starts, share, workers or _choose_workers(split, image_size))
+    def example(step: int, place: int) -> Example:
+        if place < own_per_batch:
+            return own[step * own_per_batch + place]  # type: ignore[return-value]
+        assert extra is not None
+        rng = np.random.default_rng([seed, step, place])
+        image, label = extra[int(rng.integers(len(extra)))]
+        return augmented(image, rng), label
+
+    def share_of(step: int) -> list[tuple[int, int]]:
+        # Shuffled, so that each device and accumulation step gets images of both kinds.
+        order = np.random.default_rng([seed, step]).permutation(batch_size) if extra else np.arange(batch_size)
+        return [(step, place) for place in order.reshape(process_count, -1)[process_index].tolist()]
+
+    return _stream(example, share_of, start_step, workers or _choose_workers(split, image_size))
 
 
-def _stream(examples: Any, starts: range, share: int, workers: int) -> Generator[Batch, None, None]:
-    """Yields the `share` examples that begin at each of `starts` as a batch.
+def _stream(
+    example: Callable[[int, int], Example],
+    share_of: Callable[[int], list[tuple[int, int]]],
+    start_step: int,
+    workers: int,
+) -> Generator[Batch, None, None]:
+    """Yields a batch for each step from `start_step` on. `share_of` gives the arguments of `example` for its rows.
 
     It is a separate generator so that `training_batches` reports bad arguments at the call, not at the first batch.
     """
@@ -74,13 +98,13 @@ def _stream(examples: Any, starts: range, share: int, workers: int) -> Generator
 
     with _mapper(workers) as map_in_order:
 
-        def batch(start: int) -> Batch:
-            images, labels = zip(*map_in_order(examples.__getitem__, range(start, start + share)), strict=True)
+        def batch(step: int) -> Batch:
+            images, labels = zip(*map_in_order(lambda row: example(*row), share_of(step)), strict=True)
             return np.stack(images), np.array(labels, np.int32)
 
         # The workers share one batch at a time, so memory does not grow with their number.
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)
-        batches = grain.MapDataset.range(starts.start, starts.stop, starts.step).map(batch)
+        batches = grain.MapDataset.range(start_step, _ENDLESS).map(batch)
         with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
             yield from iterator
 

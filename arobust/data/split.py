@@ -8,6 +8,8 @@ from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
+from arobust.errors import UserError
+
 SplitName = Literal["train", "test"]
 
 
@@ -62,6 +64,18 @@ class Split:
         if not self.is_listed and np.all(self.labels[:-1] <= self.labels[1:]):
             rank_in_class = np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
             indices = np.sort(np.argsort(rank_in_class, kind="stable")[:n])
+        return self._take(indices)
+
+    def hold_out(self, n: int) -> tuple["Split", "Split | None"]:
+        """Returns all but `n` examples, and those `n`, or None for 0. They are scattered, and the same in every run."""
+        if n >= len(self):
+            raise UserError(f"data.validation_examples is {n:,}, but there are only {len(self):,} training images.")
+        if not n:
+            return self, None
+        order = np.random.RandomState(0).permutation(len(self))  # NumPy promises that these numbers never change.
+        return self._take(np.sort(order[n:])), self._take(np.sort(order[:n]))
+
+    def _take(self, indices: np.ndarray) -> "Split":
         images: Images
         if isinstance(self.images, np.ndarray):
             images = self.images[indices]

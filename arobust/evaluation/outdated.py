@@ -8,6 +8,7 @@ import logging
 from arobust.errors import DamagedError
 from arobust.evaluation.array_test_set import TestSet
 from arobust.evaluation.signature import Signer
+from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Signature
 from arobust.runs.records import EvaluationInputs
@@ -25,10 +26,14 @@ def review(
 
     def why_outdated(folder: EvaluationFolder) -> str | None:
         inputs, signature = _read_and_mend(run, folder), folder.read_signature()
+        its_signer: Signer | None = signer
         if inputs.weights_sha256 != wanted.weights_sha256:
-            is_same_step = folder.is_finished() and folder.read_results().step == step
-            return "the weights of its step have changed" if is_same_step else None
-        if signature and signer.can_check(inputs.suite) and not signer.matches(signature):
+            if not folder.is_finished():
+                return None
+            if (its_step := folder.read_results().step) == step:
+                return "the weights of its step have changed"
+            its_signer = _signer_of_step(run, its_step, signer)
+        if signature and its_signer and its_signer.can_check(inputs.suite) and not its_signer.matches(signature):
             return "the network computes something else now: its code, or something that the code reads, has changed"
         # An evaluation on another data.dir is of another test set, and stays valid.
         is_same_place = signature.data_dir == data_dir if signature else _is_main(run, folder, data_dir)
@@ -49,6 +54,16 @@ def review(
             )
     if not run.evaluation(wanted.folder_name).path.exists():
         _bring_back(run, wanted, signer, test.first(wanted.examples))
+
+
+def _signer_of_step(run: RunDirectory, step: int, signer: Signer) -> Signer | None:
+    """Returns a signer with the weights of another step, or None if that checkpoint is gone or damaged."""
+    if step not in checkpoint_files.saved_steps(run.checkpoints):
+        return None
+    try:
+        return signer.with_weights(checkpoint_files.read(run.checkpoints, step, ["weights"])["weights"])
+    except DamagedError:
+        return None
 
 
 def is_of_images(inputs: EvaluationInputs, signature: Signature | None, test: TestSet) -> bool:

@@ -40,6 +40,10 @@ class Signer:
         """With `randomised`, a function is called with a fixed key. A module's random draws are fixed in any case."""
         self._model, self._takes_key = model, randomised and not isinstance(model, nnx.Module)
 
+    def with_weights(self, weights: dict[str, np.ndarray]) -> "Signer":
+        """Returns the signer of the same NNX module with other weights."""
+        return Signer(modules.with_weights(self._model, jax.device_put(weights)))
+
     def can_check(self, suite: str) -> bool:
         """Returns whether a signature from that suite is comparable. A function takes a key under `rand` alone."""
         return isinstance(self._model, nnx.Module) or self._takes_key == (suite == "rand")

@@ -4,8 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from arobust.attacks.threats import format_radius
-from arobust.config.schema import Settings
-from arobust.runs.records import NO_TRAINING, Certificate, CorruptionScores, Results, WeightMeasures
+from arobust.config.schema import Settings, TrainSettings
+from arobust.runs.records import (
+    NO_TRAINING,
+    Certificate,
+    CorruptionScores,
+    Results,
+    RunFacts,
+    WeightMeasures,
+    training_method,
+    training_radii,
+)
 from arobust.runtime.user_code import is_import_path
 
 NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
@@ -16,7 +25,8 @@ ATTACKS = {
     "fast": "Fast",
     "rand": "APGD over 20 draws",
 }
-METHODS = {"pgd": "PGD", "trades": "TRADES", "vanilla": "Vanilla", NO_TRAINING: "Not trained here"}
+# Those that are not written in capitals.
+METHODS = {"vanilla": "Vanilla", "eat": "E-AT", NO_TRAINING: "Not trained here"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
@@ -32,8 +42,32 @@ class AccuracyLine(NamedTuple):
     high: float
 
 
-def method_name(method: str) -> str:
-    return METHODS.get(method, method)
+def method_key(train: TrainSettings) -> str:
+    """Returns the method as it is typed, such as "trades+awp"."""
+    return train.method + "+awp" * bool(train.awp_gamma)
+
+
+def method_name(train: TrainSettings) -> str:
+    """Returns a name such as "TRADES + AWP". A user's own objective goes by that of its class."""
+    method = training_method(train)
+    name = method.partition(":")[2] if is_import_path(method) else METHODS.get(method, method.upper())
+    return name + " + AWP" * bool(train.awp_gamma and train.epochs)
+
+
+def describe_training(settings: Settings, facts: RunFacts) -> str:
+    """Returns a phrase such as "9 epochs of PGD training on 50,000 images, against Linf attacks of radius 8/255"."""
+    if not settings.train.epochs:
+        return "evaluated without training"
+    text = (
+        f"{settings.train.epochs} epochs of {method_name(settings.train)} training on {facts.train_examples:,} images"
+    )
+    if facts.extra_examples:
+        text += f" and {facts.extra_examples:,} extra ones"
+    attacks = [
+        f"{NORMS[norm]} attacks of radius {format_radius(norm, eps)}"
+        for norm, eps in training_radii(settings, facts).items()
+    ]
+    return f"{text}, against {' and '.join(attacks)}" if attacks else text
 
 
 def describe_column(column: str, results: Results) -> tuple[str, str]:
@@ -61,7 +95,6 @@ def distinct_titles(evaluations: Sequence[tuple[Results, Settings]]) -> list[str
         lambda results, settings: "EXIF rotation" if settings.data.exif_rotation else "no EXIF rotation",
         lambda results, settings: f"suite revision {results.suite_revision}",
         lambda results, settings: f"images {results.data_sha256[:8]}",
-        lambda results, settings: f"step {results.step:,}",
     ]
     titles = []
     for each in evaluations:

@@ -12,14 +12,16 @@ import numpy as np
 
 from arobust.report import captions, published, statistics
 from arobust.report.stored_run import StoredEvaluation, StoredRun
+from arobust.runs.checkpoint_choice import BEST
 from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results, training_method
 
 
 class Member(NamedTuple):
-    """One seed of a row: a run, and one of its evaluations."""
+    """One seed of a row: a run, and one of its evaluations. `is_best` says that it stands for the best checkpoint."""
 
     run: StoredRun
     evaluation: StoredEvaluation
+    is_best: bool = False
 
     @property
     def results(self) -> Results:
@@ -65,7 +67,7 @@ class Row:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for member in self.members for text in member.results.all_warnings))
+        return list(dict.fromkeys(text for member in self.members for text in member.run.warnings(member.results)))
 
     def sparsity(self, measure: str, kind: str = "all") -> float | None:
         """Returns a measure of one kind of weights, averaged over the seeds, or None if there are none of that kind."""
@@ -89,7 +91,9 @@ class Row:
         """The ways in which this row's training, data or evaluation differs from the paper's, a phrase each."""
         results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.facts.total_steps
         found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
-        if results.step < total_steps:
+        if self.members[0].is_best:
+            found.append("it is the checkpoint that did best on held-out training images")
+        elif results.step < total_steps:
             found.append(f"it was evaluated at step {results.step:,} of {total_steps:,}")
         if results.examples < paper.test_examples:
             found.append(f"it was evaluated on {results.examples:,} of the {paper.test_examples:,} test images")
@@ -135,10 +139,11 @@ class Comparison:
         """Returns the row that was trained like `row` but without an attack, if the table has one."""
 
         def shared(row: Row) -> dict[str, Any]:
-            adversarial = ("train.method", "train.trades_beta", "attack.")
+            adversarial = ("train.method", "train.options", "train.trades_beta", "train.awp_", "attack.")
             return {key: value for key, value in row.run.training_values.items() if not key.startswith(adversarial)}
 
-        return next((other for other in self.rows if other.method == "vanilla" and shared(other) == shared(row)), None)
+        alike = [other for other in self.rows if other.method == "vanilla" and shared(other) == shared(row)]
+        return min(alike, key=lambda other: other.members[0].is_best != row.members[0].is_best, default=None)
 
     @functools.cached_property
     def correlations(self) -> dict[str, statistics.Estimate]:
@@ -153,19 +158,24 @@ class Comparison:
             return {f"{len(rows)} {name}": rho} if (rho := statistics.rank_correlation(*points)) else {}
 
         found: dict[str, statistics.Estimate] = {}
-        for method in dict.fromkeys(row.method for row in rows):
-            found |= over(f"{captions.method_name(method)} rows", [row for row in rows if row.method == method])
+        methods = {row: captions.method_name(row.run.settings.train) for row in rows}
+        for method in dict.fromkeys(methods.values()):
+            found |= over(f"{method} rows", [row for row in rows if methods[row] == method])
         return found or over("rows of mixed training methods", rows)
 
 
 def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
-    """Groups the evaluations of each run's newest weights into tables. The table with the most rows comes first."""
+    """Groups the evaluations of each run's newest and best weights into tables. The one with the most rows is first."""
     tables: dict[str, list[Member]] = defaultdict(list)
     for run in runs:
         newest = max(each.results.step for each in run.evaluations)
         for each in sorted(run.evaluations, key=lambda each: each.folder.path):
-            if each.results.step == newest:
-                tables[_table_key(run, each.results)].append(Member(run, each))
+            members = tables[_table_key(run, each.results)]
+            if is_best := each.results.step == run.best_step:
+                members.append(Member(run, each, is_best=True))
+            if each.results.step == newest and (newest == run.facts.total_steps or not is_best):
+                members.append(Member(run, each))
+    tables = {key: members for key, members in tables.items() if members}
     titles = captions.distinct_titles([(first.results, first.run.settings) for first, *_ in tables.values()])
     found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables.values(), titles, strict=True)]
     return sorted(found, key=lambda comparison: -len(comparison.rows))
@@ -189,14 +199,24 @@ def _rows(members: list[Member]) -> list[Row]:
     repeats: Counter[Any] = Counter()
     for member in members:
         run, results = member.run, member.results
-        start = run.facts.train_data_sha256, run.facts.initial_weights_sha256, run.facts.parameters
+        start = (
+            run.facts.train_data_sha256,
+            run.facts.extra_data_sha256,
+            run.facts.initial_weights_sha256,
+            run.facts.parameters,
+        )
         # Given weights that were only evaluated are one network, whatever the seed of the attacks.
         given = results.weights_sha256 if results.method == NO_TRAINING else None
-        training = json.dumps([run.training_values, results.step, start, given], sort_keys=True)
+        step = BEST if member.is_best else results.step
+        training = json.dumps([run.training_values, run.facts.objective_sha256, step, start, given], sort_keys=True)
         # A second run with the same seed or the same weights is no new sample, so it gets a row of its own.
         repeats[training, given or run.settings.seed] += 1
         rows.setdefault((training, repeats[training, given or run.settings.seed]), Row([])).members.append(member)
-    return list(rows.values())
+    return [row for row in rows.values() if not _repeats_the_last(row)]
+
+
+def _repeats_the_last(row: Row) -> bool:
+    return all(member.is_best and member.results.step == member.run.facts.total_steps for member in row.members)
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
@@ -205,8 +225,17 @@ def _ranked(rows: list[Row]) -> list[Row]:
     def without_seeds(row: Row) -> str:
         return ", ".join(dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members))
 
-    uses = Counter(map(without_seeds, rows))
+    def checkpoint(row: Row) -> str:
+        first = row.members[0]
+        if first.is_best:
+            return " (best)"
+        if first.results.step < first.run.facts.total_steps:
+            return f" (step {first.results.step:,})"
+        return " (last)" * (first.run.best_step is not None)
+
+    uses = Counter(without_seeds(row) + checkpoint(row) for row in rows)
     for row in rows:
         in_full = ", ".join(member.run.name for member in row.members)
-        row.label = without_seeds(row) if uses[without_seeds(row)] == 1 else in_full
+        is_unique = uses[without_seeds(row) + checkpoint(row)] == 1
+        row.label = (without_seeds(row) if is_unique else in_full) + checkpoint(row)
     return sorted(rows, key=lambda row: (-row.worst_case, row.label))

@@ -4,9 +4,11 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+from arobust.analysis import training_alarms
 from arobust.config import keys, paper
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError
+from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
 from arobust.runs.records import Analysis, Results, RunFacts
@@ -45,6 +47,18 @@ class StoredRun:
     @functools.cached_property
     def counterpart(self) -> paper.Counterpart:
         return paper.counterpart(self.settings)
+
+    @functools.cached_property
+    def best_step(self) -> int | None:
+        return checkpoint_choice.best_step(self.metrics, self.facts.total_steps)
+
+    def checkpoint(self, results: Results) -> str:
+        """Says in words which weights were evaluated, or nothing if they are the last and there is no best."""
+        return checkpoint_choice.describe(self.metrics, results.step, self.facts.total_steps)
+
+    def warnings(self, results: Results) -> list[str]:
+        """Returns the reasons to doubt an evaluation: the alarms of training up to its step, and its own warnings."""
+        return [*training_alarms.at_step(self.metrics, results.step, self.settings).values(), *results.all_warnings]
 
     @property
     def family(self) -> str:

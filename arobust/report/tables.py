@@ -71,7 +71,7 @@ def ranking(comparison: Comparison) -> Table:
         line = [
             Cell("\N{EN DASH}".join(map(str, ranks))),
             _name(row)._replace(detail=row.run.settings.model.name),
-            Cell(method_name(row.method), seeds),
+            Cell(method_name(row.run.settings.train), seeds),
         ]
         line += [Cell(f"{row.run.facts.parameters / 1e6:.2f}")]
         line += [

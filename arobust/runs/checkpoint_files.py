@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -156,9 +156,10 @@ def set_aside(directory: Path, after_step: int) -> None:
             logger.warning("The damaged checkpoint of step %d is kept as %s.", step, place)
 
 
-def keep_newest(directory: Path, count: int) -> None:
-    """Deletes all but the newest `count` checkpoints."""
-    for step in saved_steps(directory)[:-count]:
+def keep_newest(directory: Path, count: int, best_up_to: Callable[[int], int | None]) -> None:
+    """Keeps the newest `count` checkpoints and, for each, the best one up to its step. Deletes the rest."""
+    saved = saved_steps(directory)
+    for step in set(saved[:-count]) - set(map(best_up_to, saved[-count:])):
         _discard(directory, step)
 
 

@@ -55,7 +55,7 @@ class RunDirectory:
         bucket = buckets.LocalCopy.create(os.fspath(place))
         run = cls(bucket.path, bucket)
         if weights_only or hosts.is_leader():
-            needed = run._config, run._facts, run.checkpoints, *(() if weights_only else run._products)
+            needed = run._config, run._facts, run.checkpoints, *((run.metrics,) if weights_only else run._products)
             bucket.fetch([path.name for path in needed], run.checkpoints.name)
         return run
 
@@ -144,7 +144,7 @@ class RunDirectory:
             files.write_atomically(self._results, folder.results.read_bytes())
 
     def read_sweep_receipts(self) -> dict[str, str]:
-        """Returns the evaluations that sweeps have finished here, by a hash of the settings that they asked for."""
+        """Maps a hash of a sweep's settings to the name of the evaluation folder that was finished for them."""
         with contextlib.suppress(DamagedError, KeyError, TypeError, ValueError):
             return {key: str(name) for key, name in dict(files.read_json(self._sweeps)["finished"]).items()}
         return {}
@@ -201,6 +201,17 @@ class RunDirectory:
             logger.warning("%s It is rebuilt, trusting that the training data is the same as before.", error)
             records.write(self._facts, facts)
             return
+        if stored.extra_data_sha256 != facts.extra_data_sha256:
+            raise UserError(
+                f"The run in {self} was started on other extra images than it is now given.\n"
+                "Check data.extra, or choose another --workdir."
+            )
+        if stored.objective_sha256 != facts.objective_sha256:
+            logger.warning(
+                "The file of train.method has changed since the run in %s started, and what was trained is kept. "
+                "If you have changed the objective itself, choose another --workdir.",
+                self,
+            )
         if (stored.class_names, stored.train_data_sha256) != (facts.class_names, facts.train_data_sha256):
             raise UserError(
                 f"The run in {self} was started on other training data or classes than it is now given.\n"

@@ -15,21 +15,21 @@ from arobust.runtime import files, hosts
 
 
 class MetricsLog:
-    """An open training log. On every host but the leader, it has no writer and does nothing."""
+    """An open training log. On every host but the leader, it has no writer and no `records`, and does nothing."""
 
-    def __init__(self, path: Path, writer: EventsWriter | None) -> None:
-        self._path, self._writer = path, writer
+    def __init__(self, path: Path, writer: EventsWriter | None, records: list[dict[str, float]]) -> None:
+        self._path, self._writer, self.records = path, writer, records
 
     @classmethod
     def open(cls, run: RunDirectory, start_step: int) -> Self:
         """Opens the run's log, and drops the records after `start_step`, which training is about to write again."""
         if not hosts.is_leader():
-            return cls(run.metrics, None)
+            return cls(run.metrics, None, [])
         kept = [record for record in run.read_metrics() if record["step"] <= start_step]
         files.write_atomically(run.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         run.events.mkdir(exist_ok=True)
         # Absolute, since tensorboardX takes a relative path such as "s3:run" for a URL.
-        log = cls(run.metrics, EventsWriter(str(run.events.absolute() / "events")))
+        log = cls(run.metrics, EventsWriter(str(run.events.absolute() / "events")), kept)
         log._add_event(start_step + 1, session_log=SessionLog(status=SessionLog.START))
         return log
 
@@ -39,6 +39,7 @@ class MetricsLog:
         record = {"format_version": files.FORMAT_VERSION, "step": step, "epoch": epoch, **dict(sorted(values.items()))}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
+        self.records.append(record)
         for name, value in values.items():
             self._add_event(step, summary=scalar(name, value))
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 import arobust
-from arobust.config.schema import TrainSettings
+from arobust.config.schema import Settings, TrainSettings
 from arobust.errors import DamagedError
 from arobust.runtime import files, hosts
 
@@ -31,6 +31,8 @@ class RunFacts(Record, frozen=True):
         data_notes: The ways in which the training data, or its preprocessing, is not the usual one.
         parameters: How many trainable numbers the network has.
         initial_weights_sha256: The hash of the tensors that `model.weights` named, if it was set.
+        training_radii: The radius of each norm that training attacks in. Runs from arobust 0.1 lack it.
+        objective_sha256: The hash of the file that holds a user's own objective.
     """
 
     class_names: list[str]
@@ -42,6 +44,10 @@ class RunFacts(Record, frozen=True):
     versions: dict[str, str]
     devices: str
     initial_weights_sha256: str | None = None
+    training_radii: dict[str, float] | None = None
+    objective_sha256: str | None = None
+    extra_examples: int = 0
+    extra_data_sha256: str | None = None
 
 
 class EvaluationInputs(Record, frozen=True):
@@ -215,6 +221,13 @@ as_json = msgspec.to_builtins
 def training_method(train: TrainSettings) -> str:
     """Returns the `method` field of a run that has these settings."""
     return train.method if train.epochs else NO_TRAINING
+
+
+def training_radii(settings: Settings, facts: RunFacts) -> dict[str, float]:
+    """Returns the radii that a run trains against, also for one that has not recorded them."""
+    if facts.training_radii is not None:
+        return facts.training_radii
+    return {} if settings.train.method == "vanilla" else {settings.attack.norm: settings.attack.eps}
 
 
 def library_versions() -> dict[str, str]:

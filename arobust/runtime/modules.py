@@ -114,6 +114,11 @@ def reseed(model: nnx.Module, key: jax.Array) -> None:
         count.set_value(jnp.zeros_like(count.get_value()))
 
 
+def is_norm_or_bias(name: str, value: Any) -> bool:
+    """Tells whether a parameter, given by its dotted path, is a bias or a normalisation's scale. Any vector counts."""
+    return value.ndim < 2 or name.rpartition(".")[2] in ("bias", "scale")
+
+
 def count_parameters(model: nnx.Module) -> int:
     """Returns the number of trainable values."""
     return sum(value.size for value in get_weights(model, nnx.Param).values())

@@ -1,5 +1,6 @@
-"""Imports what a config names as "package.module:name": a user's own network or attack."""
+"""Imports what a config names as "package.module:name": a user's own network, objective or attack."""
 
+import hashlib
 import importlib
 import sys
 from pathlib import Path
@@ -25,3 +26,9 @@ def import_named(name: str, what: str) -> Any:
             f"Cannot import the {what} {name!r}: {error}.\n"
             "Write it as 'package.module:name', importable from the working directory or PYTHONPATH."
         ) from error
+
+
+def file_sha256(name: str) -> str | None:
+    """Returns the hash of the file that an imported "package.module:name" stands in, or None if it has none."""
+    path = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path and Path(path).is_file() else None

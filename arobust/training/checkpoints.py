@@ -1,22 +1,24 @@
 """Saves and restores the training state.
 
 With weight averaging, `weights` is the average, and the weights that training moves are in `optimizer`, under "raw".
+An objective's own state is there too, under "objective".
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from arobust.runs import checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules, tuning
 from arobust.training.step import TrainState
 
 
 class Checkpoints:
-    """Saves a run's state in the background, on the leading host, and keeps the newest `keep` checkpoints."""
+    """Saves a run's state in the background, on the leading host, and keeps the newest `keep` and the best."""
 
     def __init__(self, run: RunDirectory, keep: int) -> None:
         self._directory, self._keep, self._after_save = run.checkpoints, keep, run.publish
@@ -41,16 +43,20 @@ class Checkpoints:
             buffers={name: raw[name] for name in like.buffers},
             optimizer=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], like.optimizer),
             average={name: weights[name] for name in like.average},
+            objective=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], _named(like))["objective"],
         )
         return devices.put(state, like.step.sharding, may_alias=False), items["progress"]  # type: ignore[arg-type]
 
-    def save(self, step: int, state: TrainState, progress: dict[str, Any]) -> None:
-        """Starts saving the state, once the save before it has ended. `progress` is any JSON to keep with it."""
+    def save(self, step: int, state: TrainState, progress: dict[str, Any], log: checkpoint_choice.Log) -> None:
+        """Starts saving the state, once the save before it has ended.
+
+        `progress` is any JSON to keep with it. `log` is the training log so far, which tells the best step.
+        """
         if hosts.is_leader():
             self.check(wait=True)
             # Copies, since the next step overwrites the state in place.
             tables = jax.tree.map(np.array, {"weights": state.weights, "optimizer": _for_resuming(state)})
-            self._writing = self._writer.submit(self._write, step, tables, progress)
+            self._writing = self._writer.submit(self._write, step, tables, progress, list(log))
         self.latest_step = step
 
     def check(self, *, wait: bool = False) -> None:
@@ -72,16 +78,23 @@ class Checkpoints:
         checkpoint_files.set_aside(self._directory, items["step"])
         return items
 
-    def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any]) -> None:
+    def _write(
+        self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any], log: list
+    ) -> None:
         checkpoint_files.write(self._directory, step, tables, progress)
-        checkpoint_files.keep_newest(self._directory, self._keep)
+        checkpoint_files.keep_newest(self._directory, self._keep, partial(checkpoint_choice.best_step, log))
         tuning.return_free_memory()
         self._after_save()
 
 
 def _for_resuming(state: TrainState) -> dict[str, jax.Array]:
-    """Returns the arrays that only resuming needs: the optimizer's state, and the weights before averaging."""
-    return _by_path(state.optimizer) | _by_path({"raw": state.params | state.buffers} if state.average else {})
+    """Returns the arrays that only resuming needs: the optimizer's and objective's state, and unaveraged weights."""
+    raw = {"raw": state.params | state.buffers} if state.average else {}
+    return _by_path(state.optimizer) | _by_path(raw | _named(state))
+
+
+def _named(state: TrainState) -> dict[str, Any]:
+    return {"objective": state.objective}
 
 
 def _name(path: tuple) -> str:

@@ -4,9 +4,10 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from arobust.errors import DamagedError, UserError
-from arobust.runs import checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runs.metrics import MetricsLog
 from arobust.runs.plain_paths import plain_path
@@ -28,8 +29,15 @@ logger = logging.getLogger(__name__)
 
 # Takes a step, and yields this host's share of every batch from that step on, as (uint8 images, labels).
 Batches = Callable[[int], Generator[tuple[np.ndarray, np.ndarray], None, None]]
-# Takes a copy of the network, and returns accuracies to add to the log.
-Monitor = Callable[[nnx.Module], dict[str, float]]
+# Takes the whole log, on the leading host, each time that it has gained a record.
+Listener = Callable[[list[dict[str, float]]], None]
+
+
+class Monitor(NamedTuple):
+    """Every so many epochs, and at the end, `measure` takes a copy of the network and returns accuracies to log."""
+
+    every_epochs: int
+    measure: Callable[[nnx.Module], dict[str, float]]
 
 
 @dataclasses.dataclass
@@ -61,7 +69,13 @@ def is_finished(plan: TrainingPlan, run: RunDirectory) -> bool:
 
 
 def fit(
-    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, batches: Batches, monitor: Monitor, run: RunDirectory
+    model: nnx.Module,
+    plan: TrainingPlan,
+    mesh: Mesh,
+    batches: Batches,
+    run: RunDirectory,
+    monitors: Sequence[Monitor],
+    listener: Listener,
 ) -> None:
     """Trains `model` in place to the plan's last step, starting from the run's newest checkpoint if it has one."""
     checkpoints = Checkpoints(run, plan.train.keep_checkpoints)
@@ -77,7 +91,7 @@ def fit(
         closing(checkpoints),
         closing(MetricsLog.open(run, start - (unlogged is not None))) as log,
     ):
-        trainer = _Trainer(model, plan, monitor, checkpoints, log, _Window(**progress.get("window", {})))
+        trainer = _Trainer(model, plan, monitors, listener, checkpoints, log, _Window(**progress.get("window", {})))
         if unlogged is not None:
             trainer.record(state, start, unlogged)
         if train_step is not None:
@@ -111,7 +125,8 @@ class _Trainer:
 
     model: nnx.Module
     plan: TrainingPlan
-    monitor: Monitor
+    monitors: Sequence[Monitor]
+    listener: Listener
     checkpoints: Checkpoints
     log: MetricsLog
     window: _Window
@@ -155,20 +170,21 @@ class _Trainer:
         self.window.add(metrics)
         if step % settings.log_every_steps == 0 or self.is_due(step, 1):
             self.record(state, step, self.window.take_means())
+        is_best = self.is_due(step, 1) and checkpoint_choice.best_step(self.log.records, step) == step
         self.checkpoints.check()
         signal = hosts.highest(stopping.received())
         overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
-        if signal or overdue or self.is_due(step, settings.checkpoint_every_epochs):
+        if signal or overdue or is_best or self.is_due(step, settings.checkpoint_every_epochs):
             self.save(state, step)
         if signal:
             raise stopping.Stopped(signal)
 
     def record(self, state: TrainState, step: int, means: dict[str, float]) -> None:
-        """Writes a log record, with the monitor's accuracies if they are due."""
-        measured = {}
-        if self.is_due(step, self.plan.train.monitor_every_epochs):
+        """Writes a log record, with the accuracies of the monitors that are due."""
+        measured: dict[str, float] = {}
+        for monitor in (each for each in self.monitors if self.is_due(step, each.every_epochs)):
             try:
-                measured = self.monitor(modules.with_weights(self.model, _on_this_host(state.weights)))
+                measured |= monitor.measure(modules.with_weights(self.model, _on_this_host(state.weights)))
             except (Exception, stopping.Stopped):
                 # After a signal or an out-of-memory error, the resumed run measures again and logs the same record.
                 if self.checkpoints.latest_step != step:
@@ -178,11 +194,20 @@ class _Trainer:
         if self.is_due(step, 1):
             epoch = step // self.plan.steps_per_epoch
             logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, _summarize(means | measured))
+        try:
+            if hosts.is_leader():
+                self.listener(self.log.records)
+        except (
+            Exception
+        ):  # A user's callback may raise in order to stop early, and the log may call this step the best.
+            if self.checkpoints.latest_step != step:
+                self.save(state, step)
+            raise
 
     def save(self, state: TrainState, step: int, **more: dict[str, float]) -> None:
         if not all(np.isfinite(value).all() for value in jax.device_get(state.weights).values()):
             raise self.diverged(step, "some weights are not finite")
-        self.checkpoints.save(step, state, {"window": dataclasses.asdict(self.window), **more})
+        self.checkpoints.save(step, state, {"window": dataclasses.asdict(self.window), **more}, self.log.records)
         self.saved_at = time.monotonic()
 
     def diverged(self, step: int, symptom: str) -> UserError:

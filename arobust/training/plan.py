@@ -1,20 +1,39 @@
 """The settings and the length of one training run."""
 
+import functools
 from dataclasses import dataclass
 
+from arobust.attacks.threats import threat_model
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
+from arobust.training import objectives
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """Everything that determines how a run trains, apart from the network and the data."""
+    """Everything that determines how a run trains, apart from the network and the images themselves."""
 
     seed: int
     steps_per_epoch: int
     train: TrainSettings
     optimizer: OptimizerSettings
     attack: AttackSettings
+    image_size: int
+    classes: int
 
     @property
     def total_steps(self) -> int:
         return self.steps_per_epoch * self.train.epochs
+
+    @functools.cached_property
+    def objective(self) -> objectives.Objective:
+        return objectives.build(self.train, self.image_size)
+
+    @property
+    def radii(self) -> dict[str, float]:
+        """The radius of each norm that the run trains against. It is empty if there is no attack."""
+        own = self.objective.radii
+        return (
+            {self.attack.norm: self.attack.eps}
+            if own is None
+            else {norm: threat_model(norm, eps).eps for norm, eps in own.items()}
+        )

@@ -14,6 +14,7 @@ from flax import nnx
 from arobust.config.schema import DataSettings, Settings
 from arobust.errors import UserError
 from arobust.models import pytorch, robustbench, zoo
+from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
 from arobust.weights import misfit, networks, preprocessing, weight_files
@@ -79,6 +80,7 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         source: A run directory, a safetensors file, a PyTorch checkpoint file, a PyTorch state dict, or a Hugging
             Face name such as "timm/resnet50.a1_in1k". PyTorch weights fit only the zoo networks that have a PyTorch
             twin; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
+            A run gives its last weights, unless ":best" or a kept step follows, as in "runs/a:best".
         new_head: Whether to leave the layer named `head` as it is, for fine-tuning on other classes.
 
     Returns:
@@ -132,7 +134,7 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
 
 def class_names_of(source: str) -> list[str] | None:
     """Returns the classes, in order, that a local run or export was trained on. None for any other source."""
-    path = Path(source).expanduser()
+    path = Path(checkpoint_choice.split_source(source)[0]).expanduser()
     return RunDirectory(path).known_class_names() or weight_files.class_names(path)
 
 
@@ -153,9 +155,10 @@ def _read(source: Source, offline: bool = False) -> weight_files.StoredWeights:
             f"The weights must be a path, a Hugging Face name or a state dict, not a {type(source).__name__}.\n"
             "For a PyTorch module, pass module.state_dict(), or give the module itself to arobust.evaluate."
         )
-    run = RunDirectory.open(source, weights_only=True)
+    place, checkpoint = checkpoint_choice.split_source(os.fspath(source))
+    run = RunDirectory.open(place, weights_only=True)
     if run.looks_like_a_run():
-        return weight_files.StoredWeights(networks.read_weights(run)[0], True, run.read_facts().class_names)
+        return weight_files.StoredWeights(networks.read_weights(run, checkpoint)[0], True, run.read_facts().class_names)
     return weight_files.read(source, offline=offline)
 
 

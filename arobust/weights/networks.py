@@ -15,7 +15,7 @@ from arobust.attacks.inputs import count_classes
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 from arobust.models import layers, zoo
-from arobust.runs import checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import hosts, modules, user_code
 
@@ -156,12 +156,12 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
     """Loads the network of a run.
 
     Args:
-        workdir: The run directory.
+        workdir: The run directory. For other weights than the last, add ":best" or a kept step, as in "runs/a:best".
         into: A network of the same structure, to receive the weights. It is needed only if the run's network was
             passed to `train` as an object, since arobust cannot rebuild that one.
 
     Returns:
-        The network with the run's newest weights, in evaluation mode. It is a PyTorch module if its factory makes one.
+        The network with those weights, in evaluation mode. It is a PyTorch module if its factory makes one.
 
     Example:
         >>> import tempfile, arobust, numpy as np
@@ -173,27 +173,35 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
         >>> model(np.zeros((1, 8, 8, 3), np.float32)).shape
         (1, 10)
     """
-    model = restore(RunDirectory.open(workdir, weights_only=True), into)[0]
+    place, checkpoint = checkpoint_choice.split_source(os.fspath(workdir))
+    model = restore(RunDirectory.open(place, weights_only=True), into, checkpoint)[0]
     return model.synchronised() if isinstance(model, TorchNetwork) else model
 
 
-def restore(run: RunDirectory, into: nnx.Module | None = None) -> tuple[nnx.Module, int]:
-    """Returns the run's network, or `into`, with the newest undamaged weights, and the step of those weights."""
+def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str | None = None) -> tuple[nnx.Module, int]:
+    """Returns the run's network, or `into`, with the weights that `read_weights` gives, and their step."""
     settings = run.read_settings()
     model = build(settings, len(run.read_facts().class_names)) if into is None else into
-    stored, step = read_weights(run)
+    stored, step = read_weights(run, checkpoint)
     modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, jax.device_put(stored))
     model.eval()
     return model, step
 
 
-def read_weights(run: RunDirectory) -> tuple[checkpoint_files.Arrays, int]:
-    """Returns the run's newest undamaged weights and their step, with a warning if training is unfinished."""
+def read_weights(run: RunDirectory, checkpoint: str | None = None) -> tuple[checkpoint_files.Arrays, int]:
+    """Returns the weights of `checkpoint` ("best", "last" or a step), and their step.
+
+    The last ones, which are the default, are the newest that are undamaged. It warns if training is unfinished.
+    """
     if not checkpoint_files.saved_steps(run.checkpoints):
         raise UserError(f"{run} has no checkpoint yet. Train it first, with the command that started it.")
-    items = checkpoint_files.read_newest(run.checkpoints, ["weights"])
-    if items["step"] < (total := run.read_facts().total_steps):
+    if (step := checkpoint_choice.find_step(run, checkpoint)) is None:
+        items = checkpoint_files.read_newest(run.checkpoints, ["weights"])
+    else:
+        items = {"step": step, **checkpoint_files.read(run.checkpoints, step, ["weights"])}
+    reached = items["step"] if step is None else checkpoint_files.saved_steps(run.checkpoints)[-1]
+    if reached < (total := run.read_facts().total_steps):
         logger.warning("%s is unfinished: these are the weights of step %d of %d.", run, items["step"], total)
     return items["weights"], items["step"]
 

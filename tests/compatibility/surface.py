@@ -18,6 +18,9 @@ from arobust.config.schema import Settings
 from arobust.evaluation import suites
 from arobust.models import zoo
 from arobust.runtime import files, modules
+from arobust.training.attacker import Attacker
+from arobust.training.objectives import OBJECTIVES
+from arobust.training.objectives.base import Batch
 from tests.helpers import results_and_folder, tiny_flags
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -39,6 +42,11 @@ def python_names():
     )
     for name in ("init", "loss", "update"):
         yield f"method Attack.{name}({', '.join(inspect.signature(getattr(arobust.attacks.Attack, name)).parameters)})"
+    for name in ("init", "attack", "loss", "update"):
+        yield f"method Objective.{name}({', '.join(inspect.signature(getattr(arobust.Objective, name)).parameters)})"
+    for name in ("pgd", "apgd", "run", "logits"):
+        yield f"method attacker.{name}({', '.join(inspect.signature(getattr(Attacker, name)).parameters)})"
+    yield from (f"attribute batch.{name}" for name in Batch._fields)
     attributes = [*(field.name for field in dataclasses.fields(arobust.Evaluation)), *dir(arobust.Evaluation)]
     yield from (f"attribute Evaluation.{name}" for name in attributes if not name.startswith("_"))
 
@@ -55,6 +63,7 @@ def commands_and_choices():
         "variation": recipes.VARIATIONS,
         "dataset": data.DATASETS,
         "augmentation": data.AUGMENTATIONS,
+        "objective": OBJECTIVES,
         "suite": suites.SUITES,
         "study": paper.STUDIES,
     }

@@ -11,6 +11,7 @@ from arobust.commands import job
 from arobust.config import config_files, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.models import zoo
+from arobust.training import checks
 from arobust.weights import networks
 from tests.helpers import ROOT
 
@@ -20,9 +21,9 @@ def test_every_config_resolves_and_validates(name, caplog):
     for variation in ("", "trades", "vanilla+nodecay", *(["autoaugment"] if name.startswith("imagenet") else [])):
         settings = config_files.load_settings(f"{name}:{variation}")
         job.check_settings(settings)
-        validation.check_training(settings, device_count=8)
+        validation.check_batch(settings, device_count=8)
     entry = zoo.find(settings.model.name)
-    if settings.data.name != "digits" and name != "cifar10_fast":
+    if name.partition("_")[2] in paper.ARCHITECTURES and settings.data.name != "digits":
         assert (f"{settings.data.name}_{entry.family}", entry.image_size) == (name, settings.data.image_size)
     assert not caplog.records
 
@@ -106,7 +107,7 @@ def test_values_are_read_as_people_type_them(key, text, value):
 
 
 def test_steps_that_cannot_reach_the_radius_give_a_warning(caplog):
-    validation.check_training(parsing.to_settings({"attack.steps": 3}), device_count=1)
+    checks.review_settings(parsing.to_settings({"attack.steps": 3}))
     assert "30% of the radius" in caplog.text
 
 

@@ -1,9 +1,11 @@
-"""The paper's configs, run from the command line on a few real images."""
+"""The shipped configs, run from the command line on a few real images."""
 
 import json
 
+import numpy as np
 import pytest
 
+import arobust
 from arobust.cli import main
 from arobust.config import paper
 from arobust.runtime import files
@@ -44,3 +46,30 @@ def test_other_recipes_run_end_to_end(run, name, classes):
     assert bool(results["data_notes"]) == (name != "cifar10_fast")  # the samples are not the whole data sets
     assert len(json.loads((workdir / "run.json").read_text())["class_names"]) == classes
     assert (workdir / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["rice2020", "wong2020", "wu2020", "rebuffi2021", "wang2023", "croce2022"])
+@pytest.mark.parametrize(
+    "is_whole", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.exhaustive)]
+)
+def test_each_baseline_takes_a_few_steps(
+    name, is_whole, real_data, one_device, quick_compilation, tmp_path, monkeypatch
+):
+    """Unless `is_whole`, a tiny network stands in for the config's own."""
+    monkeypatch.chdir(tmp_path)
+    config = arobust.get_config(name)
+    if not is_whole:
+        config.model.name, config.model.options = "two_block", {}
+    if config.model.weights:
+        arobust.train({"model.name": config.model.name, "train.epochs": 0, "data.dir": real_data}, config.model.weights)
+    if config.data.extra_fraction:
+        images, labels = arobust.load_data("cifar10", "train", directory=real_data, examples=20)
+        np.savez("extra.npz", image=np.rint(255 * images).astype(np.uint8), label=labels)
+        config.data.extra = "extra.npz"
+    config.data.train_examples, config.train.batch_size, config.train.epochs = 12, 4, 1
+    config.data.validation_examples = min(config.data.validation_examples, 4)
+    config.data.dir, config.train.monitor_every_epochs, config.train.log_every_steps = real_data, 0, 1
+    config.train.awp_start_epoch, config.attack.steps, seen = 0, min(config.attack.steps, 4), []
+    arobust.train(config, "run", callback=seen.append)
+    assert [record["step"] for record in seen] == [1, 2, 3]
+    assert all(0 < record["gradient_norm"] < np.inf for record in seen)

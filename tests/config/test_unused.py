@@ -7,6 +7,7 @@ import pytest
 import arobust
 from arobust.commands import train
 from arobust.config import config_files, parsing, unused
+from arobust.training import checks
 from arobust.weights import networks
 from tests.helpers import TinyNet, tiny_config
 
@@ -32,20 +33,30 @@ def named(caplog):
         ("train.method=vanilla attack.eps=0.1 train.monitor_every_epochs=0", "attack.eps"),
         ("train.epochs=0 train.method=trades model.dtype=bfloat16 data.image_size=16", "train.method model.dtype"),
         ("optimizer.final_learning_rate=1", "optimizer.final_learning_rate"),
+        ("train.method=max attack.eps=0.1 attack.steps=2 train.options.l2=1", "attack.eps"),
+        (
+            "train.method=eat train.options.l2=1 attack.relative_step_size=1",
+            "train.options.l2 attack.relative_step_size",
+        ),
+        ("train.method=ramp train.options.norms=linf,l2 train.options.l2=1", ""),
+        ("train.awp_start_epoch=3", "train.awp_start_epoch"),
+        ("optimizer.drops=0.5 optimizer.peak_momentum=0.8", "optimizer.drops optimizer.peak_momentum"),
+        ("optimizer.schedule=step optimizer.final_learning_rate=0", "optimizer.final_learning_rate"),
+        ("optimizer.name=muon optimizer.nesterov=true", "optimizer.nesterov"),
         ("data.name=digits data.dir=there", "data.dir"),
     ],
 )
 def test_flags_without_effect_are_named(flags, expected, caplog):
     overrides = dict(flag.split("=") for flag in flags.split())
-    settings = parsing.override(config_files.load_settings("cifar10_resnet"), overrides)
-    unused.warn(settings, unused.chosen_keys(settings, overrides))
+    settings = parsing.override(config_files.load_settings("cifar10_resnet"), parsing.from_flags(overrides))
+    unused.warn(settings, unused.chosen_keys(settings, overrides), checks.review_settings(settings))
     assert named(caplog) == set(expected.split())
 
 
 def test_no_shipped_config_has_such_a_setting(caplog):
     for name in arobust.list_configs():
         settings = config_files.load_settings(name)
-        unused.warn(settings, unused.chosen_keys(settings))
+        unused.warn(settings, unused.chosen_keys(settings), checks.review_settings(settings))
     assert not caplog.records
 
 

@@ -1,8 +1,11 @@
+import dataclasses
+
 import jax
 import numpy as np
+from flax import nnx
 
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
-from arobust.runtime import devices
+from arobust.runtime import devices, modules
 from arobust.training.plan import TrainingPlan
 from arobust.training.step import compile_step, initial_state
 
@@ -22,7 +25,18 @@ def make_plan(method="pgd", optimizer=PLAIN_SGD, accumulation_steps=1, **attack)
         train,
         optimizer,
         AttackSettings(**{"eps": 0.05, "steps": 3, "relative_step_size": 0.4, **attack}),
+        image_size=8,
+        classes=10,
     )
+
+
+def changed(plan, **train):
+    return dataclasses.replace(plan, train=dataclasses.replace(plan.train, **train))
+
+
+def gradients(model, state):
+    """What one step of PLAIN_SGD has subtracted from the model's parameters."""
+    return jax.tree.map(np.subtract, modules.get_weights(model, nnx.Param), state.params)
 
 
 def take_steps(model, plan, steps=1, device_count=1):

@@ -1,5 +1,6 @@
-"""PGD training and TRADES, written again in PyTorch from their papers. Only the starting noise is shared."""
+"""PGD training, TRADES, MART and AWP, written again in PyTorch from their papers. Only the starting noise is shared."""
 
+import copy
 import math
 
 import jax
@@ -11,7 +12,7 @@ from arobust.config.schema import OptimizerSettings
 from arobust.runtime import modules
 from arobust.training.step import step_keys
 from tests.helpers import relative_error
-from tests.training.helpers import BATCH, IMAGES, LABELS, make_plan, take_steps
+from tests.training.helpers import BATCH, IMAGES, LABELS, changed, make_plan, take_steps
 
 torch = pytest.importorskip("torch", reason="needs the `torch` extra")
 nn, F = torch.nn, torch.nn.functional
@@ -51,13 +52,34 @@ def attack(net, x, y, keys, method, settings):
         v = x + 0.001 * nchw([jax.random.normal(key, (8, 8, 3)) for key in keys])
     for _ in range(settings.steps):
         v.requires_grad_()
-        (g,) = torch.autograd.grad(F.cross_entropy(net(v), y) if method == "pgd" else kl(net, x, v), v)
+        (g,) = torch.autograd.grad(F.cross_entropy(net(v), y) if method != "trades" else kl(net, x, v), v)
         if settings.norm == "linf":
             v = (v.detach() + settings.relative_step_size * eps * g.sign()).clamp(x - eps, x + eps).clamp(0, 1)
         else:
             v = (v.detach() + 2 * eps / settings.steps * F.normalize(g.flatten(1)).view_as(g)).clamp(0, 1)
             v = x + (v - x).renorm(2, 0, eps)
     return v
+
+
+def mart(net, x, v, y):
+    p, q = F.softmax(net(x), 1), F.softmax(net(v), 1)
+    rival = q.scatter(1, y[:, None], 0).max(1).values
+    divergence = (p * (p / q).log()).sum(1) * (1.0000001 - p[range(len(y)), y])
+    return F.nll_loss(q.log(), y) - (1.0001 - rival).log().mean() + 6 * divergence.mean()
+
+
+def training_loss(net, x, v, y, method):
+    if method == "mart":
+        return mart(net, x, v, y)
+    return F.cross_entropy(net(v), y) if method != "trades" else F.cross_entropy(net(x), y) + 6 * kl(net, x, v)
+
+
+def weight_perturbation(net, gamma, *batch):
+    """Pairs of a kernel and its move. The gradient is a copy's, whose running statistics are thrown away."""
+    twin = copy.deepcopy(net)
+    slopes = torch.autograd.grad(training_loss(twin, *batch), list(twin.parameters()))
+    pairs = zip(net.parameters(), slopes, strict=True)
+    return [(w, gamma * w.detach().norm() * g / g.norm()) for w, g in pairs if w.ndim > 1]
 
 
 # An attack is not continuous: rounding flips the sign of a few near-zero gradients, or a ReLU. Adam magnifies that.
@@ -70,11 +92,15 @@ def attack(net, x, y, keys, method, settings):
         ("pgd", "linf", 0.05, "adamw", 1e-2),
         ("trades", "linf", 0.05, "sgd", 1e-3),
         ("trades", "l2", 0.5, "sgd", 1e-3),
+        ("mart", "linf", 0.05, "sgd", 1e-3),
+        ("pgd+awp", "linf", 0.05, "sgd", 1e-3),
+        ("trades+awp", "linf", 0.05, "sgd", 1e-3),
     ],
 )
 def test_losses_and_statistics_match(method, norm, eps, optimizer_name, tolerance):
     settings = OptimizerSettings(optimizer_name, learning_rate=1e-3, warmup_fraction=0.5, weight_decay=0.5)
-    plan = make_plan(method, settings, norm=norm, eps=eps)
+    method, gamma = method.removesuffix("+awp"), 0.01 * method.endswith("+awp")
+    plan = changed(make_plan(method, settings, norm=norm, eps=eps), awp_gamma=gamma)
     model = arobust.create_model("small_cnn", num_classes=10, image_size=8)
     state, history = take_steps(model, plan, steps=4)
 
@@ -88,11 +114,16 @@ def test_losses_and_statistics_match(method, norm, eps, optimizer_name, toleranc
         x, y = nchw(IMAGES[step]) / 255, torch.tensor(LABELS[step]).long()
         v = attack(net.eval(), x, y, step_keys(plan.seed, step, BATCH)[0], method, plan.attack)
         net.train()
-        loss = F.cross_entropy(net(v), y) if method != "trades" else F.cross_entropy(net(x), y) + 6 * kl(net, x, v)
+        moves = weight_perturbation(net, gamma, x, v, y, method)
+        for weight, move in moves:
+            weight.data += move
+        loss = training_loss(net, x, v, y, method)
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        for weight, move in moves:
+            weight.data -= move
         expected.append(loss.item())
 
     assert [metrics["loss"] for metrics in history] == pytest.approx(expected, rel=tolerance)

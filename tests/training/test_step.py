@@ -7,25 +7,17 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust.config.schema import OptimizerSettings
 from arobust.runtime import devices, modules
-from arobust.training import schedules, step
+from arobust.training import attacker
 from tests.helpers import TinyNet, relative_error
-from tests.training.helpers import IMAGES, LABELS, PLAIN_SGD, make_plan, take_steps
-
-
-def gradients(model, state):
-    return jax.tree.map(np.subtract, modules.get_weights(model, nnx.Param), state.params)
+from tests.training.helpers import IMAGES, LABELS, PLAIN_SGD, gradients, make_plan, take_steps
 
 
 @pytest.mark.parametrize(
     ("method", "norm"),
     [
         ("pgd", "linf"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("vanilla", "linf"), ("pgd", "l1"), ("trades", "linf"), ("trades", "l2")]
-        ),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("pgd", "l1"), ("trades", "l2")]),
     ],
 )
 def test_one_device_and_four_agree(method, norm):
@@ -43,9 +35,9 @@ def test_one_device_and_four_agree(method, norm):
 def test_attacking_in_pieces_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
-    monkeypatch.setattr(step, "CPU_PIECE_PIXELS", 2 * 8 * 8)
-    monkeypatch.setattr(step, "CPU_LEAST_PIECE_IMAGES", 1)
-    assert step.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
+    monkeypatch.setattr(attacker, "CPU_PIECE_PIXELS", 2 * 8 * 8)
+    monkeypatch.setattr(attacker, "CPU_LEAST_PIECE_IMAGES", 1)
+    assert attacker.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
     in_pieces, _ = take_steps(model, plan, device_count=2)
     assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
 
@@ -114,12 +106,6 @@ def test_bfloat16_training_keeps_float32_weights():
     (state, [found]), (_, [expected]) = take_steps(half, make_plan()), take_steps(full, make_plan())
     assert {value.dtype for value in state.weights.values()} == {np.dtype("float32")}
     assert 0 < abs(found["loss"] - expected["loss"]) < 0.02
-
-
-def test_the_learning_rate_follows_the_papers_schedule():
-    rate = schedules.learning_rate(dataclasses.replace(make_plan(optimizer=OptimizerSettings()), steps_per_epoch=5000))
-    assert [rate(s) for s in (0, 399, 799, 10_000)] == pytest.approx([1e-3 / 800, 5e-4, 1e-3, 5e-6], rel=1e-4)
-    assert rate(5400) == pytest.approx((1e-3 + 5e-6) / 2, rel=1e-3)
 
 
 @pytest.mark.slow

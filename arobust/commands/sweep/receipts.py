@@ -17,7 +17,12 @@ from arobust.runtime.user_code import is_import_path
 
 logger = logging.getLogger(__name__)
 
-_LATER_KEYS = ("model.options", "data.test_list", "data.exif_rotation")
+_LATER_KEYS = (
+    *("model.options", "data.test_list", "data.exif_rotation", "data.validation_examples", "data.extra"),
+    *("data.extra_fraction", "train.options", "train.awp_gamma", "train.awp_start_epoch", "train.label_smoothing"),
+    *("train.cutmix", "optimizer.schedule", "optimizer.drops", "optimizer.decay_norms_and_biases"),
+    *("optimizer.peak_momentum", "optimizer.nesterov"),
+)
 
 DataHash = Callable[..., str]  # `hash_data`, behind a cache
 
@@ -39,14 +44,15 @@ def finished_results(run: RunDirectory, settings: Settings) -> Results | None:
 def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHash) -> bool:
     """Returns whether a finished run's figures may be outdated, or one of its derived files is damaged.
 
-    If so, the run is started again, and repeats only what it must. Only its own process can check a user's code,
-    weights or corruption files, so a run with any of those always is.
+    If so, the run is started again, and repeats only what it must. A run with user code, `model.weights`, extra
+    images or corruption files is always started again, since only its own process can check those.
     """
     results = finished_results(run, settings)
     if (
         results is None
-        or any(map(is_import_path, (settings.model.name, settings.eval.suite)))
+        or any(map(is_import_path, (settings.model.name, settings.train.method, settings.eval.suite)))
         or settings.model.weights
+        or settings.data.extra
     ):
         return True
     if results.corruptions and results.corruptions.source != REGENERATED:
@@ -82,7 +88,8 @@ def hash_data(
     options: DataSettings, split: SplitName, classes: tuple[str, ...], examples: int | None, in_full: bool = False
 ) -> str:
     """Returns the hash of a split's first `examples` as they are now. Callers cache it, since runs share their data."""
-    subset = datasets.load_split(options, split, classes).first(examples or 0)
+    whole = datasets.load_split(options, split, classes)
+    subset = (whole.hold_out(options.validation_examples)[0] if split == "train" else whole).first(examples or 0)
     return subset.full_fingerprint() if in_full else subset.fingerprint()
 
 

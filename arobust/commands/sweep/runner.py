@@ -23,6 +23,7 @@ from arobust.errors import DamagedError, UserError
 from arobust.runs import buckets
 from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
+from arobust.training import objectives
 from arobust.weights import networks
 
 logger = logging.getLogger(__name__)
@@ -147,6 +148,8 @@ def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | N
         jobs.check_settings(settings)
         if not networks.is_factory(settings.model.name):  # Importing a factory could use a device.
             networks.check_name(settings.model.name)
+        if settings.train.method in objectives.OBJECTIVES:
+            objectives.build(settings.train, settings.data.image_size)
         if settings.data.dir and needs_data:
             data.resolve_directory(settings.data.dir, downloads=False)
         run.check_belongs(jobs.with_absolute_paths(settings))

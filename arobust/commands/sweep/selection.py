@@ -3,16 +3,14 @@
 import fnmatch
 import glob
 import re
-import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from arobust.config import config_files, keys, paper, parsing
+from arobust.config import config_files, paper, parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
-
-_METHODS = typing.get_args(keys.KEYS["train.method"].type)
+from arobust.training.objectives import OBJECTIVES
 
 
 def select_runs(
@@ -82,5 +80,5 @@ def _expand(patterns: str) -> tuple[str, ...]:
 def _folder_name(name: str, settings: Settings) -> str:
     """Returns a name that is the same however the run was asked for, so that studies share their runs."""
     stem, *variations = config_files.name_parts(name)
-    others = sorted(set(variations) - set(_METHODS))
-    return "-".join([stem, settings.train.method, *others, f"seed{settings.seed}"])
+    others = sorted(set(variations) - set(OBJECTIVES))
+    return "-".join([stem, settings.train.method.replace(":", "."), *others, f"seed{settings.seed}"])

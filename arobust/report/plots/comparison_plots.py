@@ -17,7 +17,7 @@ from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_per
 
 _WIDTH = 11
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
-_MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X"}
+_MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X", "mart": "P", "max": "^", "eat": "v", "ramp": "<"}
 _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
 
 
@@ -180,7 +180,7 @@ def _point(row: Row) -> dict[str, Any]:
 
 def _point_legend(figure: Figure, rows: Sequence[Row]) -> None:
     entries: dict[str, Any] = {row.run.family: {"color": _point(row)["color"], "linewidth": 5} for row in rows}
-    entries |= {method_name(row.method): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
+    entries |= {method_name(row.run.settings.train): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
     _legend(figure, entries)
 
 

@@ -21,7 +21,7 @@ def training_curves(records: list[dict[str, Any]]) -> Figure:
     _draw(loss, records, "loss", color=BLUE)
     _draw(rate, records, "learning_rate", color=BLUE)
     _draw(accuracy, records, "accuracy", color=GRAY, label="training batches", linewidth=1)
-    for split, color in (("train", BLUE), ("test", ORANGE)):
+    for split, color in (("train", BLUE), ("validation", GREEN), ("test", ORANGE)):
         for kind, line in (("clean", ":"), ("robust", "-")):
             style = {"color": color, "linestyle": line, "marker": "o"}
             _draw(accuracy, records, f"{split}_{kind}_accuracy", label=f"{split}, {kind}", **style)

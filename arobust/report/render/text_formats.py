@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from arobust.report import statistics, tables
-from arobust.report.comparison import Comparison
+from arobust.report.captions import method_key
+from arobust.report.comparison import Comparison, Member
 from arobust.report.tables import Cell, Table
 from arobust.runs.records import NO_TRAINING, as_fields
 
@@ -92,7 +93,7 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
             start += [
                 row.run.settings.model.name,
                 row.run.family,
-                "untrained here" if row.method == NO_TRAINING else row.method,
+                "untrained here" if row.method == NO_TRAINING else method_key(row.run.settings.train),
                 len(row.members),
             ]
             start += statistics.possible_ranks(comparison.p_values, index)
@@ -109,16 +110,22 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
 
 def measures_csv(comparisons: Sequence[Comparison]) -> str:
     """Returns a CSV line for each corruption accuracy and each weight measure of each run, not averaged over seeds."""
-    lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value"]]
+    lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value", "step"]]
     for number, comparison in enumerate(comparisons, start=1):
-        for member in (member for row in comparison.rows for member in row.members):
+        # A run's best checkpoint may also be its last, and so be in two rows.
+        members = {member.evaluation.folder.path: member for row in comparison.rows for member in row.members}
+        for member in members.values():
             start = [number, member.run.name, member.results.seed]
-            if scores := member.results.corruptions:
-                for name, levels in scores.accuracy.items():
-                    lines += [[*start, "accuracy", name, n, scores.source, x] for n, x in enumerate(levels, start=1)]
-            for kind, summary in member.analysis.summary.items() if member.analysis else ():
-                lines += [[*start, measure, kind, None, None, value] for measure, value in as_fields(summary).items()]
+            lines += [[*start, *cells, member.results.step] for cells in _measures(member)]
     return _csv(lines)
+
+
+def _measures(member: Member) -> Iterator[list[Any]]:
+    if scores := member.results.corruptions:
+        for name, levels in scores.accuracy.items():
+            yield from (["accuracy", name, n, scores.source, x] for n, x in enumerate(levels, start=1))
+    for kind, summary in member.analysis.summary.items() if member.analysis else ():
+        yield from ([measure, kind, None, None, value] for measure, value in as_fields(summary).items())
 
 
 def tests_csv(comparisons: Sequence[Comparison]) -> str:

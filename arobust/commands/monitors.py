@@ -1,0 +1,64 @@
+"""What is measured and watched while a run trains: accuracies by epoch, the alarms, and the user's callback."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+from flax import nnx
+
+from arobust import data
+from arobust.analysis import training_alarms
+from arobust.commands.job import Job
+from arobust.config.schema import Settings
+from arobust.evaluation import stored_evaluation, suites
+from arobust.evaluation.suite_runner import run_columns, threat_models
+from arobust.training.loop import Listener, Monitor
+
+logger = logging.getLogger(__name__)
+
+Callback = Callable[[dict[str, float]], object]
+
+
+def monitors(job: Job, radii: dict[str, float]) -> list[Monitor]:
+    """Returns the measurements on training, test and validation images, for a run that trains against `radii`."""
+    settings, found = job.settings, []
+    # A run without an attack is still monitored under one, but its best checkpoint is chosen on clean images.
+    attacked = radii or {settings.attack.norm: settings.attack.eps}
+    for name, split in (("train", job.train), ("test", job.test)):
+        if split:
+            measure = functools.partial(
+                _measure, settings, name, split.first(settings.train.monitor_examples), attacked
+            )
+            found.append(Monitor(settings.train.monitor_every_epochs, measure))
+    if job.validation:
+        found.append(Monitor(1, functools.partial(_measure, settings, "validation", job.validation, radii)))
+    return found
+
+
+def _measure(
+    settings: Settings, name: str, split: data.Split, radii: dict[str, float], model: nnx.Module
+) -> dict[str, float]:
+    """Returns the accuracy on unaugmented images: clean, and in the worst case under PGD at `radii`."""
+    evaluator = stored_evaluation.start_evaluator(model, split, settings, show_progress=False)
+    if not radii:
+        return {f"{name}_clean_accuracy": float(evaluator.clean.correct.mean())}
+    found = run_columns(evaluator, suites.find("pgd").columns_for(threat_models(radii), evaluator.classes))
+    for warning in found.warnings:
+        logger.warning("On the %s images, %s", name, warning)
+    return {f"{name}_clean_accuracy": found.accuracy["clean"], f"{name}_robust_accuracy": found.accuracy["worst_case"]}
+
+
+def listener(settings: Settings, callback: Callback | None) -> Listener:
+    """Returns a listener that logs each alarm when it begins, and hands each record to `callback`."""
+    standing: set[str] = set()
+
+    def listen(log: list[dict[str, float]]) -> None:
+        nonlocal standing
+        alarms = training_alarms.at_step(log, int(log[-1]["step"]), settings)
+        for kind in sorted(alarms.keys() - standing):
+            logger.warning("%s", alarms[kind])
+        standing = set(alarms)
+        if callback:
+            callback({name: value for name, value in log[-1].items() if name != "format_version"})
+
+    return listen

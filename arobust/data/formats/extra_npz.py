@@ -1,0 +1,121 @@
+"""Reads extra training images from `.npz` files of `image` and `label`, as Gowal, Rebuffi and Wang et al. publish them.
+
+Such files reach tens of gigabytes, so each image is read from disk when it is drawn. They are not mapped into memory,
+because every page that was touched would count towards the process's size.
+"""
+
+import bisect
+import hashlib
+import itertools
+import logging
+import math
+import shutil
+import struct
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from arobust.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_FORM = "Save them with numpy.savez, as `image` (uint8, n x height x width x 3) and `label` (n integers)."
+_LABELS_AT_A_TIME = 2**18
+# The end of the header before each member of a zip file: the lengths of the two fields between it and the data.
+_MEMBER_HEADER = struct.Struct("<26xHH")
+
+
+class _ArrayOnDisk:
+    """One array of an `.npz` file, whose rows are read on demand, by any thread."""
+
+    def __init__(self, file: IO[bytes], checksum: int) -> None:
+        """`file` stands at the start of the array's `.npy` header."""
+        self._file, self._in_use, self.checksum = file, threading.Lock(), checksum
+        weakref.finalize(self, file.close)
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if formats.read_magic(file)[0] == 1 else formats.read_array_header_2_0
+        )
+        self.shape, is_transposed, self.dtype = read_header(file)
+        if is_transposed:
+            raise ValueError("an array is in Fortran order, which numpy.ascontiguousarray undoes")
+        self._start, self._row_bytes = file.tell(), math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def rows(self, first: int, count: int) -> np.ndarray:
+        with self._in_use:
+            self._file.seek(self._start + first * self._row_bytes)
+            content = self._file.read(min(count, self.shape[0] - first) * self._row_bytes)
+        return np.frombuffer(content, self.dtype).reshape(-1, *self.shape[1:])
+
+
+def _open_array(path: Path, name: str) -> _ArrayOnDisk:
+    with zipfile.ZipFile(path) as archive:
+        if f"{name}.npy" not in archive.namelist():
+            found = ", ".join(each.removesuffix(".npy") for each in archive.namelist()[:8])
+            raise ValueError(f"it has no array `{name}`, only: {found}")
+        member = archive.getinfo(f"{name}.npy")
+        file: IO[bytes]
+        if member.compress_type == zipfile.ZIP_STORED:
+            (file := path.open("rb")).seek(member.header_offset)
+            file.seek(sum(_MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))), 1)
+        else:
+            logger.info("Unpacking `%s` of %s to a temporary file. numpy.savez would spare that.", name, path)
+            with archive.open(member) as packed:
+                shutil.copyfileobj(packed, file := tempfile.TemporaryFile())  # noqa: SIM115
+            file.seek(0)
+    return _ArrayOnDisk(file, member.CRC)
+
+
+def _open_part(path: Path, classes: int) -> tuple[_ArrayOnDisk, _ArrayOnDisk]:
+    images, labels = _open_array(path, "image"), _open_array(path, "label")
+    if images.dtype != np.uint8 or len(images.shape) != 4 or images.shape[3] != 3 or 0 in images.shape:
+        raise ValueError(f"`image` is {images.dtype} of shape {images.shape}")
+    if labels.dtype.kind not in "iu" or labels.shape not in ((images.shape[0],), (images.shape[0], 1)):
+        raise ValueError(f"`label` is {labels.dtype} of shape {labels.shape}, for {images.shape[0]:,} images")
+    for first in range(0, labels.shape[0], _LABELS_AT_A_TIME):
+        some = labels.rows(first, _LABELS_AT_A_TIME)
+        if (wrong := some[(some < 0) | (some >= classes)]).size:
+            raise ValueError(f"it has the label {wrong[0]}, and the data set's classes are 0 to {classes - 1}")
+    return images, labels
+
+
+class ExtraImages:
+    """Labelled images in one or more files. Make one with `ExtraImages.open`."""
+
+    def __init__(self, parts: list[tuple[_ArrayOnDisk, _ArrayOnDisk]]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(labels.shape[0] for _, labels in parts)]
+
+    @classmethod
+    def open(cls, place: str, classes: int) -> "ExtraImages":
+        """Opens an `.npz` file, or all those in a folder, and checks that their labels are below `classes`."""
+        source = Path(place).expanduser()
+        paths = sorted(source.glob("[!.]*.npz")) if source.is_dir() else [source]
+        if not paths or not paths[0].is_file():
+            raise UserError(f"There is no .npz file at {source}. Point data.extra at one, or at a folder of them.")
+        parts = []
+        for path in paths:
+            try:
+                parts.append(_open_part(path, classes))
+            except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
+                raise UserError(f"Cannot use the extra images in {path}: {error}.\n{_FORM}") from error
+        return cls(parts)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        """Returns one image and its label."""
+        part = bisect.bisect_right(self._starts, index) - 1
+        image, label = (array.rows(index - self._starts[part], 1)[0] for array in self._parts[part])
+        return image, label.item()
+
+    def fingerprint(self) -> str:
+        """Returns a hash of the checksums that the files hold, which cover every image without reading one."""
+        about = [(array.shape, array.checksum) for part in self._parts for array in part]
+        return hashlib.sha256(repr(about).encode()).hexdigest()

@@ -1,0 +1,134 @@
+"""Takes the gradient of a step's batch: it calls the objective on each accumulation step, and sums what they give."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from arobust.attacks.base import Trial
+from arobust.errors import UserError
+from arobust.runtime import modules
+from arobust.runtime.modules import Weights
+from arobust.training import schedules, soft_labels
+from arobust.training.attacker import Attacker, count_pieces, deal
+from arobust.training.objectives.base import Batch, Network
+from arobust.training.plan import TrainingPlan
+
+Metrics = dict[str, jax.Array]
+
+
+class Found(NamedTuple):
+    """The result of one pass: the mean gradients, new buffers, the objective's new state, metrics, and the attack."""
+
+    gradients: Weights
+    buffers: Weights
+    objective: Any
+    metrics: Metrics
+    attacked: Any
+
+
+def split_weights(model: nnx.Module) -> tuple[Weights, Weights]:
+    """Returns the parameters and the buffers."""
+    return modules.get_weights(model, nnx.Param), modules.get_weights(model, nnx.Not(nnx.Param))
+
+
+@dataclass(frozen=True)
+class GradientTaker:
+    """Holds one step's batch as `trials`, and takes its gradient at any weights. `model` gives only the structure."""
+
+    model: nnx.Module
+    plan: TrainingPlan
+    mesh: Mesh
+    step: jax.Array
+    trials: Trial
+    dropout_key: jax.Array
+    objective_key: jax.Array
+
+    @property
+    def epoch(self) -> jax.Array:
+        return self.step / self.plan.steps_per_epoch
+
+    def take(self, params: Weights, buffers: Weights, state: Any, earlier: Found | None = None) -> Found:
+        """Attacks the batch and differentiates the loss. With `earlier`, its attacked images are used again."""
+        parts, attacked = self.plan.train.accumulation_steps, earlier.attacked if earlier else None
+        keys = self.dropout_key, self.objective_key
+        if parts == 1:
+            return self._of_part(params, buffers, state, self.trials, keys, attacked)
+
+        def add_part(total: tuple, part: tuple[Trial, tuple, Any]) -> tuple[tuple, tuple]:
+            buffers, state, gradients = total
+            found = self._of_part(params, buffers, state, *part)
+            gradients = optax.tree.add_scale(gradients, 1 / parts, found.gradients)
+            return (found.buffers, found.objective, gradients), (found.metrics, found.attacked)
+
+        start = buffers, state, optax.tree.zeros_like(params)
+        dealt = deal(self.trials, parts), tuple(jax.random.split(key, parts) for key in keys), attacked
+        (buffers, state, gradients), (metrics, attacked) = jax.lax.scan(add_part, start, dealt)
+        return Found(gradients, buffers, state, jax.tree.map(jnp.mean, metrics), attacked)
+
+    def _of_part(
+        self, params: Weights, buffers: Weights, state: Any, trials: Trial, keys: tuple, attacked: Any
+    ) -> Found:
+        plan, objective, (dropout_key, objective_key) = self.plan, self.plan.objective, keys
+        soft = soft_labels.smoothed(trials.target, plan.classes, plan.train.label_smoothing)
+        batch = Batch(trials.image, trials.label, soft, objective_key, self.epoch, state)
+        attack_key, update_key = jax.random.split(dropout_key)
+        attacker = self._attacker(params | buffers, trials, attack_key)
+        if attacked is None:
+            attacked = objective.attack(attacker, batch)
+
+        def loss_at(params: Weights) -> tuple[jax.Array, tuple[Weights, jax.Array]]:
+            trained = self._network(params | buffers, update_key, training=True)
+            loss, logits = _checked(
+                objective.loss(Network(trained), batch, attacked), (len(batch.labels), plan.classes)
+            )
+            return loss, (split_weights(trained)[1], logits)
+
+        (loss, (moved, logits)), gradients = jax.value_and_grad(loss_at, has_aux=True)(params)
+        answers = logits.argmax(-1)
+        metrics = {"loss": loss, "accuracy": (answers == batch.labels).mean()}
+        metrics["top_class_share"] = jax.nn.one_hot(answers, plan.classes).mean(0).max()
+        if objective.radii is None:
+            metrics["attack_eps"] = attacker.threat.eps
+        if plan.radii:
+            metrics["attack_steps"] = attacker.warm_up.steps(plan.attack.steps)
+        return Found(gradients, moved, _like(objective.update(batch, attacked, logits), state), metrics, attacked)
+
+    def _network(self, weights: Weights, key: jax.Array, *, training: bool) -> nnx.Module:
+        copy = modules.with_weights(modules.in_mode(self.model, training=training), weights)
+        modules.reseed(copy, key)
+        return copy
+
+    def _attacker(self, weights: Weights, trials: Trial, key: jax.Array) -> Attacker:
+        training = self.plan.attack.mode == "train"
+
+        def classifier(images: jax.Array) -> jax.Array:
+            # A fresh copy for each call, so that the attack cannot move the running statistics.
+            return modules.logits(self._network(weights, key, training=training), images, training=training)
+
+        # In training mode batch norm ties the images together.
+        pieces = 1 if training else count_pieces(trials.image.shape, self.mesh)
+        return Attacker(classifier, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), pieces)
+
+
+def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+    shapes = [jnp.shape(each) for each in (returned if isinstance(returned, tuple | list) else [returned])]
+    if shapes != [(), logits_shape]:
+        raise UserError(
+            f"An objective's `loss` must return a scalar and logits of shape {logits_shape}, not the shapes {shapes}.\n"
+            "End it with something like `return losses.mean(), logits`."
+        )
+    return tuple(returned)
+
+
+def _like(new: Any, old: Any) -> Any:
+    before, after = (jax.tree.map(lambda leaf: (jnp.shape(leaf), jnp.result_type(leaf)), each) for each in (old, new))
+    if before != after:
+        raise UserError(
+            f"An objective's `update` must keep the state's shapes and dtypes. It turns {before} into {after}."
+        )
+    return new

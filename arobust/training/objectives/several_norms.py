@@ -1,0 +1,77 @@
+"""What the objectives for several norms share: their options, their usual radii and their attack."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from arobust.attacks.threats import THREATS, threat_model
+from arobust.attacks.training_apgd import Strongest
+from arobust.config.schema import AttackSettings
+from arobust.errors import UserError
+from arobust.training.attacker import Attacker
+from arobust.training.objectives.base import Objective
+
+# By image size. Those at 32 and 224 px are Croce and Hein's (2022), at which Linf and L1 together also cover L2.
+USUAL_RADII = {
+    8: {"linf": 0.2, "l2": 1.0, "l1": 4.0},
+    32: {"linf": 8 / 255, "l2": 0.5, "l1": 12.0},
+    224: {"linf": 4 / 255, "l2": 2.0, "l1": 255.0},
+}
+
+
+class SeveralNorms(Objective):
+    """Attacks with APGD, of `attack.steps` steps, in each of `norms`.
+
+    Args:
+        image_size: The side of the images. A radius that is not given is the usual one at the nearest size.
+        norms: The norms to train against, as a list or as "linf,l1".
+        linf, l2, l1: Their radii.
+        l1_steps: Another number of steps for L1, which needs more of them on large images.
+    """
+
+    radii: dict[str, float]
+    is_for_a_pair: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        image_size: int,
+        norms: str | Sequence[str] | None = None,
+        linf: Any = None,
+        l2: Any = None,
+        l1: Any = None,
+        l1_steps: int | None = None,
+    ) -> None:
+        usual = USUAL_RADII[min(USUAL_RADII, key=lambda size: abs(math.log(size / image_size)))]
+        given = {"linf": linf, "l2": l2, "l1": l1}
+        self.radii = {
+            norm: threat_model(norm, usual[norm] if given[norm] is None else given[norm], called=_key(norm)).eps
+            for norm in self._read_norms(norms)
+        }
+        if l1_steps is not None and not (type(l1_steps) is int and l1_steps > 0):
+            raise UserError(f"train.options.l1_steps must be a whole number above 0. It is {l1_steps!r}.")
+        self._steps = {"l1": l1_steps}
+
+    def _read_norms(self, norms: Any) -> list[str]:
+        if norms is None:
+            return ["linf", "l1"] if self.is_for_a_pair else list(THREATS)
+        items = norms if isinstance(norms, list | tuple) else str(norms).split(",")
+        names = list(dict.fromkeys(str(item).strip().lower() for item in items))
+        if not set(names) <= set(THREATS) or len(names) < 2 or (self.is_for_a_pair and len(names) > 2):
+            count = "two" if self.is_for_a_pair else "two or three"
+            raise UserError(f"train.options.norms must name {count} of linf, l2 and l1. It is {norms!r}.")
+        return names
+
+    def attack_in(self, norm: str, attacker: Attacker) -> Strongest:
+        return attacker.apgd(norm, self.radii[norm], steps=self._steps.get(norm))
+
+    def _unused_keys(self, attack: AttackSettings) -> dict[str, str]:
+        reasons = dict.fromkeys(("attack.norm", "attack.eps"), "this train.method takes its radii from train.options")
+        reasons["attack.relative_step_size"] = "this train.method attacks with APGD, which sets its own step size"
+        for norm in THREATS.keys() - self.radii.keys():
+            reason = f"{norm} is not in train.options.norms, which are {','.join(self.radii)}"
+            reasons |= dict.fromkeys((_key(norm), _key(f"{norm}_steps")), reason)
+        return reasons
+
+
+def _key(option: str) -> str:
+    return f"train.options.{option}"
