@@ -17,7 +17,7 @@ import arobust
 def get_config() -> Any:
     config = arobust.recipe("cifar10")
     config.model.name = "preactresnet18_cifar"
-    config.model.weights = "runs/wong2020"
+    config.model.weights = "./runs/wong2020"
     config.data.augmentation = ("pad_crop", "flip")
     config.train.method = "eat"
     config.train.epochs = 3

@@ -8,7 +8,7 @@ import arobust
 def get_config() -> Any:
     config = arobust.recipe("cifar10")
     config.model.name = "laptop_cnn"
-    config.model.weights = "runs/laptop_strong"
+    config.model.weights = "./runs/laptop_strong"
     config.data.augmentation = ("flip",)
     config.data.validation_examples = 500  # the same images that `laptop_strong` holds out
     config.train.method = "eat"
