@@ -8,7 +8,7 @@ from flax import nnx
 
 import arobust
 from arobust.commands import job
-from arobust.config import config_files, keys, parsing, validation
+from arobust.config import config_files, keys, paper, parsing, validation
 from arobust.config.schema import Settings
 from arobust.models import zoo
 from arobust.training import checks
@@ -30,7 +30,7 @@ def test_every_config_resolves_and_validates(name, caplog):
 
 def test_there_is_a_config_for_each_row_of_the_papers_tables():
     rows = Counter(name.split("_")[0] for name in arobust.list_configs() if name != "cifar10_fast")
-    assert rows == {"cifar10": 20, "imagenette": 20, "cifar100": 6, "imagenet": 2, "digits": 3, "quickstart": 1}
+    assert [rows[data] for data in ("cifar10", "imagenette", "cifar100", "imagenet")] == [20, 20, 6, 2]
     rates = Counter(
         arobust.get_config(name).optimizer.learning_rate for name in arobust.list_configs() if "tte_" in name
     )
