@@ -50,7 +50,10 @@ def test_a_users_own_objective_trains_resumes_and_is_reported(tmp_path, monkeypa
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "alp.py").write_text(source := blocks("docs/training.md", "python")[0])
     assert len(source.splitlines()) < 20
-    command, run = [*blocks("docs/training.md", "sh")[0].split()[1:], *tiny_flags()[1:]], tmp_path / "runs/alp"
+    command, run = (
+        [*blocks("docs/training.md", "sh")[0].split()[1:], *tiny_flags(train__checkpoint_every_epochs=1)[1:]],
+        tmp_path / "runs/alp",
+    )
     assert main(command) == 0
     whole = final_state(run)
     shutil.rmtree(run / "checkpoints/6")
