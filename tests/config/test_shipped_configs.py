@@ -34,9 +34,13 @@ def test_every_architecture_lowers_its_loss(run, name, method):
     assert sum(losses[-2:]) < sum(losses[:2])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "classes"), [("imagenette_ceit:autoaugment", 10), ("cifar100_vit", 100), ("cifar10_fast", 10)]
+    ("name", "classes"),
+    [
+        pytest.param("imagenette_ceit:autoaugment", 10, marks=pytest.mark.exhaustive),
+        pytest.param("cifar100_vit", 100, marks=pytest.mark.slow),
+        pytest.param("cifar10_fast", 10, marks=pytest.mark.slow),
+    ],
 )
 def test_other_recipes_run_end_to_end(run, name, classes):
     short = {"data__train_examples": 8, "train__batch_size": 4, "train__epochs": 1}

@@ -77,12 +77,15 @@ def smallest_size(name):
     return 32 if entry.image_size == 32 else max(entry.size_step, 64)
 
 
-def cases(quick):
-    """Lists every network as a test case: `quick` ones run by default, and CI adds each family in its CIFAR form."""
+FAMILIES_AT_32_PX = frozenset(name for name in zoo.MODELS if name.endswith("_cifar") and name not in BASELINES)
+
+
+def cases(quick, in_ci=FAMILIES_AT_32_PX):
+    """Lists every network as a test case: `quick` ones run by default, and CI adds those of `in_ci`."""
 
     def marks(name):
         if name in quick:
             return ()
-        return pytest.mark.slow if name.endswith("_cifar") and name not in BASELINES else pytest.mark.exhaustive
+        return pytest.mark.slow if name in in_ci else pytest.mark.exhaustive
 
     return [pytest.param(name, marks=marks(name)) for name in zoo.MODELS]
