@@ -56,27 +56,25 @@ def programs(mesh: Mesh) -> Programs:
     )
 
 
-def choose_batch_size(
-    wanted: int | None,
-    shape: tuple[int, ...],
-    mesh: Mesh,
-    *,
-    on_cpu: bool | None = None,
-    skips_empty_slots: bool = False,
-) -> int:
+def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh, *, on_cpu: bool | None = None) -> int:
     """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
 
-    `on_cpu` says where the model runs, if that is not on the mesh. `skips_empty_slots` says that padding is free.
+    `on_cpu` says where the model runs, if that is not on the mesh.
     """
     if wanted is None:
         if devices.is_cpu(mesh) if on_cpu is None else on_cpu:
             # A larger batch is a little faster, but idles once few examples are left.
-            most = 64 if shape[0] >= 400 or skips_empty_slots else 32
+            most = 64 if shape[0] >= 400 else 32
             pixels = most * 32 * 32
         else:
             most, pixels = 256 * mesh.size, 1024 * 32 * 32 * mesh.size
         wanted = int(np.clip(pixels // (shape[1] * shape[2]), LEAST_BATCH, most))
     return -(-min(wanted, max(shape[0], LEAST_BATCH)) // mesh.size) * mesh.size
+
+
+def equal_waves(trials: int, most: int) -> int:
+    """Returns the size of the fewest equal groups, of at most `most`, that hold all the trials."""
+    return math.ceil(trials / math.ceil(trials / most))
 
 
 class Driver:
@@ -187,8 +185,7 @@ class Driver:
         """
         if stage.attack.rounds < _LONG_TRIAL or not devices.is_cpu(self.mesh):
             return self.batch_size
-        waves = math.ceil(trials / self.batch_size)
-        return math.ceil(trials / waves / self.mesh.size) * self.mesh.size
+        return math.ceil(equal_waves(trials, self.batch_size) / self.mesh.size) * self.mesh.size
 
     def _no_orders(self, size: int) -> device.Orders:
         no, zero = np.zeros(size, bool), np.zeros(size, np.int32)

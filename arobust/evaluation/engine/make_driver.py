@@ -24,11 +24,12 @@ def make_driver(
     classifier: Any
     if (module := unwrap(model)) is not None:
         classifier, mesh = TorchClassifier(module), devices.data_mesh(jax.devices("cpu")[:1])
-        batch_size = choose_batch_size(
-            batch_size, images.shape, mesh, on_cpu=classifier.is_on_cpu, skips_empty_slots=not randomised
-        )
+        size = choose_batch_size(batch_size, images.shape, mesh, on_cpu=classifier.is_on_cpu)
         classes, kind = classifier.count_classes(images.shape), RandomDriver if randomised else PyTorchDriver
-        return kind(classifier, images, labels, batch_size=batch_size, seed=seed, mesh=mesh), classes
+        driver = kind(classifier, images, labels, batch_size=size, seed=seed, mesh=mesh)
+        if isinstance(driver, PyTorchDriver) and batch_size is None:
+            driver.widening = 3  # On a CPU, a forward pass costs a sixth less for each image at 64 than at 32.
+        return driver, classes
 
     classifier = jax_models.with_fixed_key(model) if randomised else jax_models.for_evaluation(model)
     shape = (choose_batch_size(batch_size, images.shape, mesh), *images.shape[1:])

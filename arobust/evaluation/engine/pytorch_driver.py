@@ -13,15 +13,24 @@ from arobust.adapters.pytorch import TorchClassifier
 from arobust.attacks.base import Attack, Feedback, Trial, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.driver import Driver
+from arobust.evaluation.engine.driver import Driver, equal_waves
+from arobust.evaluation.engine.stages import Stage
 
 
 class PyTorchDriver(Driver):
     """A driver whose `classifier` is a `TorchClassifier`. Its mesh is one CPU device, whatever PyTorch runs on."""
 
+    # How many batches' worth of slots a stage without gradients may fill. It keeps no activations, so they fit.
+    widening = 1
+
     def predict(self, pixels: np.ndarray, classifier: Any = None, examples: np.ndarray | None = None) -> np.ndarray:
         self.predictions += len(pixels)
         return self.classifier.logits(pixels)
+
+    def _count_slots(self, stage: Stage, trials: int) -> int:
+        if any(stage.attack.queries):
+            return self.batch_size  # Empty slots cost nothing, and another size would be compiled again.
+        return equal_waves(trials, self.widening * self.batch_size)
 
     def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
         passes = np.zeros(2, np.int64)
