@@ -24,7 +24,8 @@ def from_transformers():
 
 
 @pytest.mark.parametrize("load", [from_timm, from_transformers])
-def test_clean_verdicts_are_the_librarys_own_and_pgd_breaks_them(load, real_data):
+def test_clean_verdicts_are_the_librarys_own_and_pgd_breaks_them(load, real_data, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # or transformers asks for another package, to download compiled layers
     network, mean, std = load()
     model = torch.nn.Sequential(pytest.importorskip("torchvision.transforms.v2").Normalize(mean, std), network)
     images, classes = arobust.load_data("imagenette", directory=real_data)
