@@ -35,6 +35,11 @@ def pytree(cls: type[T]) -> type[T]:
     return made
 
 
+def shapes_and_dtypes(tree: Any) -> Any:
+    """Returns the tree with (shape, dtype) for each leaf, to check that an update has kept a state's form."""
+    return jax.tree.map(lambda leaf: (jnp.shape(leaf), jnp.result_type(leaf)), tree)
+
+
 def in_32_bits(tree: T) -> T:
     """Casts an attack's numbers to float32 and int32, as JAX itself does unless `jax_enable_x64` is set."""
 

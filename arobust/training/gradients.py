@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from arobust.attacks.base import Trial
+from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
 from arobust.runtime import modules
 from arobust.runtime.modules import Weights
@@ -126,7 +127,7 @@ def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, j
 
 
 def _like(new: Any, old: Any) -> Any:
-    before, after = (jax.tree.map(lambda leaf: (jnp.shape(leaf), jnp.result_type(leaf)), each) for each in (old, new))
+    before, after = shapes_and_dtypes(old), shapes_and_dtypes(new)
     if before != after:
         raise UserError(
             f"An objective's `update` must keep the state's shapes and dtypes. It turns {before} into {after}."

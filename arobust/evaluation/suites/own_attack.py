@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.pytrees import in_32_bits
+from arobust.attacks.pytrees import in_32_bits, shapes_and_dtypes
 from arobust.attacks.threats import ThreatModel
 from arobust.errors import UserError
 from arobust.evaluation.engine.stages import Column, Stage
@@ -77,9 +77,7 @@ def _one_round(attack: Attack, trial: Trial, logits: jax.Array) -> Any:
     loss, slope = jax.value_and_grad(attack.loss)(logits, trial)
     for with_gradient in attack.queries:
         state = attack.update(state, trial, Feedback(logits, loss, trial.image if with_gradient else None))
-    before, after = (
-        jax.tree.map(lambda leaf: (jnp.shape(leaf), jnp.result_type(leaf)), each) for each in (first, state)
-    )
+    before, after = shapes_and_dtypes(first), shapes_and_dtypes(state)
     if before != after:
         raise UserError(f"{name}.update must keep the state's shapes and dtypes. It turns {before} into {after}.")
     return state, slope, attack.is_last(state)
