@@ -52,7 +52,7 @@ def _dispatch(words: Sequence[str], *, is_console: bool) -> None:
         values = parsed.flag_values_dict() | {SUBJECTS: subjects, OVERRIDES: overrides}
         _check_flags(name, values)
         if is_console and not parsed.dry_run:
-            tuning.turn_on()
+            tuning.turn_on(on_cpu=not COMMANDS[name].computes)
         joins_hosts = any(_is_given(values[flag]) for flag in HOST_FLAGS) and not parsed.dry_run
         with _with_other_hosts(parsed) if joins_hosts else contextlib.nullcontext():
             _run(COMMANDS[name], values)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from arobust.attacks.base import Trial, example_keys, query, run_steps
+from arobust.attacks.pieces import count_pieces, in_pieces
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
 from arobust.runtime import devices, modules
-from arobust.training import attacker, step
+from arobust.training import step
 from arobust.training.plan import TrainingPlan
 
 EPS = 8 / 255
@@ -35,10 +36,10 @@ def _inputs(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> A
 
 
 def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
-    inputs, pieces = _inputs(model, images, labels, steps), attacker.count_pieces(images.shape, _mesh())
+    inputs, pieces = _inputs(model, images, labels, steps), count_pieces(images.shape, _mesh())
 
     def perturb(classifier: Any, rule: Pgd, images: jax.Array, labels: jax.Array, keys: jax.Array) -> jax.Array:
-        return attacker.in_pieces(partial(run_steps, classifier, rule), Trial(images, labels, labels, keys), pieces)
+        return in_pieces(partial(run_steps, classifier, rule), Trial(images, labels, labels, keys), pieces)
 
     compiled = jax.jit(perturb, compiler_options=devices.compiler_options(_mesh()))
     return lambda: compiled(*inputs).block_until_ready()
@@ -46,7 +47,7 @@ def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Wo
 
 def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> tuple[Work, float]:
     """The same iterations outside any compiled loop, and XLA's count of the operations in one of them."""
-    pieces = attacker.count_pieces(images.shape, _mesh())
+    pieces = count_pieces(images.shape, _mesh())
     classifier, rule, part, targets, keys = _inputs(model, images[::pieces], labels[::pieces], steps)
     trials = Trial(part, targets, targets, keys)
 

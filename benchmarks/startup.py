@@ -23,9 +23,8 @@ def get_ready(name: str, directory: str) -> None:
     from arobust.training import step
 
     settings = parsing.override(config_files.load_settings(name), {"data.dir": directory})
-    with tempfile.TemporaryDirectory() as workdir:
-        job = train.prepare(settings, workdir, None)
-    plan, mesh, size = train.make_plan(job), devices.data_mesh(), settings.data.image_size
+    with tempfile.TemporaryDirectory() as workdir, train.prepared(settings, workdir) as job:
+        plan, mesh, size = train.make_plan(job), devices.data_mesh(), settings.data.image_size
     batch = np.zeros((plan.train.batch_size, size, size, 3), np.uint8), np.zeros(plan.train.batch_size, np.int32)
     state = step.initial_state(job.model, plan, mesh)
     step.compile_step(job.model, plan, mesh).lower(state, *devices.put_shares(batch, mesh)).compile()

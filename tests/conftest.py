@@ -1,4 +1,7 @@
-"""Settings and fixtures for the whole suite. It runs offline, on four virtual CPU devices."""
+"""Settings and fixtures for the whole suite. It runs offline, on four virtual CPU devices.
+
+With `--platform=cuda` or `tpu`, it runs on that accelerator instead.
+"""
 
 import logging
 import os
@@ -9,10 +12,33 @@ from pathlib import Path
 import jax
 import pytest
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
-
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--platform", default="cpu", help="JAX's name for where the tests compute: cpu, cuda or tpu")
+
+
+def pytest_configure(config):
+    platform = config.getoption("--platform")
+    jax.config.update("jax_platforms", ",".join(dict.fromkeys([platform, "cpu"])))
+    jax.config.update("jax_num_cpu_devices", 4)
+    if platform != "cpu":
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the device.
+    if platform == "cuda":  # Many tests compare two runs bit for bit.
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
+
+
+@pytest.fixture(autouse=True)
+def _on_platform(request):
+    """On an accelerator, known answers need full precision, and some tests are about the CPU alone."""
+    if request.config.getoption("--platform") == "cpu":
+        yield
+    elif request.node.get_closest_marker("on_cpu"):
+        pytest.skip("needs the four CPU devices")
+    else:
+        with jax.default_matmul_precision("float32"):
+            yield
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,6 @@ class TorchClassifier:
         self._device = weights[0].device if weights else torch.device("cpu")
         self._dtype = weights[0].dtype if weights else torch.float32
         self._memory_format = torch.contiguous_format
-        self.is_on_cpu = self._device.type == "cpu"
 
     def count_classes(self, shape: tuple[int, ...]) -> int:
         """Calls the module for the first time, on NHWC images of this shape, and returns its number of logits."""
@@ -104,6 +103,33 @@ class TorchClassifier:
         with torch.random.fork_rng(**accelerator or {"devices": []}):
             (torch.manual_seed if accelerator else torch.default_generator.manual_seed)(seed)
             yield
+
+    @contextlib.contextmanager
+    def at_highest(self, wanted: bool = True) -> Iterator[None]:
+        """Keeps a GPU from multiplying float32 as TF32, as PyTorch's convolutions do by default."""
+        backends = self._torch.backends
+        switches = (backends.cuda.matmul, backends.cudnn.conv) if wanted and self._device.type == "cuda" else ()
+        with contextlib.ExitStack() as undo:
+            for switch in switches:
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+            yield
+
+    def gpu_memory(self) -> int | None:
+        """Returns the bytes of the module's CUDA device, or None if it is on another."""
+        return self._torch.cuda.mem_get_info(self._device)[1] if self._device.type == "cuda" else None
+
+    def kept_per_image(self, image_shape: tuple[int, ...]) -> int:
+        """Returns the bytes that each image adds to what the backward pass needs."""
+
+        def kept(count: int) -> int:
+            sizes: list[int] = []
+            # Nothing is saved, since no backward pass follows.
+            with self.seeded(0), self._torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
+                self.logits_and_pull_back(np.full((count, *image_shape), 0.5, np.float32))
+            return sum(sizes)
+
+        return (kept(4) - kept(2)) // 2
 
     def _to_tensor(self, pixels: np.ndarray) -> Any:
         images = self._torch.tensor(pixels, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)

@@ -1,24 +1,29 @@
 """Offers attacks as plain functions, for use in one's own training loop."""
 
 import functools
+import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float
 
 from arobust.adapters import mistakes
-from arobust.attacks import inputs
+from arobust.attacks import inputs, pieces
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import threat_model
-from arobust.attacks.tracing import as_traced_now
+from arobust.attacks.tracing import Token, as_traced_now, token_of
 from arobust.errors import UserError
+from arobust.kernels.substitution import with_fast_convolutions
+from arobust.runtime import devices
 from arobust.runtime.modules import Classifier, as_classifier
 
-_run_steps = jax.jit(functools.partial(run_steps, allow_infinity=True))
+_splittable: weakref.WeakSet[Token] = weakref.WeakSet()  # the models that were seen to treat each image by itself
 
 
 def pgd(
@@ -35,8 +40,9 @@ def pgd(
     """Runs PGD on the cross-entropy from a random start (Madry et al., 2018), and returns its last iterate.
 
     It works under `jax.jit`, where `eps`, `steps` and `step_size` may be traced. Traced values are not checked.
-    Outside `jit`, each call traces the model again and compiles only if it has changed. In a tight loop, put the call
-    under your own `jax.jit` or `nnx.jit`, which saves the tracing too.
+    Outside `jit`, each call traces the model again and compiles only if it has changed. On an accelerator, put
+    the call under your own `jax.jit` or `nnx.jit`, which saves the tracing too. On a CPU it is usually faster outside,
+    where it attacks parts of the batch side by side.
 
     Args:
         model: An NNX module, or any JAX function from images to logits. A module is attacked in evaluation mode and
@@ -79,4 +85,29 @@ def pgd(
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
     attack = in_32_bits(Pgd(threat, steps, step_size))
     with mistakes.explained_gradient():
-        return jax.lax.stop_gradient(_run_steps(*jax.lax.stop_gradient((classifier, attack, trials))))
+        return jax.lax.stop_gradient(_attack(*jax.lax.stop_gradient((classifier, attack, trials))))
+
+
+def _attack(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
+    """Runs the attack: in pieces if it is outside `jit`, on one CPU device, and the model allows that."""
+    leaves, images = jax.tree.leaves((classifier, attack, trials)), trials.image
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or len(images.devices()) > 1:
+        return _nested(classifier, attack, trials)
+    mesh = devices.data_mesh(list(images.devices()))
+    count, token = pieces.count_pieces(images.shape, mesh), token_of(classifier)
+    if count == 1 or not (token in _splittable or pieces.treats_images_apart(classifier, images, count)):
+        return _nested(classifier, attack, trials)
+    _splittable.add(token)
+    return pieces.in_threads(_outermost(mesh), (classifier, attack), trials, count)
+
+
+def _run_steps(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
+    return run_steps(Partial(with_fast_convolutions, classifier), attack, trials, allow_infinity=True)
+
+
+_nested = jax.jit(_run_steps)
+
+
+@functools.cache
+def _outermost(mesh: Mesh) -> jax.stages.Wrapped:
+    return jax.jit(_run_steps, compiler_options=devices.compiler_options(mesh))

@@ -17,6 +17,8 @@ from arobust.attacks.thresholds import least_float
 OVERSHOOT = 1.05  # steps go this far past the linearised boundary, so as to cross the real one
 MOST_BIAS = 0.1  # the greatest weight of the step from the image, against that from the present point
 STEP_BACK = 0.9  # a misclassified point keeps this share of its perturbation
+# Each of Newton's steps halves either the distance left or the rate of closing it, so these reach float32's precision.
+NEWTON_STEPS = 24
 
 
 class FabState(NamedTuple):
@@ -82,7 +84,12 @@ def _fill_together(slopes: Image, speeds: Image | float, room: Image, needed: ja
         gained, rate = jnp.where(stopped, slopes * room, 0).sum(), jnp.where(stopped, 0, slopes * speeds).sum()
         return time, jnp.where(rate > 0, (needed - gained) / rate, time)
 
-    _, time = jax.lax.while_loop(lambda times: times[1] > times[0], newton, (jnp.float32(-1), jnp.float32(0)))
+    _, time = jax.lax.platform_dependent(
+        (jnp.float32(-1), jnp.float32(0)),
+        cpu=lambda start: jax.lax.while_loop(lambda times: times[1] > times[0], newton, start),
+        # An accelerator would wait for the host to read a loop's condition at every step.
+        default=lambda start: jax.lax.fori_loop(0, NEWTON_STEPS, lambda _, times: newton(times), start, unroll=True),
+    )
     return jnp.minimum(jnp.minimum(time, 1e30) * speeds, room)
 
 

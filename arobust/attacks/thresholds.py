@@ -21,7 +21,13 @@ def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
         return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
 
     infinity = lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
-    return lax.bitcast_convert_type(lax.fori_loop(0, 31, halve, (jnp.int32(0), infinity))[1], jnp.float32)
+
+    def search(unroll: bool) -> jax.Array:
+        return lax.fori_loop(0, 31, halve, (jnp.int32(0), infinity), unroll=unroll)[1]
+
+    # The host launches each turn of a loop on a GPU, but straight code all at once.
+    bits = lax.platform_dependent(cpu=lambda: search(False), default=lambda: search(True))
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def kth_largest(magnitudes: jax.Array, k: jax.Array) -> jax.Array:

@@ -22,11 +22,15 @@ from jax.tree_util import Partial
 _WITH_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
+class Token:
+    """Stands for what a classifier computes."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Computation:
-    """Wraps a classifier for `jit`'s cache. Two are equal if their `token`s are, which stand for what they compute."""
+    """Wraps a classifier for `jit`'s cache. Two are equal if their `token`s are."""
 
-    token: object
+    token: Token
     structure: Any = dataclasses.field(compare=False)
 
     def __call__(self, leaves: list[Any], images: jax.Array) -> jax.Array:
@@ -51,14 +55,19 @@ def as_traced_now(classifier: Partial, shape: tuple[int, ...]) -> Partial:
     except Exception:
         # The model has no gradient, or holds something that cannot be compared, such as an outer trace's value. It
         # then shares nothing, which is always safe. A real error comes up again when the model is used.
-        token = object()
+        token = Token()
     return Partial(_Computation(token, structure), leaves)
 
 
+def token_of(traced: Partial) -> Token:
+    """Returns the token of a classifier from `as_traced_now`."""
+    return traced.func.token  # type: ignore[attr-defined]
+
+
 @functools.lru_cache(maxsize=64)
-def _token(description: Hashable) -> object:
+def _token(description: Hashable) -> Token:
     """Returns the same object for equal descriptions. `jit` compares it at every call, so that must be quick."""
-    return object()
+    return Token()
 
 
 def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:

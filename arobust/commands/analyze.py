@@ -10,11 +10,11 @@ from arobust.weights import networks
 
 
 def main(workdir: str, overrides: Mapping[str, str]) -> None:
-    run = RunDirectory.open(workdir)
-    settings = jobs.with_overrides(run.read_settings(), overrides, ("data.dir", "eval.eps.linf", "eval.examples"))
-    model, step = networks.restore(run)
-    with run.locked():
-        analysis = analyze_run(run, settings, model, step)
-        pages.write_run_page(run)
+    with RunDirectory.open_to_write(workdir) as run:
+        allowed = ("data.dir", "eval.eps.linf", "eval.examples")
+        settings = jobs.with_overrides(run.read_settings(), overrides, allowed)
+        with run.locked():
+            analysis = analyze_run(run, settings, *networks.restore(run))
+            pages.write_run_page(run)
     terminal.print_analysis(analysis)
     print("Layer by layer:", run.shown(run.analysis), "and", run.report.name, "beside it")

@@ -22,11 +22,19 @@ logger = logging.getLogger(__name__)
 
 
 def main(workdir: str, checkpoint: str | None, overrides: Mapping[str, str]) -> None:
-    run = hosts.on_each(lambda: RunDirectory.open(workdir))
+    with RunDirectory.open_to_write(workdir) as run:
+        job = _prepare(run, overrides)
+        with run.locked():
+            results = evaluate_and_report(job, jobs.restore_weights(job, checkpoint))
+    show(run, results)
+
+
+def _prepare(run: RunDirectory, overrides: Mapping[str, str]) -> Job:
+    """Builds the run's network and loads its test images. Every host must call it."""
     stored = parsing.to_settings(json.loads(hosts.from_leader(lambda: json.dumps(keys.values(run.read_settings())))))
     class_names = hosts.from_leader(lambda: run.read_facts().class_names)
 
-    def prepare() -> Job:
+    def load() -> Job:
         settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
         model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test", class_names)
         jobs.check_classes(test, class_names)
@@ -36,12 +44,9 @@ def main(workdir: str, checkpoint: str | None, overrides: Mapping[str, str]) -> 
             _warn_if_weights_were_replaced(job)
         return job
 
-    job = hosts.on_each(prepare)
+    job = hosts.on_each(load)
     jobs.check_hosts_agree(job)
-    step = jobs.restore_weights(job, checkpoint)
-    with run.locked():
-        results = evaluate_and_report(job, step)
-    show(run, results)
+    return job
 
 
 def _warn_if_weights_were_replaced(job: Job) -> None:

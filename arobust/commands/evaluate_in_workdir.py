@@ -33,7 +33,14 @@ def evaluate_in_workdir(
     """Runs or resumes the evaluation. `workdir` may be new, an earlier call's, or the run that trained the model."""
     if hosts.count() > 1:
         raise UserError("evaluate(workdir=...) works in a single process. Leave `workdir` out, or use `arobust eval`.")
-    run, driver, model = RunDirectory.open(workdir), evaluator.driver, any_model.storable(model)
+    with RunDirectory.open_to_write(workdir) as run:
+        return _evaluate(run, any_model.storable(model), evaluator, suite, threats)
+
+
+def _evaluate(
+    run: RunDirectory, model: Any, evaluator: Evaluator, suite: Suite, threats: Sequence[ThreatModel]
+) -> Evaluation:
+    driver = evaluator.driver
     test = ArrayTestSet(driver.images, driver.labels)
     asked = {"seed": driver.seed, "eval.suite": suite.name, "eval.norms": [threat.name for threat in threats]}
     asked |= {f"eval.eps.{threat.name}": threat.eps for threat in threats}

@@ -1,12 +1,13 @@
 """The `train` command, and `arobust.train`: starts or resumes the training of a run."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import os
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,7 @@ def train(
     """
     if not (callback is None or callable(callback)):
         raise UserError(f"callback must be a function that takes a dictionary of metrics. It is {callback!r}.")
-    job = prepare(parsing.to_settings(config), workdir, model)
-    with job.run.locked():
+    with prepared(parsing.to_settings(config), workdir, model) as job, job.run.locked():
         fit(job, callback)
     return job.model
 
@@ -74,8 +74,7 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
     if dry_run:
         print_config(settings, overrides)
         return
-    job = prepare(settings, workdir, overridden=overrides)
-    with job.run.locked():
+    with prepared(settings, workdir, overridden=overrides) as job, job.run.locked():
         fit(job)
     if hosts.is_leader():
         print(f"Training is finished. Evaluate it with: arobust eval --workdir={shlex.quote(workdir)}")
@@ -98,32 +97,33 @@ def print_config(settings: Settings, overridden: Collection[str]) -> None:
     print(json.dumps(dataclasses.asdict(settings), indent=2))
 
 
-def prepare(
+@contextlib.contextmanager
+def prepared(
     settings: Settings,
     workdir: str | os.PathLike[str],
     model: nnx.Module | None = None,
     *,
     overridden: Collection[str] = (),
-) -> Job:
-    """Checks the settings, loads the data and builds the network. It writes nothing. Every host must call it.
+) -> Iterator[Job]:
+    """Checks the settings, loads the data and builds the network. It changes no run. Every host must call it.
 
     `overridden` are the keys that flags have set, so that the user is told if one of them has no effect.
     """
-    settings, run = hosts.on_each(lambda: _check_and_open(settings, workdir, is_given=model is not None))
-    # Labels follow the order that the run, or the weights that it starts from, were trained with.
-    source = settings.model.weights
-    class_names = hosts.from_leader(
-        lambda: run.known_class_names() or (loading.class_names_of(source) if source else None)
-    )
-    job = hosts.on_each(lambda: _load(run, settings, model, class_names, overridden))
-    jobs.check_hosts_agree(job)
-    networks.copy_leaders_weights(job.model)
-    return job
+    settings = hosts.on_each(lambda: _checked(settings, is_given=model is not None))
+    with RunDirectory.open_to_write(workdir) as run:
+        hosts.from_leader(lambda: run.check_belongs(settings))
+        # Labels follow the order that the run, or the weights that it starts from, were trained with.
+        source = settings.model.weights
+        class_names = hosts.from_leader(
+            lambda: run.known_class_names() or (loading.class_names_of(source) if source else None)
+        )
+        job = hosts.on_each(lambda: _load(run, settings, model, class_names, overridden))
+        jobs.check_hosts_agree(job)
+        networks.copy_leaders_weights(job.model)
+        yield job
 
 
-def _check_and_open(
-    settings: Settings, workdir: str | os.PathLike[str], *, is_given: bool
-) -> tuple[Settings, RunDirectory]:
+def _checked(settings: Settings, *, is_given: bool) -> Settings:
     """Makes the quick checks, and returns the settings as the run stores them.
 
     `is_given` says that the caller passed a network object to `train`.
@@ -134,10 +134,7 @@ def _check_and_open(
         settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
     jobs.check_settings(settings)
     validation.check_batch(settings, _mesh(settings).size)
-    settings, run = jobs.with_absolute_paths(settings), RunDirectory.open(workdir)
-    if hosts.is_leader():
-        run.check_belongs(settings)
-    return settings, run
+    return jobs.with_absolute_paths(settings)
 
 
 def _load(
@@ -231,6 +228,7 @@ def _batches(job: Job, start_step: int) -> Any:
         process_index=hosts.index(),
         process_count=hosts.count(),
         workers=job.settings.data.workers,
+        feeds_accelerator=not devices.is_cpu(_mesh(job.settings)),
         extra=job.extra,
         extra_per_batch=job.settings.extra_per_batch,
     )

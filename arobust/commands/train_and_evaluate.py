@@ -23,8 +23,8 @@ def train_and_evaluate(
     settings: Settings, workdir: str | os.PathLike[str], overridden: Collection[str]
 ) -> tuple[RunDirectory, Results]:
     """Trains and evaluates as far as is still needed, and returns the run and its results. Every host must call it."""
-    job = train.prepare(settings, workdir, overridden=overridden)
-    hosts.on_each(lambda: stored_corruptions.find(job.settings, job.test))  # Missing files show before training.
-    with job.run.locked():
-        train.fit(job)
-        return job.run, evaluate.evaluate_and_report(job, train.make_plan(job).total_steps)
+    with train.prepared(settings, workdir, overridden=overridden) as job:
+        hosts.on_each(lambda: stored_corruptions.find(job.settings, job.test))  # Missing files show before training.
+        with job.run.locked():
+            train.fit(job)
+            return job.run, evaluate.evaluate_and_report(job, train.make_plan(job).total_steps)

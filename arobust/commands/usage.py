@@ -19,6 +19,7 @@ class Command(NamedTuple):
     needs: tuple[str, ...] = ()
     takes: tuple[str, ...] = ()
     overrides: str = ""  # which config keys it lets the user set
+    computes: bool = True  # whether it runs a network, and so needs the accelerator
 
 
 _ANY_KEY = "any key, as in --config.train.epochs=10, --config.attack.eps=4/255 or --config.eval.norms=linf,l2"
@@ -70,6 +71,7 @@ COMMANDS = {
         "Write a run's weights as safetensors.",
         needs=("workdir", "output"),
         takes=("checkpoint",),
+        computes=False,
     ),
     "sweep": Command(
         "sweep.command",
@@ -83,8 +85,11 @@ COMMANDS = {
         "report D... [--output=O]",
         "Compare the runs in or below the folders D.",
         takes=(SUBJECTS, "workdir", "output"),
+        computes=False,
     ),
-    "list": Command("listing", "list [configs|models]", "Show the shipped configs and networks.", takes=(SUBJECTS,)),
+    "list": Command(
+        "listing", "list [configs|models]", "Show the shipped configs and networks.", takes=(SUBJECTS,), computes=False
+    ),
 }
 
 COMMAND_FLAGS = tuple(dict.fromkeys(flag for command in COMMANDS.values() for flag in command.needs + command.takes))

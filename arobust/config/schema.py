@@ -122,6 +122,7 @@ class EvalSettings:
     eps: Radii = field(default_factory=Radii)
     examples: Annotated[int | None, ABOVE_0] = None
     batch_size: Annotated[int | None, ABOVE_0] = None
+    search_precision: Literal["default", "highest"] = "default"
     curves: bool = False
     corruptions: bool = False
     corruptions_dir: str = ""

@@ -18,8 +18,9 @@ from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.engine.make_driver import make_driver
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
-from arobust.runtime import devices, hosts, stopping
+from arobust.runtime import devices, stopping
 from arobust.runtime.progress import progress_bar
+from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Evaluator:
         show_progress: bool = True,
         saves_on_stop: bool = False,
         randomised: bool = False,
+        search_precision: str = "default",
     ) -> Self:
         """Checks the inputs and classifies the clean images. Every host must call it.
 
@@ -78,6 +80,7 @@ class Evaluator:
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "mesh": mesh or devices.data_mesh()}
         driver, classes = make_driver(model, images, labels.astype(np.int32), randomised=randomised, **options)
         inputs.check_labels(labels, classes)
+        driver.searches_at_highest = search_precision == "highest"
         clean, answers, constant_logits = _judge_clean(driver, classes, saves_on_stop)
         warnings = diagnostics.describe_symptoms("clean", {"nonfinite_logits": answers < 0})
         warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(model, driver)
@@ -100,7 +103,7 @@ class Evaluator:
                     self._run(f"{column.name}: {stage.name}", stage, ledger, spared)
             ledger.save()
             if self.saves_on_stop:
-                _stop_if_asked(ledger)
+                _stop_if_asked(Rendezvous(), ledger)
         return ledger
 
     def _run(self, title: str, stage: Stage, ledger: Ledger, spared: np.ndarray) -> None:
@@ -113,7 +116,7 @@ class Evaluator:
             return f"accuracy so far {(ledger.unbroken | spared).mean():.1%}"
 
         total = int(ledger.open_trials(stage.name).sum())
-        shown = time.monotonic()
+        shown, rendezvous = time.monotonic(), Rendezvous()
         with progress_bar(title, total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
@@ -129,18 +132,18 @@ class Evaluator:
                     self._saved_at = now
                     ledger.save()
                 if self.saves_on_stop:
-                    _stop_if_asked(ledger)
+                    _stop_if_asked(rendezvous, ledger)
             show(0)
         if self.show_progress:
             logger.info("%s broke %d of the images; %s", title, ledger.stages[stage.name].broken.sum(), accuracy())
 
 
-def _stop_if_asked(ledger: Ledger | None = None) -> None:
+def _stop_if_asked(rendezvous: Rendezvous, ledger: Ledger | None = None) -> None:
     """Saves the ledger and raises `Stopped` if any host has received a signal. Every host must call it."""
-    if signal := hosts.highest(stopping.received()):
+    if signal := rendezvous.meet()[0]:
         if ledger is not None:
             ledger.save()
-        raise stopping.Stopped(signal)
+        raise StoppedTogether(signal)
 
 
 def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None]:
@@ -150,13 +153,13 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         The verdicts and rivals; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that all
         images share, or None if they differ.
     """
-    parts, constant_logits = [], None
+    parts, constant_logits, rendezvous = [], None, Rendezvous()
     answers: list[np.ndarray] = []
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)
         if obeys_signals:
-            _stop_if_asked()
+            _stop_if_asked(rendezvous)
         logits = driver.predict(pixels, examples=examples)
         constant_logits = constant_logits if answers else logits[0]
         if constant_logits is not None and not diagnostics.are_constant(logits, constant_logits):

@@ -94,7 +94,7 @@ def _respond(classifier: modules.Classifier, points: jax.Array, with_gradients: 
 def _respond_in_pytorch(
     classifier: TorchClassifier, points: np.ndarray, with_gradients: bool
 ) -> tuple[np.ndarray, ...]:
-    with classifier.seeded(0):
+    with classifier.seeded(0), classifier.at_highest():
         if not with_gradients:
             return classifier.logits(points), np.zeros_like(points)
         logits, pull_back = classifier.logits_and_pull_back(points)

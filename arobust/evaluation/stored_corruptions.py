@@ -1,12 +1,13 @@
 """Scores a run's network on the common corruptions, and stores the verdicts in an evaluation's folder."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable
 
 import numpy as np
 
 from arobust import data
-from arobust.config.schema import Settings
+from arobust.config.schema import DataSettings, Settings
 from arobust.data import corruptions
 from arobust.evaluation import corruptions as scoring
 from arobust.evaluation.engine.driver import Driver
@@ -34,7 +35,7 @@ def find(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
 
 
 def score(
-    driver: Callable[[], Driver], corrupted: corruptions.Corrupted, folder: EvaluationFolder, dataset: str
+    driver: Callable[[], Driver], corrupted: corruptions.Corrupted, folder: EvaluationFolder, options: DataSettings
 ) -> CorruptionScores:
     """Returns the scores, and classifies the corruptions that have no stored verdicts yet.
 
@@ -49,12 +50,16 @@ def score(
 
     correct, levels = hosts.from_leader(stored_verdicts), len(corruptions.SEVERITIES)
     total, done = levels * len(corruptions.NAMES), levels * len(correct)
-    with progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar:
-        for name in corruptions.NAMES[len(correct) :]:
-            correct[name] = scoring.judge(driver(), corrupted, name)
-            hosts.from_leader(lambda: folder.write_corruptions(corrupted.source, correct))
-            bar.update(levels)
-    scores = scoring.scores(correct, on_imagenet=dataset == "imagenet")
+    if names := corruptions.NAMES[len(correct) :]:
+        with (
+            progress_bar(f"corruptions ({corrupted.source})", total, "set", done) as bar,
+            contextlib.closing(scoring.judge(driver(), corrupted, names, options.workers)) as judged,
+        ):
+            for name, verdicts in judged:
+                correct[name] = verdicts
+                hosts.from_leader(lambda: folder.write_corruptions(corrupted.source, correct))
+                bar.update(levels)
+    scores = scoring.scores(correct, on_imagenet=options.name == "imagenet")
     return CorruptionScores(source=corrupted.source, edition=corrupted.edition, **scores)
 
 

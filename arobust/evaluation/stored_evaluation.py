@@ -82,7 +82,7 @@ def evaluate_run(
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
     if corrupted:
-        scores = stored_corruptions.score(lambda: evaluator().driver, corrupted, folder, settings.data.name)
+        scores = stored_corruptions.score(lambda: evaluator().driver, corrupted, folder, settings.data)
         results = results if scores == results.corruptions else store(records.replace(results, corruptions=scores))
     if hosts.is_leader():
         folder.clear_progress(keep_curves=not options.curves)
@@ -104,6 +104,7 @@ def start_evaluator(
         show_progress=show_progress,
         saves_on_stop=True,
         randomised=randomised,
+        search_precision=settings.eval.search_precision,
     )
 
 

@@ -1,7 +1,7 @@
 """Keeps a run at a `gs://` path. The run works in a local copy, which is fetched at the start and sent as it changes.
 
-A bucket has no renames, appends or locks, only whole files. So files are uploaded in an order in which a kill at any
-point leaves a run that resumes, and a lease file stands in for the lock.
+A bucket has no appends or locks, and replaces only whole files. So files are uploaded in an order in which a kill at
+any point leaves a run that resumes, and a lease file stands in for the lock.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from arobust.runtime import failures
 
 logger = logging.getLogger(__name__)
 
-_LEASE = ".lease"
+_LEASE, _UPLOAD = ".lease", ".upload"
 _RENEWAL_SECONDS = 20.0  # a lease that has missed three renewals is free
 # A checkpoint counts as complete once this file of it is in the bucket, so it is sent last and deleted first.
 _COMPLETION_MARKER = ("progress", "metadata")
@@ -119,7 +119,9 @@ class LocalCopy:
                     raise UserError(f"Another process has taken over {self.url}, so this one stops.")
                 for file in sorted(stamps, key=_sending_order):
                     if self._sent.get(file) != stamps[file]:
-                        _copy(self.path / file, root / file)
+                        # An upload that fails is committed all the same, so it must not have the file's name yet.
+                        _copy(self.path / file, root / _UPLOAD)
+                        (root / _UPLOAD).replace(root / file)
                         self._sent[file] = stamps[file]
                 for file in sorted(self._sent.keys() - stamps.keys(), key=_sending_order, reverse=True):
                     (root / file).unlink(missing_ok=True)

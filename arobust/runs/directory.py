@@ -18,7 +18,7 @@ from arobust.errors import DamagedError, UserError
 from arobust.runs import buckets, records
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runs.records import Analysis, Results, RunFacts
-from arobust.runtime import files, hosts
+from arobust.runtime import files, hosts, rendezvous
 
 logger = logging.getLogger(__name__)
 
@@ -49,15 +49,45 @@ class RunDirectory:
 
     @classmethod
     def open(cls, place: str | os.PathLike[str], *, weights_only: bool = False) -> Self:
-        """Returns the run at `place`. One in a bucket is first copied here: whole, or just what its weights need."""
+        """Returns the run at `place`, to read. One in a bucket is copied here: whole, or just what its weights need."""
+        run = cls._at(place)
+        if weights_only or hosts.is_leader():
+            run._fetch(weights_only=weights_only)
+        return run
+
+    @classmethod
+    @contextlib.contextmanager
+    def open_to_write(cls, place: str | os.PathLike[str]) -> Iterator[Self]:
+        """Provides the run at `place`, which can then be `locked`. Every host must call it.
+
+        A bucket is leased before it is fetched, so that no other process can change it after the copy is made.
+        """
+        run = cls._at(place)
+
+        def lease_and_fetch() -> None:
+            if run._bucket:
+                held.enter_context(run._bucket.leased())
+                run._fetch(weights_only=False)
+
+        with rendezvous.leaving_together(), contextlib.ExitStack() as held:
+            hosts.from_leader(lease_and_fetch)
+            yield run
+
+    @classmethod
+    def _at(cls, place: str | os.PathLike[str]) -> Self:
         if not buckets.is_bucket(place):
             return cls(Path(place).expanduser())
         bucket = buckets.LocalCopy.create(os.fspath(place))
-        run = cls(bucket.path, bucket)
-        if weights_only or hosts.is_leader():
-            needed = run._config, run._facts, run.checkpoints, *((run.metrics,) if weights_only else run._products)
-            bucket.fetch([path.name for path in needed], run.checkpoints.name)
-        return run
+        return cls(bucket.path, bucket)
+
+    def _fetch(self, *, weights_only: bool) -> None:
+        if self._bucket:
+            needed = self._config, self._facts, self.checkpoints, *((self.metrics,) if weights_only else self._products)
+            self._bucket.fetch([path.name for path in needed], self.checkpoints.name)
+
+    @property
+    def is_in_bucket(self) -> bool:
+        return self._bucket is not None
 
     def __str__(self) -> str:
         return self._bucket.url if self._bucket else str(self.path)
@@ -238,8 +268,6 @@ class RunDirectory:
             raise UserError(
                 f"Cannot write to {self}: {error.strerror}.\nAllow writing, or copy the run to another --workdir."
             ) from error
-        if self._bucket:
-            held.enter_context(self._bucket.leased())
 
     def publish(self) -> None:
         """Uploads what has changed, if the run is in a bucket."""

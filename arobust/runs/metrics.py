@@ -43,6 +43,11 @@ class MetricsLog:
         for name, value in values.items():
             self._add_event(step, summary=scalar(name, value))
 
+    def write_timing(self, step: int, name: str, value: float) -> None:
+        """Writes a figure to TensorBoard alone, since metrics.jsonl comes out the same in every run of a config."""
+        if self._writer is not None:
+            self._add_event(step, summary=scalar(name, value))
+
     def _add_event(self, step: int, **content: Any) -> None:
         assert self._writer is not None
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -25,6 +26,11 @@ def mesh_for(image_size: int, batch_size: int = 0) -> Mesh:
     If arobust itself made two CPU devices, it uses one when the batch does not divide, or the images are too small
     to gain from two.
     """
+    if jax.process_count() > hosts.count():
+        raise UserError(
+            f"This machine is one of {jax.process_count()} in a pod, and each would work alone.\n"
+            "Add --cluster=gcetpu or gketpu, or call jax.distributed.initialize. For `verify`, set JAX_PLATFORMS=cpu."
+        )
     by_host = [jax.local_devices()]
     if hosts.count() > 1:
         by_host = [[device for device in jax.devices() if device.process_index == i] for i in range(hosts.count())]
@@ -70,7 +76,7 @@ def fetch(tree: Any, rows: np.ndarray | None = None) -> Any:
     arrays, structure = jax.tree.flatten(tree)
     mesh, size = arrays[0].sharding.mesh, len(arrays[0])
     if not mesh.is_multi_process:
-        return jax.tree.map(lambda array: np.array(array) if rows is None else np.asarray(array)[rows], tree)
+        return jax.tree.map(lambda array: array.copy() if rows is None else array[rows], jax.device_get(tree))
     rows = np.arange(size) if rows is None else rows
     places = rows[is_own(rows, size, mesh)] % (size // hosts.count())
 
@@ -86,11 +92,25 @@ def is_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 
+def least_memory(mesh: Mesh) -> int:
+    """Returns the bytes that JAX may use on the smallest device of the mesh. Every host must call it."""
+    # Some accelerators do not say, and few have less than this.
+    own = min((device.memory_stats() or {}).get("bytes_limit", 4 * 2**30) for device in mesh.local_devices)
+    return min(hosts.gather(own)) if mesh.is_multi_process else own
+
+
 def describe(mesh: Mesh) -> str:
     """Returns the number and kind of the devices, such as "2 x cpu"."""
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
 
 
-def compiler_options(mesh: Mesh) -> dict[str, int]:
+def compiler_options(mesh: Mesh, *, alone: bool = False) -> dict[str, Any]:
+    """Returns XLA's options for a program on this mesh. With `alone`, one CPU device spreads it over all cores."""
+    if not is_cpu(mesh):
+        return {}
     # XLA uses only half of an AVX-512 register unless asked. Other processors ignore this.
-    return {"xla_cpu_prefer_vector_width": 512} if is_cpu(mesh) else {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if alone and mesh.size == 1 and tuning.usable_cores() > 1 and jaxlib.__version__.startswith("0.10."):
+        # That version's YNNPACK convolutions use one core. This leaves the library only the matrix products.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options

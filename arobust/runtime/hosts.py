@@ -19,7 +19,7 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from arobust.errors import UserError, unknown
-from arobust.runtime import failures
+from arobust.runtime import failures, slurm, tuning
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +42,22 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
     bind_address = address if address is not None and _is_loopback(address) else None
     logger.info("Waiting for the other hosts%s.", f" at {address}" if address else "")
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from `stopping`
+    own_gpus = slurm.own_gpus(os.environ) if cluster == "slurm" else None
     try:
         jax.distributed.initialize(
             address,
             processes,
             process_id,
+            local_device_ids=own_gpus,
             cluster_detection_method=cluster or "deactivate",
             coordinator_bind_address=bind_address,
         )
     except (ValueError, KeyError, RuntimeError) as error:
         hint = f"Start the command from within the {cluster} job" if cluster else "Check the address and its port"
         raise UserError(f"Cannot join the other hosts: {failures.quote(error)}\n{hint}.") from error
+    if tuning.keeps_compiled_programs() and count() > 1:
+        # Only the leader fills the cache. On GPUs, a host that compiles then waits for ever for one that need not.
+        jax.config.update("jax_enable_compilation_cache", False)
     # The first exchange opens the connections, and times out unless all hosts come to it at about the same time.
     highest(0)
     if not is_leader() and not logger.isEnabledFor(logging.DEBUG):
@@ -92,9 +97,10 @@ def is_leader() -> bool:
     return index() == 0
 
 
-def highest(number: int) -> int:
-    """Returns the maximum of `number` over all hosts. Every host must call it."""
-    return number if count() == 1 else int(multihost_utils.process_allgather(np.int32(number)).max())
+def highest(*numbers: int) -> list[int]:
+    """Returns the maximum of each of `numbers` over all hosts. Every host must call it."""
+    own = np.array(numbers, np.int32)
+    return (own if count() == 1 else multihost_utils.process_allgather(own).max(0)).tolist()
 
 
 def gather(value: T) -> list[T]:

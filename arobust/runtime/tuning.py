@@ -16,18 +16,24 @@ from pathlib import Path
 from arobust.runtime import files, stopping
 
 _SPLIT = "AROBUST_SPLIT_CPU"  # An environment variable, since a sweep's workers inherit the devices.
+_OWN_CACHE = "AROBUST_OWN_CACHE"
 _NEWEST_JAXLIB_TRIED = (0, 12)
 
 _is_on = False
 
 
-def turn_on() -> None:
-    """Tunes this process. It does nothing once JAX is imported, which is when JAX reads most of these settings."""
+def turn_on(*, on_cpu: bool = False) -> None:
+    """Tunes this process. It does nothing once JAX is imported, which is when JAX reads most of these settings.
+
+    With `on_cpu`, the process leaves any accelerator to others, such as a run that is training.
+    """
     global _is_on
     if _is_on or "jax" in sys.modules:
         return
     _is_on = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if on_cpu:
+        os.environ["JAX_PLATFORMS"] = "cpu"
     stopping.install_handlers()
     _keep_compiled_programs()
     split_cpu()
@@ -83,6 +89,11 @@ def has_split_cpu() -> bool:
     return _SPLIT in os.environ
 
 
+def keeps_compiled_programs() -> bool:
+    """Returns whether it was arobust, and not the user, that turned on JAX's compilation cache."""
+    return _OWN_CACHE in os.environ
+
+
 def usable_cores() -> int:
     """Returns how many cores this process may use. In a cluster job, that is often fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -99,6 +110,6 @@ def _keep_compiled_programs() -> None:
     with contextlib.suppress(OSError, RuntimeError):
         (folder := files.cache_folder() / "xla").mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.update({"JAX_COMPILATION_CACHE_DIR": str(folder), _OWN_CACHE: "1"})
             os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")

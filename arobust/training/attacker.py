@@ -1,28 +1,22 @@
 """Runs attacks on a training batch, for an objective."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from arobust.attacks import training_apgd
 from arobust.attacks.base import Attack, Trial, run_steps
+from arobust.attacks.pieces import in_pieces
 from arobust.attacks.projected_gradient import Pgd, SoftPgd
 from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
-from arobust.runtime import devices, modules
-
-# How many pixels a CPU attacks at a time. Beyond it, activations outgrow the cache.
-CPU_PIECE_PIXELS = 32 * 32 * 32
-CPU_LEAST_PIECE_IMAGES = 4  # with fewer, the time goes on reading the weights
-
-Tree = TypeVar("Tree")
+from arobust.runtime import modules
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,9 @@ class WarmUp:
     def radius(self, eps: Any) -> jax.Array:
         return eps * (self.elapsed / self.total)
 
-    def steps(self, steps: int) -> jax.Array:
+    def steps(self, steps: int) -> jax.Array | int:
+        if self.total == 1:  # A GPU waits for the host at every turn of a loop whose length is traced.
+            return steps
         return -(-steps * self.elapsed // self.total)
 
 
@@ -113,25 +109,3 @@ class Attacker:
                 f"The objective's attack in {norm} needs an `eps`, as attack.eps is for {self.settings.norm}."
             )
         return threat_model(norm or self.settings.norm, self.settings.eps if eps is None else eps)
-
-
-def in_pieces(attack: Callable[[Trial], Tree], trials: Trial, pieces: int) -> Tree:
-    """Calls `attack` on `pieces` parts of the batch in turn, and joins the results in the batch's order."""
-    if pieces == 1:
-        return attack(trials)
-    found = jax.lax.map(attack, deal(trials, pieces))
-    return jax.tree.map(lambda array: array.swapaxes(0, 1).reshape(-1, *array.shape[2:]), found)
-
-
-def deal(batch: Tree, pieces: int) -> Tree:
-    """Splits a batch along a new first axis. Example i goes to piece i % `pieces`, so each piece spans all devices."""
-    return jax.tree.map(lambda array: array.reshape(-1, pieces, *array.shape[1:]).swapaxes(0, 1), batch)
-
-
-def count_pieces(shape: tuple[int, ...], mesh: Mesh) -> int:
-    """Returns into how many equal parts a batch of this shape is split for the attack. Only a CPU splits it."""
-    if not devices.is_cpu(mesh):
-        return 1
-    per_device = shape[0] // mesh.size
-    most = max(per_device // max(CPU_PIECE_PIXELS // (shape[1] * shape[2]), CPU_LEAST_PIECE_IMAGES), 1)
-    return max(pieces for pieces in range(1, most + 1) if per_device % pieces == 0)

@@ -22,6 +22,7 @@ class Checkpoints:
 
     def __init__(self, run: RunDirectory, keep: int) -> None:
         self._directory, self._keep, self._after_save = run.checkpoints, keep, run.publish
+        self._is_in_bucket = run.is_in_bucket
         self._writer = ThreadPoolExecutor(1, "arobust-checkpoint")
         self._writing: Future | None = None
         self.latest_step: int | None = None
@@ -58,6 +59,11 @@ class Checkpoints:
             tables = jax.tree.map(np.array, {"weights": state.weights, "optimizer": _for_resuming(state)})
             self._writing = self._writer.submit(self._write, step, tables, progress, list(log))
         self.latest_step = step
+
+    @property
+    def is_uploading(self) -> bool:
+        """Whether the last save is still on its way to a bucket."""
+        return self._is_in_bucket and self._writing is not None and not self._writing.done()
 
     def check(self, *, wait: bool = False) -> None:
         """Re-raises any exception from the background save. With `wait`, it first lets that save end."""

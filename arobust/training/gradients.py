@@ -1,5 +1,6 @@
 """Takes the gradient of a step's batch: it calls the objective on each accumulation step, and sums what they give."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from arobust.attacks.base import Trial
+from arobust.attacks.pieces import count_pieces, deal
 from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
+from arobust.kernels.substitution import with_fast_convolutions
 from arobust.runtime import modules
 from arobust.runtime.modules import Weights
 from arobust.training import schedules, soft_labels
-from arobust.training.attacker import Attacker, count_pieces, deal
+from arobust.training.attacker import Attacker
 from arobust.training.objectives.base import Batch, Network
 from arobust.training.plan import TrainingPlan
 
@@ -113,7 +116,8 @@ class GradientTaker:
 
         # In training mode batch norm ties the images together.
         pieces = 1 if training else count_pieces(trials.image.shape, self.mesh)
-        return Attacker(classifier, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), pieces)
+        fast = functools.partial(with_fast_convolutions, classifier)
+        return Attacker(fast, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), pieces)
 
 
 def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:

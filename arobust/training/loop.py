@@ -1,11 +1,11 @@
 """The training loop: it feeds the step, and decides when to log, measure and save."""
 
 import dataclasses
+import itertools
 import logging
-import math
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +21,13 @@ from arobust.runs.metrics import MetricsLog
 from arobust.runs.plain_paths import plain_path
 from arobust.runtime import devices, hosts, modules, stopping
 from arobust.runtime.progress import progress_bar
+from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 from arobust.training.checkpoints import Checkpoints
+from arobust.training.gradients import Metrics
+from arobust.training.input_wait import InputWait
 from arobust.training.plan import TrainingPlan
 from arobust.training.step import TrainState, compile_step, initial_state
+from arobust.training.window import NotFiniteError, Window
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +42,6 @@ class Monitor(NamedTuple):
 
     every_epochs: int
     measure: Callable[[nnx.Module], dict[str, float]]
-
-
-@dataclasses.dataclass
-class _Window:
-    """Sums the metrics since the last log record. It is checkpointed, so that a resumed run logs the same means."""
-
-    steps: int = 0
-    sums: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    def add(self, metrics: dict[str, float]) -> None:
-        self.steps += 1
-        self.sums = {name: self.sums.get(name, 0.0) + value for name, value in metrics.items()}
-
-    def take_means(self) -> dict[str, float]:
-        means = {name: total / self.steps for name, total in self.sums.items()}
-        self.steps, self.sums = 0, {}
-        return means
 
 
 def is_finished(plan: TrainingPlan, run: RunDirectory) -> bool:
@@ -83,30 +70,28 @@ def fit(
     start = checkpoints.latest_step or 0
     if progress:
         logger.info("Resuming from step %d of %d.", start, plan.total_steps)
-    # Compiled before signals are deferred, since it can take minutes and there is nothing to save yet.
-    train_step = _compile(model, plan, mesh, state, batches) if start < plan.total_steps else None
-    unlogged = progress.get("unlogged")
-    with (
-        stopping.deferred(),
-        closing(checkpoints),
-        closing(MetricsLog.open(run, start - (unlogged is not None))) as log,
-    ):
-        trainer = _Trainer(model, plan, monitors, listener, checkpoints, log, _Window(**progress.get("window", {})))
-        if unlogged is not None:
-            trainer.record(state, start, unlogged)
-        if train_step is not None:
-            state = trainer.run(train_step, state, start, mesh, batches, run.events)
-        elif not progress:
-            trainer.save(state, start)
+    unlogged, is_unfinished = progress.get("unlogged"), start < plan.total_steps
+    with closing(batches(start)) as stream:
+        # Before signals are deferred, since compiling can take minutes and there is nothing to save yet.
+        if is_unfinished:
+            first = next(stream)
+            train_step = compile_step(model, plan, mesh).lower(state, *devices.put_shares(first, mesh)).compile()
+        with (
+            stopping.deferred(),
+            closing(checkpoints),
+            closing(MetricsLog.open(run, start - (unlogged is not None))) as log,
+        ):
+            trainer = _Trainer(model, plan, monitors, listener, checkpoints, log, Window(**progress.get("window", {})))
+            if unlogged is not None:
+                trainer.record(state, start, unlogged)
+            if is_unfinished:
+                state = trainer.run(train_step, state, start, mesh, itertools.chain([first], stream), run.events)
+            elif not progress:
+                trainer.save(state, start)
+            hosts.from_leader(lambda: checkpoints.check(wait=True))
+            if signal := Rendezvous().meet()[0]:
+                raise StoppedTogether(signal)
     modules.set_weights(model, _on_this_host(state.weights))
-
-
-def _compile(
-    model: nnx.Module, plan: TrainingPlan, mesh: Mesh, state: TrainState, batches: Batches
-) -> jax.stages.Compiled:
-    with closing(batches(0)) as stream:
-        example = devices.put_shares(next(stream), mesh)
-    return compile_step(model, plan, mesh).lower(state, *example).compile()
 
 
 def _summarize(values: dict[str, float]) -> str:
@@ -129,31 +114,38 @@ class _Trainer:
     listener: Listener
     checkpoints: Checkpoints
     log: MetricsLog
-    window: _Window
+    window: Window
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    input_wait: InputWait = dataclasses.field(default_factory=InputWait)
+    logged_loss: str = ""
+
+    def __post_init__(self) -> None:
+        self.rendezvous = Rendezvous(min(1, 60 * self.plan.train.checkpoint_every_minutes))
 
     def run(
-        self, train_step: Callable, state: TrainState, start: int, mesh: Mesh, batches: Batches, traces: Path
+        self, train_step: Callable, state: TrainState, start: int, mesh: Mesh, stream: Iterator, traces: Path
     ) -> TrainState:
-        plan = self.plan
-        with (
-            closing(batches(start)) as stream,
-            progress_bar("train", plan.total_steps, "step", start) as bar,
-            ExitStack() as profiling,
-        ):
-            batch = devices.put_shares(next(stream), mesh)
+        plan, earlier = self.plan, None
+        with progress_bar("train", plan.total_steps, "step", start) as bar, ExitStack() as profiling:
             for step in range(start + 1, plan.total_steps + 1):
-                state, on_device = train_step(state, *batch)
-                batch = devices.put_shares(next(stream), mesh)  # while the step runs
-                metrics = {name: float(value) for name, value in jax.device_get(on_device).items()}
-                if step == start + 1 and plan.train.profile_steps and hosts.is_leader():  # skips the first step
+                with self.input_wait.measured(running=earlier):
+                    batch = devices.put_shares(next(stream), mesh)
+                state, metrics = train_step(state, *batch)
+                # One step ahead keeps the device busy. Any more would delay the answer to a signal.
+                jax.block_until_ready(earlier)
+                earlier = metrics["loss"]
+                if step == start + 1 and plan.train.profile_steps and hosts.is_leader():
+                    earlier.block_until_ready()  # The profile leaves out the first step.
                     folder = profiling.enter_context(plain_path(traces))
                     profiling.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
                 elif step == start + 1 + plan.train.profile_steps:
+                    earlier.block_until_ready()
                     profiling.close()
-                self.after_step(state, step, metrics)
-                epoch = step / plan.steps_per_epoch
-                bar.set_postfix_str(f"epoch {epoch:.1f}, loss {metrics['loss']:.3f}", refresh=False)
+                try:
+                    self.after_step(state, step, metrics)
+                except NotFiniteError as error:
+                    raise self.diverged(error) from None
+                bar.set_postfix_str(f"epoch {step / plan.steps_per_epoch:.1f}{self.logged_loss}", refresh=False)
                 bar.update()
         return state
 
@@ -162,58 +154,61 @@ class _Trainer:
             step % (every_epochs * self.plan.steps_per_epoch) == 0 or step == self.plan.total_steps
         )
 
-    def after_step(self, state: TrainState, step: int, metrics: dict[str, float]) -> None:
+    def after_step(self, state: TrainState, step: int, metrics: Metrics) -> None:
         settings = self.plan.train
-        for name in ("loss", "gradient_norm"):
-            if not math.isfinite(metrics[name]):
-                raise self.diverged(step, f"the {name.replace('_', ' ')} is {metrics[name]}")
-        self.window.add(metrics)
-        if step % settings.log_every_steps == 0 or self.is_due(step, 1):
+        self.window.add(step, metrics)
+        if is_logged := step % settings.log_every_steps == 0 or self.is_due(step, 1):
             self.record(state, step, self.window.take_means())
         is_best = self.is_due(step, 1) and checkpoint_choice.best_step(self.log.records, step) == step
         self.checkpoints.check()
-        signal = hosts.highest(stopping.received())
-        overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
-        if signal or overdue or is_best or self.is_due(step, settings.checkpoint_every_epochs):
+        is_overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
+        signal, is_overdue = self.rendezvous.meet(is_overdue and hosts.is_leader(), now=is_logged)
+        # With short epochs, waiting for each upload would set the pace of training.
+        is_routine = self.is_due(step, settings.checkpoint_every_epochs) and not self.checkpoints.is_uploading
+        if signal or is_overdue or is_best or is_routine or step == self.plan.total_steps:
             self.save(state, step)
         if signal:
-            raise stopping.Stopped(signal)
+            raise StoppedTogether(signal)
 
     def record(self, state: TrainState, step: int, means: dict[str, float]) -> None:
         """Writes a log record, with the accuracies of the monitors that are due."""
         measured: dict[str, float] = {}
-        for monitor in (each for each in self.monitors if self.is_due(step, each.every_epochs)):
-            try:
+        # After a signal or an out-of-memory error, the resumed run measures again and logs the same record.
+        with self.saving_on_error(state, step, unlogged=means):
+            for monitor in (each for each in self.monitors if self.is_due(step, each.every_epochs)):
                 measured |= monitor.measure(modules.with_weights(self.model, _on_this_host(state.weights)))
-            except (Exception, stopping.Stopped):
-                # After a signal or an out-of-memory error, the resumed run measures again and logs the same record.
-                if self.checkpoints.latest_step != step:
-                    self.save(state, step, unlogged=means)
-                raise
         self.log.write(step, step / self.plan.steps_per_epoch, means | measured)
+        self.logged_loss = f", loss {means['loss']:.3f}"
         if self.is_due(step, 1):
-            epoch = step // self.plan.steps_per_epoch
-            logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, _summarize(means | measured))
-        try:
+            epoch, waited = step // self.plan.steps_per_epoch, self.input_wait.take_share()
+            self.log.write_timing(step, "input_wait_share", waited)
+            summary = f"{_summarize(means | measured)}, waiting for input {waited:.0%} of the time"
+            logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, summary)
+        # A user's callback may raise in order to stop early, and the log may call this step the best.
+        with self.saving_on_error(state, step):
             if hosts.is_leader():
                 self.listener(self.log.records)
-        except (
-            Exception
-        ):  # A user's callback may raise in order to stop early, and the log may call this step the best.
+
+    @contextmanager
+    def saving_on_error(self, state: TrainState, step: int, **more: dict[str, float]) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, stopping.Stopped):
             if self.checkpoints.latest_step != step:
-                self.save(state, step)
+                self.save(state, step, **more)
             raise
 
     def save(self, state: TrainState, step: int, **more: dict[str, float]) -> None:
+        progress = {"window": self.window.for_checkpoint(), **more}
         if not all(np.isfinite(value).all() for value in jax.device_get(state.weights).values()):
-            raise self.diverged(step, "some weights are not finite")
-        self.checkpoints.save(step, state, {"window": dataclasses.asdict(self.window), **more}, self.log.records)
+            raise self.diverged(NotFiniteError(step, "some weights are not finite"))
+        self.checkpoints.save(step, state, progress, self.log.records)
         self.saved_at = time.monotonic()
 
-    def diverged(self, step: int, symptom: str) -> UserError:
+    def diverged(self, error: NotFiniteError) -> UserError:
         saved = self.checkpoints.latest_step
         kept = "No checkpoint had been saved." if saved is None else f"The checkpoint of step {saved} is kept."
         return UserError(
-            f"Training diverged to non-finite values at step {step}: {symptom}. {kept}\n"
+            f"Training diverged to non-finite values at step {error.step}: {error}. {kept}\n"
             "Start a new run with a lower optimizer.learning_rate, or set optimizer.clip_norm."
         )

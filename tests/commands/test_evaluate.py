@@ -91,11 +91,12 @@ def test_other_class_names_are_refused(evaluated, tmp_path, capsys):
 def test_corruptions_are_added_to_an_evaluation_and_resume(evaluated, tmp_path, monkeypatch, capsys):
     run, judged, judge = shutil.copytree(evaluated, tmp_path / "run"), [], corruptions.judge
 
-    def stopping_once(driver, corrupted, name):
-        judged.append(name)
-        if len(judged) == 5:
-            raise KeyboardInterrupt
-        return judge(driver, corrupted, name)
+    def stopping_once(driver, corrupted, names, workers):
+        for name, correct in judge(driver, corrupted, names, workers):
+            judged.append(name)
+            if len(judged) == 5:
+                raise KeyboardInterrupt
+            yield name, correct
 
     monkeypatch.setattr(corruptions, "judge", stopping_once)
     assert [main(["eval", f"--workdir={run}", "--config.eval.corruptions"]) for _ in range(2)] == [130, 0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from arobust.data import AUGMENTATIONS, EvaluationImages, Split, load_split, training_batches
+from arobust.data import AUGMENTATIONS, EvaluationImages, Split, load_split, pipeline, training_batches
 from arobust.errors import UserError
 from tests.data.helpers import encode, write_folder
 
@@ -129,28 +129,30 @@ def on_disk(tmp_path):
     return load_split("custom", str(tmp_path), "train")
 
 
-@pytest.mark.parametrize("workers", [None, 2, 7])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 3])
 def test_workers_do_not_change_the_batches(on_disk, workers):
-    for expected, actual in zip(take(on_disk, 6, workers=1), take(on_disk, 6, workers=workers), strict=True):
-        np.testing.assert_array_equal(actual, expected)
+    for split in (on_disk, numbered(50)):
+        in_a_thread, in_processes = (take(split, 7, start_step=2, workers=count) for count in (None, workers))
+        np.testing.assert_equal(in_processes, in_a_thread)
 
 
-def test_workers_read_at_the_same_time_and_end_with_the_stream():
-    meeting, readers = threading.Barrier(3, timeout=20), set()
+def test_evaluation_decodes_an_image_once_as_far_as_memory_allows(monkeypatch):
+    reads, split = [], numbered(5)
 
-    class Rendezvous(list):
+    class Counted(list):
         def __getitem__(self, index):
-            if threading.current_thread() not in readers:
-                readers.add(threading.current_thread())
-                meeting.wait()
+            reads.append(index)
             return super().__getitem__(index)
 
-    split = numbered(6)
-    take(Split(Rendezvous(split.images), split.labels, split.class_names), 1, workers=3)
-    assert [reader.is_alive() for reader in readers] == [False] * 3
+    monkeypatch.setattr(pipeline, "_MOST_KEPT_BYTES", 3 * 8 * 8 * 3)
+    view = EvaluationImages(Split(Counted(split.images), split.labels, split.class_names), 8)
+    for _ in range(2):
+        np.testing.assert_array_equal(view[:], split.images / np.float32(255))
+    assert sorted(reads) == [0, 1, 2, 3, 3, 4, 4]
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_workers_error_reaches_the_caller_unchanged(on_disk, tmp_path, workers):
     (tmp_path / "train/1/3.png").write_bytes(b"spoilt after loading")
     for read in (lambda: take(on_disk, 2, workers=workers), lambda: EvaluationImages(on_disk, 8)[:]):

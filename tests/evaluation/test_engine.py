@@ -2,21 +2,18 @@
 
 import logging
 
-import jax
 import numpy as np
 import pytest
-from jax.tree_util import Partial
 
 from arobust import UserError
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
-from arobust.evaluation.engine import driver, slots
 from arobust.evaluation.engine.ledger import Storage
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns
-from arobust.runtime import devices, files
-from tests.helpers import GRAY, ZERO, Linear, W, random_linear
+from arobust.runtime import files
+from tests.helpers import GRAY, ZERO, Linear, W
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -36,17 +33,6 @@ def test_repeated_stage_and_column_names_are_refused():
         Column("mine", THREAT, (PGD, IDLE, PGD))
     with pytest.raises(UserError, match="Two columns are named 'mine_linf'"):
         run_columns(start(), [COLUMN, Column("mine", Linf(0.1), (PGD,))])
-
-
-def test_the_driver_multiplies_at_full_precision_without_being_asked():
-    model, images, labels, _ = random_linear(examples=8)
-    programs, key, yes = driver.programs(devices.data_mesh()), jax.random.PRNGKey(0), np.ones(8, bool)
-    blank = slots.blank(PGD.attack, key, slots.Orders(yes, yes, images, *[labels.astype(np.int32)] * 4))
-    assert jax.config.jax_default_matmul_precision is None
-    lowered = programs.predict.lower(Partial(model), images), programs.advance.lower(Partial(model), PGD.attack, blank)
-    for program, count in zip(lowered, (1, 2), strict=True):
-        products = [line for line in program.as_text().splitlines() if "dot_general" in line]
-        assert len(products) == count and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
 def test_each_stage_that_ran_logs_a_line_unless_progress_is_hidden(caplog):

@@ -65,6 +65,7 @@ def test_verdicts_depend_on_the_seed_alone(layouts):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.on_cpu
 def test_autoattack_gives_the_same_verdicts_on_one_device_and_on_four():
     model, images, labels, _ = random_linear(examples=10)
     task = model, images, labels, {"linf": 0.004}, "autoattack"

@@ -137,5 +137,6 @@ def test_an_interrupted_evaluation_ends_as_an_unbroken_one_does(stage, tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.on_cpu
 def test_the_outcome_does_not_depend_on_the_batch_size_or_the_devices():
     np.testing.assert_equal(mixed_evaluation(batch_size=4, device_count=2), mixed_evaluation())

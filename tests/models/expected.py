@@ -77,6 +77,8 @@ def smallest_size(name):
     return 32 if entry.image_size == 32 else max(entry.size_step, 64)
 
 
+# The other families have no softmax attention, or add a bias to its logits.
+FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2")
 FAMILIES_AT_32_PX = frozenset(name for name in zoo.MODELS if name.endswith("_cifar") and name not in BASELINES)
 
 

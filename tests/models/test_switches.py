@@ -10,11 +10,9 @@ import arobust
 from arobust.models import cpvt, layers, vit, zoo
 from arobust.runtime import modules
 from tests.helpers import relative_error
-from tests.models.expected import cases, smallest_size
+from tests.models.expected import FUSING_FAMILIES, cases, smallest_size
 
 IMAGES = np.random.default_rng(0).random((4, 8, 8, 3), np.float32)
-# The other families have no softmax attention, or add a bias to its logits.
-FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2")
 IN_CI = ("resnet50_cifar", "mobilevit_s_cifar", "swin_t_cifar", "pvtv2_b1_cifar")
 
 

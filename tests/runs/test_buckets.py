@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from arobust.cli import main
 from arobust.runs import buckets, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
-from tests.helpers import final_state, tiny_flags
+from tests.helpers import final_state, tiny_config, tiny_flags
 
 URL = "gs://bucket/runs/one"
 FLAGS = [*tiny_flags(train__epochs=3, train__checkpoint_every_epochs=1, train__keep_checkpoints=1), f"--workdir={URL}"]
@@ -101,8 +102,8 @@ def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, mo
 
     monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0.02)
     monkeypatch.setattr(buckets.time, "sleep", until_renewed)
-    with RunDirectory.open(URL).locked(), pytest.raises(arobust.UserError, match="Another process is using gs://"):
-        RunDirectory.open(URL).locked().__enter__()
+    with RunDirectory.open_to_write(URL), pytest.raises(arobust.UserError, match="Another process is using gs://"):
+        RunDirectory.open_to_write(URL).__enter__()
     assert not bucket.store
 
 
@@ -135,3 +136,43 @@ def test_a_bucket_out_of_reach_is_explained(monkeypatch, capsys, error, message)
 def test_commands_that_need_local_paths_say_so(words, capsys):
     assert main(words) == 2
     assert "must be a local path" in capsys.readouterr().err
+
+
+def test_a_writer_holds_the_lease_before_it_fetches(bucket, monkeypatch):
+    bucket.pipe(f"{URL}/config.json", b"{}")
+    was_leased, copy = [], buckets._copy
+    monkeypatch.setattr(
+        buckets, "_copy", lambda *ends: was_leased.append(bucket.exists(f"{URL}/.lease")) or copy(*ends)
+    )
+    for command in (FLAGS, ["eval", f"--workdir={URL}"], ["analyze", f"--workdir={URL}", "--config.seed=1"]):
+        assert main(command) == 2
+        assert not bucket.exists(f"{URL}/.lease")
+    assert was_leased == [True] * 3
+
+
+def test_an_upload_that_breaks_off_leaves_the_earlier_file(bucket, monkeypatch):
+    def break_off(reading, writing, length):
+        writing.write(reading.read(3))
+        raise KeyboardInterrupt
+
+    with RunDirectory.open_to_write(URL) as run, pytest.raises(KeyboardInterrupt), run.locked():
+        run.metrics.write_text("earlier")
+        run.publish()
+        run.metrics.write_text("and later")
+        monkeypatch.setattr(shutil, "copyfileobj", break_off)
+    assert bucket.cat(f"{URL}/metrics.jsonl") == b"earlier"
+
+
+@pytest.mark.slow
+def test_training_does_not_wait_for_each_epochs_upload(monkeypatch):
+    send, ended = buckets.LocalCopy.send, threading.Event()
+
+    def send_slowly(self):
+        assert not checkpoint_files.saved_steps(self.path / "checkpoints") or ended.wait(60)
+        send(self)
+
+    monkeypatch.setattr(buckets.LocalCopy, "send", send_slowly)
+    config = tiny_config(train__epochs=4, train__checkpoint_every_epochs=1, train__keep_checkpoints=9)
+    arobust.train(config, URL, callback=lambda record: record["step"] == 12 and ended.set())
+    run = RunDirectory.open(URL)
+    assert checkpoint_files.saved_steps(run.checkpoints) == [3, 12]

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 from arobust import cli
 from arobust.runtime import tuning
@@ -23,8 +24,45 @@ def signal_after_step(wanted, number):
     return signal_first
 
 
+def slow_down_saving(seconds):
+    """Also prints when the save ends and when the process leaves."""
+    import jax
+
+    from arobust.runs import checkpoint_files
+    from arobust.runtime import hosts
+
+    write, leave = checkpoint_files.write, hosts.leave
+
+    def slow_write(*arguments):
+        time.sleep(seconds)
+        write(*arguments)
+        print("Saved at", time.time())
+
+    def timed_leave(status):
+        print("Left at", time.time(), "Compilation cache:", jax.config.jax_enable_compilation_cache)
+        leave(status)
+
+    checkpoint_files.write, hosts.leave = slow_write, timed_leave
+
+
+def let_the_second_process_lead():
+    """On a TPU pod the leader is often not the process that holds JAX's coordinator."""
+    from arobust.runtime import hosts
+
+    hosts.is_leader = lambda: hosts.index() == 1
+
+    def from_second(function):
+        return hosts.gather(hosts.on_each(function if hosts.is_leader() else lambda: None))[1]
+
+    hosts.from_leader = from_second
+
+
 if __name__ == "__main__":
     tuning.turn_on()
+    if seconds := os.environ.get("SAVE_SECONDS"):
+        slow_down_saving(float(seconds))
+    if os.environ.get("SECOND_LEADS"):
+        let_the_second_process_lead()
     if order := os.environ.get("SIGNAL_AT"):
         from arobust.training import loop
 

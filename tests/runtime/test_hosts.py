@@ -3,6 +3,7 @@
 import re
 import shutil
 import socket
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 
 from arobust.cli import main
 from arobust.runs.checkpoint_files import saved_steps
-from arobust.runtime import files, hosts, stopping
+from arobust.runtime import files, hosts, rendezvous, stopping
 from tests.helpers import final_state, relative_error, results_and_folder, tiny_flags, verdicts
+
+pytestmark = pytest.mark.on_cpu
 
 # SGD, since Adam magnifies rounding. The network has batch norm and dropout.
 FLAGS = tiny_flags(
@@ -38,14 +41,15 @@ def alone(tmp_path_factory):
 def on_two_hosts(start, tmp_path):
     """Gives the two exit statuses and the two outputs."""
 
-    def run(words, workdir, *, signals=("", ""), on_second=()):
+    def run(words, workdir, *, signals=("", ""), on_second=(), **environment):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         words = [*words, f"--coordinator_address={address}", "--num_processes=2"]
         elsewhere = tmp_path / "unshared"
+        folders = (elsewhere, workdir) if environment.get("SECOND_LEADS") else (workdir, elsewhere)
         children = [
-            start(*words, "--process_id=0", f"--workdir={workdir}", devices=2, SIGNAL_AT=signals[0]),
-            start(*words, "--process_id=1", f"--workdir={elsewhere}", *on_second, devices=2, SIGNAL_AT=signals[1]),
+            start(*words, f"--process_id={i}", f"--workdir={folder}", *more, devices=2, SIGNAL_AT=at, **environment)
+            for i, (folder, more, at) in enumerate(zip(folders, ((), on_second), signals, strict=True))
         ]
         outputs = [child.communicate(timeout=400)[0] for child in children]
         print(*outputs, sep="\n----\n")
@@ -102,6 +106,20 @@ def test_a_signal_to_one_host_stops_both_and_one_process_finishes(on_two_hosts, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("second_leads", ["", "1"])
+def test_no_host_leaves_before_a_slow_save_has_ended(on_two_hosts, tmp_path, second_leads):
+    flags = [*FLAGS, "--config.train.checkpoint_every_epochs=9"]
+    options = {"SAVE_SECONDS": "8", "SECOND_LEADS": second_leads}  # longer than a failed host waits for the others
+    statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("2:SIGTERM", ""), **options)
+    assert statuses == [143, 143] and final_state(tmp_path / "run")["step"] == 2
+    saved, *left = map(
+        float, re.findall(r"Saved at (\S+)", "".join(outputs)) + re.findall(r"Left at (\S+)", "".join(outputs))
+    )
+    assert len(left) == 2 and min(left) > saved
+    assert all("Compilation cache: False" in output for output in outputs)
+
+
+@pytest.mark.slow
 def test_killing_either_host_leaves_a_run_that_resumes(on_two_hosts, alone, tmp_path):
     flags = [*FLAGS, "--config.train.checkpoint_every_minutes=1e-9"]
     statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("", "2:SIGKILL"))
@@ -141,4 +159,46 @@ def test_a_cluster_is_detected_only_on_request(monkeypatch, given, detection, bo
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
     hosts.join(**dict.fromkeys(("cluster", "address", "processes", "process_id")) | given)
-    assert calls == [{"cluster_detection_method": detection, "coordinator_bind_address": bound}]
+    assert calls == [
+        {"cluster_detection_method": detection, "coordinator_bind_address": bound, "local_device_ids": None}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks", "more", "expected"),
+    [
+        ("0,1,2,3", 8, {}, [2]),  # --gres=gpu:4 --ntasks-per-node=4
+        ("2", 8, {"SLURM_GPUS_PER_TASK": "1"}, [0]),
+        ("0,1,2,3", 2, {"SLURM_LOCALID": "0"}, [0, 1, 2, 3]),
+        ("4,5", 8, {"SLURM_GPUS_PER_TASK": "h100:2"}, [0, 1]),
+        ("0,1,2,3", 4, {"SLURM_LOCALID": "1"}, [2, 3]),
+        ("0,1,2,3", 8, {"JAX_LOCAL_DEVICE_IDS": "3"}, None),
+        ("", 8, {}, None),
+    ],
+)
+def test_each_slurm_task_gets_its_own_gpus(monkeypatch, visible, tasks, more, expected):
+    job = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_NTASKS": tasks, "SLURM_STEP_NUM_NODES": 2, "SLURM_LOCALID": 2}
+    for name, value in (job | more).items():
+        monkeypatch.setenv(name, str(value))
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    hosts.join(cluster="slurm", address=None, processes=None, process_id=None)
+    assert calls[0]["local_device_ids"] == expected
+
+
+def test_a_pod_that_was_not_joined_is_refused(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    assert main([*FLAGS, f"--workdir={tmp_path}"]) == 2
+    assert "one of 4 in a pod" in capsys.readouterr().err
+
+
+def test_hosts_talk_about_once_a_second_however_short_their_steps(monkeypatch):
+    clock, meetings = [0.0], []
+    monkeypatch.setattr(rendezvous, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(hosts, "count", lambda: 2)
+    monkeypatch.setattr(hosts, "highest", lambda *numbers: meetings.append(clock[0]) or numbers)
+    meeting = rendezvous.Rendezvous()
+    for step in range(1, 641):
+        clock[0] = step / 64
+        meeting.meet()
+    assert np.diff(meetings)[-8:].tolist() == [1] * 8 and len(meetings) < 17

@@ -1,3 +1,9 @@
+import logging
+import re
+import signal
+from types import SimpleNamespace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -6,8 +12,9 @@ from flax import nnx
 import arobust
 from arobust.runs.checkpoint_files import saved_steps
 from arobust.runtime import files, modules
-from arobust.training import loop
+from arobust.training import input_wait, loop
 from tests.helpers import TinyNet, final_state, tiny_config
+from tests.runtime.command import signal_after_step
 
 EVERY_STEP = {"train__checkpoint_every_minutes": 1e-9}
 AUGMENTED = {"data__augmentation": "autoaugment_cifar10,pad_crop,flip"}
@@ -87,3 +94,52 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_
     model = arobust.load_model(tmp_path, into=FailsAtStepFive())
     assert model.updates[...] == 4
     assert all(np.isfinite(value).all() for value in modules.get_weights(model).values())
+
+
+@pytest.mark.slow
+def test_a_non_finite_loss_between_two_logs_is_found_before_the_next_save(tmp_path, monkeypatch):
+    config = tiny_config(train__log_every_steps=50, train__checkpoint_every_epochs=1)
+    monkeypatch.setattr(loop._Trainer, "after_step", signal_after_step(5, signal.SIGINT))
+    with pytest.raises(arobust.UserError, match=r"step 5: the loss is nan.*step 3 is kept"):
+        arobust.train(config, tmp_path, model=FailsAtStepFive())
+    assert saved_steps(tmp_path / "checkpoints") == [3]
+
+
+def test_nothing_is_read_back_between_logs(tmp_path, monkeypatch, caplog):
+    """JAX's guard does not count a CPU's arrays as being elsewhere, so each way of reading one is watched too."""
+    reads, array_type = [], type(jnp.zeros(1))
+    value, get = array_type._value, jax.device_get
+    monkeypatch.setattr(array_type, "_value", property(lambda self: reads.append(self) or value.fget(self)))
+    monkeypatch.setattr(jax, "device_get", lambda tree: reads.append(tree) or get(tree))
+    after_step, reads_by_step = loop._Trainer.after_step, {}
+
+    def guarded(self, state, step, metrics):
+        with jax.transfer_guard_device_to_host("allow" if step in (4, 8) else "disallow_explicit"):
+            after_step(self, state, step, metrics)
+        reads_by_step[step] = len(reads)
+        reads.clear()
+
+    run = loop._Trainer.run
+
+    def guarded_run(*arguments):
+        reads.clear()
+        with jax.transfer_guard_device_to_host("disallow_explicit"):
+            return run(*arguments)
+
+    monkeypatch.setattr(loop._Trainer, "after_step", guarded)
+    monkeypatch.setattr(loop._Trainer, "run", guarded_run)
+    caplog.set_level(logging.INFO, "arobust")
+    arobust.train(tiny_config(train__epochs=1, train__log_every_steps=4, data__train_examples=8 * 16), tmp_path)
+    assert [step for step, count in reads_by_step.items() if count] == [4, 8] and len(reads_by_step) == 8
+    assert re.search(r"waiting for input \d+% of the time", caplog.text)
+    assert b"input_wait_share" in next(tmp_path.glob("tensorboard/events.out.*")).read_bytes()
+
+
+def test_only_a_wait_that_leaves_the_device_idle_counts(monkeypatch):
+    clock = iter([0, 1, 2, 4, 10, 10])
+    monkeypatch.setattr(input_wait, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    wait = input_wait.InputWait()
+    for has_ended in (False, True):
+        with wait.measured(SimpleNamespace(is_ready=lambda has_ended=has_ended: has_ended)):
+            pass
+    assert wait.take_share() == 0.2

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.attacks import pieces
 from arobust.runtime import devices, modules
-from arobust.training import attacker
 from tests.helpers import TinyNet, relative_error
 from tests.training.helpers import IMAGES, LABELS, PLAIN_SGD, gradients, make_plan, take_steps
 
@@ -32,12 +32,13 @@ def test_one_device_and_four_agree(method, norm):
 
 
 @pytest.mark.slow
+@pytest.mark.on_cpu
 def test_attacking_in_pieces_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
-    monkeypatch.setattr(attacker, "CPU_PIECE_PIXELS", 2 * 8 * 8)
-    monkeypatch.setattr(attacker, "CPU_LEAST_PIECE_IMAGES", 1)
-    assert attacker.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
+    monkeypatch.setattr(pieces, "_PIECE_PIXELS", 2 * 8 * 8)
+    monkeypatch.setattr(pieces, "_LEAST_PIECE_IMAGES", 1)
+    assert pieces.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
     in_pieces, _ = take_steps(model, plan, device_count=2)
     assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
 

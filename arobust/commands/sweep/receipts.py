@@ -21,7 +21,7 @@ _LATER_KEYS = (
     *("model.options", "data.test_list", "data.exif_rotation", "data.validation_examples", "data.extra"),
     *("data.extra_fraction", "train.options", "train.awp_gamma", "train.awp_start_epoch", "train.label_smoothing"),
     *("train.cutmix", "optimizer.schedule", "optimizer.drops", "optimizer.decay_norms_and_biases"),
-    *("optimizer.peak_momentum", "optimizer.nesterov"),
+    *("optimizer.peak_momentum", "optimizer.nesterov", "eval.search_precision"),
 )
 
 DataHash = Callable[..., str]  # `hash_data`, behind a cache

@@ -11,16 +11,16 @@ import logging
 import math
 import shutil
 import struct
-import tempfile
 import threading
 import weakref
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
+from arobust.data import locks
+from arobust.data.formats import index_cache
 from arobust.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,13 @@ _MEMBER_HEADER = struct.Struct("<26xHH")
 
 
 class _ArrayOnDisk:
-    """One array of an `.npz` file, whose rows are read on demand, by any thread."""
+    """One array of an `.npz` file, whose rows are read on demand, by any thread or worker process."""
 
-    def __init__(self, file: IO[bytes], checksum: int) -> None:
-        """`file` stands at the start of the array's `.npy` header."""
-        self._file, self._in_use, self.checksum = file, threading.Lock(), checksum
+    def __init__(self, path: Path, header_offset: int, checksum: int) -> None:
+        """The array's `.npy` header begins `header_offset` bytes into the file at `path`."""
+        self._place, self._in_use, self.checksum = (path, header_offset), threading.Lock(), checksum
+        (file := path.open("rb")).seek(header_offset)
+        self._file = file
         weakref.finalize(self, file.close)
         formats = np.lib.format
         read_header = (
@@ -46,6 +48,9 @@ class _ArrayOnDisk:
         if is_transposed:
             raise ValueError("an array is in Fortran order, which numpy.ascontiguousarray undoes")
         self._start, self._row_bytes = file.tell(), math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def __reduce__(self) -> tuple:
+        return _ArrayOnDisk, (*self._place, self.checksum)
 
     def rows(self, first: int, count: int) -> np.ndarray:
         with self._in_use:
@@ -60,16 +65,17 @@ def _open_array(path: Path, name: str) -> _ArrayOnDisk:
             found = ", ".join(each.removesuffix(".npy") for each in archive.namelist()[:8])
             raise ValueError(f"it has no array `{name}`, only: {found}")
         member = archive.getinfo(f"{name}.npy")
-        file: IO[bytes]
         if member.compress_type == zipfile.ZIP_STORED:
-            (file := path.open("rb")).seek(member.header_offset)
-            file.seek(sum(_MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))), 1)
-        else:
-            logger.info("Unpacking `%s` of %s to a temporary file. numpy.savez would spare that.", name, path)
-            with archive.open(member) as packed:
-                shutil.copyfileobj(packed, file := tempfile.TemporaryFile())  # noqa: SIM115
-            file.seek(0)
-    return _ArrayOnDisk(file, member.CRC)
+            with path.open("rb") as file:
+                file.seek(member.header_offset)
+                start = file.seek(sum(_MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))), 1)
+            return _ArrayOnDisk(path, start, member.CRC)
+        with locks.for_making(plain := index_cache.path_for([path], f".{name}.npy")):
+            if not plain.is_file():
+                logger.info("Unpacking `%s` of %s into %s, once. numpy.savez would spare that.", name, path, plain)
+                with archive.open(member) as packed, index_cache.writing(plain) as draft, draft.open("wb") as unpacked:
+                    shutil.copyfileobj(packed, unpacked)
+    return _ArrayOnDisk(plain, 0, member.CRC)
 
 
 def _open_part(path: Path, classes: int) -> tuple[_ArrayOnDisk, _ArrayOnDisk]:
@@ -94,7 +100,7 @@ class ExtraImages:
     @classmethod
     def open(cls, place: str, classes: int) -> "ExtraImages":
         """Opens an `.npz` file, or all those in a folder, and checks that their labels are below `classes`."""
-        source = Path(place).expanduser()
+        source = Path(place).expanduser().absolute()
         paths = sorted(source.glob("[!.]*.npz")) if source.is_dir() else [source]
         if not paths or not paths[0].is_file():
             raise UserError(f"There is no .npz file at {source}. Point data.extra at one, or at a folder of them.")

@@ -20,12 +20,12 @@ from jax.tree_util import Partial
 from arobust.adapters import mistakes
 from arobust.attacks.base import Attack
 from arobust.errors import UserError
+from arobust.evaluation.engine import rows
 from arobust.evaluation.engine import slots as device
 from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
 
-LEAST_BATCH = 8  # even one example has several trials, and the test for dependence on batch mates needs some
 _LONG_TRIAL = 1000  # a trial of this many rounds repays compiling for a batch size of its own
 
 
@@ -35,41 +35,25 @@ class Programs(NamedTuple):
     predict: Callable
     refill: Callable
     advance: Callable
-    respond: Callable
 
 
-def compile_for(mesh: Mesh, function: Callable, **options: Any) -> Callable:
-    """Jits a function of batches. It multiplies at full float32 precision, whatever the caller has set."""
-    # GPUs and TPUs multiply at less than float32 precision unless told otherwise.
-    precise = jax.default_matmul_precision("highest")(function)
-    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh)
-    return jax.jit(precise, out_shardings=sharding, compiler_options=compiler_options, **options)
+def compile_for(mesh: Mesh, function: Callable, *, at_highest: bool = True, **options: Any) -> Callable:
+    """Jits a function of batches. With `at_highest`, it multiplies at full float32 precision whatever is set.
+
+    Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster.
+    """
+    function = jax.default_matmul_precision("highest")(function) if at_highest else function
+    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh, alone=True)
+    return jax.jit(function, out_shardings=sharding, compiler_options=compiler_options, **options)
 
 
 @functools.cache
-def programs(mesh: Mesh) -> Programs:
+def programs(mesh: Mesh, searches_at_highest: bool = False) -> Programs:
     return Programs(
         compile_for(mesh, lambda classifier, images: classifier(images).astype(jnp.float32)),
         compile_for(mesh, device.refill, donate_argnames="slots"),
-        compile_for(mesh, device.advance, donate_argnames="slots"),
-        compile_for(mesh, device.respond, donate_argnames="slots"),
+        compile_for(mesh, device.advance, at_highest=searches_at_highest, donate_argnames="slots"),
     )
-
-
-def choose_batch_size(wanted: int | None, shape: tuple[int, ...], mesh: Mesh, *, on_cpu: bool | None = None) -> int:
-    """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
-
-    `on_cpu` says where the model runs, if that is not on the mesh.
-    """
-    if wanted is None:
-        if devices.is_cpu(mesh) if on_cpu is None else on_cpu:
-            # A larger batch is a little faster, but idles once few examples are left.
-            most = 64 if shape[0] >= 400 else 32
-            pixels = most * 32 * 32
-        else:
-            most, pixels = 256 * mesh.size, 1024 * 32 * 32 * mesh.size
-        wanted = int(np.clip(pixels // (shape[1] * shape[2]), LEAST_BATCH, most))
-    return -(-min(wanted, max(shape[0], LEAST_BATCH)) // mesh.size) * mesh.size
 
 
 def equal_waves(trials: int, most: int) -> int:
@@ -88,7 +72,10 @@ class Driver:
         seed: The seed of all trials.
         mesh: The devices over which a batch is split.
         predictions: How many images `predict` has put through the model, padding included.
+        searches_at_highest: Whether attacks multiply at full float32 precision, as every verdict does.
     """
+
+    searches_at_highest = False
 
     def __init__(
         self, classifier: Any, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
@@ -97,7 +84,10 @@ class Driver:
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
         self.predictions = 0
-        self._programs = programs(mesh)
+
+    @property
+    def _programs(self) -> Programs:
+        return programs(self.mesh, self.searches_at_highest)
 
     def batches(self) -> list[np.ndarray]:
         """Returns the indices of all examples, cut into batches."""
@@ -108,12 +98,11 @@ class Driver:
         """Returns the clean images of these examples, in float32."""
         return np.asarray(self.images[examples], np.float32)
 
-    def own_pixels(self, examples: np.ndarray, images: Any = None) -> np.ndarray:
-        """Reads one batch from `images`, by default the clean ones. Rows that other hosts classify are left black."""
-        images = self.images if images is None else images
+    def own_pixels(self, examples: np.ndarray) -> np.ndarray:
+        """Reads one batch of clean images. Rows that other hosts classify are left black."""
         own = devices.is_own(np.arange(len(examples)), self.batch_size, self.mesh)
-        pixels = np.zeros((len(examples), *images.shape[1:]), np.float32)
-        pixels[own] = images[examples[own]]
+        pixels = np.zeros((len(examples), *self.images.shape[1:]), np.float32)
+        pixels[own] = self.images[examples[own]]
         return pixels
 
     def predict(
@@ -140,30 +129,32 @@ class Driver:
         key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
         attack, key = devices.put((stage.attack, key), devices.replicated(self.mesh))
         size = self._count_slots(stage, int((targets != SKIP).sum()))
-        orders = self._no_orders(size)
-        slots = jax.tree.map(self._zeros, device.blank(attack, key, orders))
-        busy, age = np.zeros(size, bool), np.zeros(size)
+        orders = device.Orders(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
+        images = jax.ShapeDtypeStruct((size, *self.images.shape[1:]), jnp.float32)
+        slots = jax.tree.map(self._zeros, device.blank(attack, key, orders, images))
+        busy, resumed, age = np.zeros(size, bool), np.zeros(size, bool), np.zeros(size)
         # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
         most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
         least_refill = max(size // 16, 1)
         while True:
             free = np.flatnonzero(~busy)
-            if len(free) >= least_refill and (trials := list(itertools.islice(queue, len(free)))):
-                orders = self._load(orders._replace(keep=busy), free[: len(trials)], trials, targets)
-                slots = self._programs.refill(attack, key, slots, self._split(orders))
+            trials = list(itertools.islice(queue, len(free))) if len(free) >= least_refill else []
+            if trials or resumed.any():
+                orders = self._order(orders._replace(keep=busy), free[: len(trials)], trials, targets)
+                slots = self._programs.refill(attack, key, self._with_images(slots, orders), self._split(orders))
                 busy, age[orders.load] = busy | orders.load, 0
             if not busy.any():
                 return
-            rounds = int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
+            # A trial whose success was not confirmed is at the boundary, and will soon wait to be judged again.
+            rounds = 1 if resumed.any() else int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
             for _ in range(rounds):
                 slots, passes = self._advance(attack, slots)
                 ledger.passes += passes
-            age += rounds
-            still_open = devices.fetch(slots.status.open)
-            if (busy & ~still_open).any():
-                _record(ledger, stage.name, slots, orders, np.flatnonzero(busy & ~still_open))
-                # Once an example is broken, its other trials are given up.
-                busy = busy & still_open & ledger.unbroken[orders.example]
+            status = devices.fetch(slots.status)
+            resumed = self._settle(ledger, stage.name, slots, status, orders, np.flatnonzero(busy & ~status.open))
+            # Once an example is broken, its other trials are given up.
+            busy = busy & (status.open | resumed) & ledger.unbroken[orders.example]
+            age += np.where(resumed, 1, rounds)
             if (age[busy] > 2 * stage.attack.rounds + most_rounds).any():
                 raise UserError(
                     f"The attack {type(attack).__name__} has not ended long after its {stage.attack.steps} steps.\n"
@@ -187,24 +178,59 @@ class Driver:
             return self.batch_size
         return math.ceil(equal_waves(trials, self.batch_size) / self.mesh.size) * self.mesh.size
 
-    def _no_orders(self, size: int) -> device.Orders:
-        no, zero = np.zeros(size, bool), np.zeros(size, np.int32)
-        images = np.zeros((size, *self.images.shape[1:]), np.float32)
-        return device.Orders(no, no, images, zero, zero, zero, zero)
-
-    def _load(
+    def _order(
         self, orders: device.Orders, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
     ) -> device.Orders:
         """Returns the orders that start these (variant, example) trials in the `free` slots."""
         # Copies, because a CPU device may still be reading the last orders in place.
         orders = device.Orders(*(field.copy() for field in orders))
-        variants, examples = np.array(trials).T
+        variants, examples = np.array(trials, int).reshape(-1, 2).T
         orders.load[:], orders.load[free] = False, True
-        own = devices.is_own(free, len(orders.load), self.mesh)
-        orders.image[free[own]] = self.pixels(examples[own])
         orders.label[free], orders.target[free] = self.labels[examples], targets[variants, examples]
         orders.example[free], orders.variant[free] = examples, variants
         return orders
+
+    def _with_images(self, slots: device.Slots, orders: device.Orders) -> device.Slots:
+        """Sends each slot that is to start a trial its clean image."""
+        images = rows.write(slots.trial.image, np.flatnonzero(orders.load), lambda at: self.pixels(orders.example[at]))
+        return slots._replace(trial=slots.trial._replace(image=images))
+
+    def _settle(
+        self,
+        ledger: Ledger,
+        stage: str,
+        slots: device.Slots,
+        status: device.Status,
+        orders: device.Orders,
+        closed: np.ndarray,
+    ) -> np.ndarray:
+        """Enters the trials of the `closed` slots in the ledger, and returns a mask of those that go on instead.
+
+        A trial goes on if its point is not misclassified after all at full precision, and it has steps left.
+        """
+        claimed, found = closed[status.broken[closed]], {}
+        if len(claimed):
+            points = rows.read(slots.adversarial, claimed)
+            holds = self._confirm(points, orders.label[claimed], ledger)
+            found = dict(zip(claimed[holds], points[holds], strict=True))
+        resumed = np.zeros_like(status.open)
+        for slot in closed:
+            if status.has_steps[slot] and slot not in found:
+                resumed[slot] = True
+            else:
+                outcome = device.Status(*(field[slot] for field in status))
+                ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, found.get(slot))
+        return resumed
+
+    def _confirm(self, points: np.ndarray, labels: np.ndarray, ledger: Ledger) -> np.ndarray:
+        """Returns whether each of the search's successes is misclassified at full precision."""
+        if self.searches_at_highest:
+            return np.ones(len(points), bool)
+        before, starts = self.predictions, range(0, len(points), self.batch_size)
+        logits = np.concatenate([self.predict(points[start : start + self.batch_size]) for start in starts])
+        ledger.passes[0] += self.predictions - before
+        self.predictions = before  # The ledger's count is the one that a resumed evaluation keeps.
+        return ~device.is_correct(logits, labels)
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
         return devices.put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
@@ -219,13 +245,3 @@ def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
         for example in np.flatnonzero(row):
             if ledger.unbroken[example]:
                 yield variant, int(example)
-
-
-def _record(ledger: Ledger, stage: str, slots: device.Slots, orders: device.Orders, closed: np.ndarray) -> None:
-    """Enters the trials of the `closed` slots in the ledger, with any adversarial images that they found."""
-    status = devices.fetch(slots.status)
-    broken = closed[status.broken[closed]]
-    found = dict(zip(broken, devices.fetch(slots.adversarial, broken), strict=True)) if len(broken) else {}
-    for slot in closed:
-        outcome = device.Status(*(field[slot] for field in status))
-        ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, found.get(slot))

@@ -4,16 +4,18 @@ A callback from inside the compiled step would be shorter, but it can deadlock, 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from arobust.adapters.pytorch import TorchClassifier
 from arobust.attacks.base import Attack, Feedback, Trial, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.driver import Driver, equal_waves
+from arobust.evaluation.engine.driver import Driver, compile_for, equal_waves
 from arobust.evaluation.engine.stages import Stage
 
 
@@ -25,7 +27,8 @@ class PyTorchDriver(Driver):
 
     def predict(self, pixels: np.ndarray, classifier: Any = None, examples: np.ndarray | None = None) -> np.ndarray:
         self.predictions += len(pixels)
-        return self.classifier.logits(pixels)
+        with self.classifier.at_highest():
+            return self.classifier.logits(pixels)
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
         if any(stage.attack.queries):
@@ -33,14 +36,25 @@ class PyTorchDriver(Driver):
         return equal_waves(trials, self.widening * self.batch_size)
 
     def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
-        passes = np.zeros(2, np.int64)
+        passes, before = np.zeros(2, np.int64), slots
         for with_gradient in attack.queries:
             # PyTorch takes any batch size, so the slots whose trials have ended cost nothing.
             if len(rows := np.flatnonzero(slots.status.open)):
-                feedback = query_pytorch(self.classifier, attack, slots.state.point, slots.trial, with_gradient, rows)
-                slots = self._programs.respond(attack, slots, feedback)
+                with self.classifier.at_highest(self.searches_at_highest):
+                    feedback = query_pytorch(
+                        self.classifier, attack, slots.state.point, slots.trial, with_gradient, rows
+                    )
+                slots = _responder(self.mesh)(attack, before, slots, feedback)
                 passes += len(rows), len(rows) * with_gradient
         return slots, passes
+
+
+@functools.cache
+def _responder(mesh: Mesh) -> Callable:
+    def respond(attack: Attack, before: device.Slots, slots: device.Slots, feedback: Feedback) -> device.Slots:
+        return device.hold_closed(before, device.respond(attack, slots, feedback))
+
+    return compile_for(mesh, respond)
 
 
 def query_pytorch(

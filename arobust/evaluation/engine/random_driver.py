@@ -79,7 +79,8 @@ class RandomDriver(Driver):
         totals = None
         for draw in range(done * DRAWS, (done + 1) * DRAWS):
             if isinstance(self.classifier, TorchClassifier):
-                with self.classifier.seeded(zlib.crc32(np.asarray(trials.key).tobytes(), draw)):
+                seed = zlib.crc32(np.asarray(trials.key).tobytes(), draw)
+                with self.classifier.seeded(seed), self.classifier.at_highest(self.searches_at_highest):
                     feedback = query_pytorch(self.classifier, attack, points, trials, True, np.arange(len(points)))
             else:
                 with mistakes.explained_gradient():
@@ -98,12 +99,15 @@ class RandomDriver(Driver):
             for variant in range(len(found.point)):
                 best = _Best(*(field[variant, row] for field in found))
                 symptoms = best.zero_gradient and not broken, best.nonfinite_gradient, not is_answer(logits[row])
-                outcome = Status(False, broken, best.loss, best.loss, *symptoms, False, unknown)
+                outcome = Status(False, False, broken, best.loss, best.loss, *symptoms, False, unknown)
                 ledger.record(stage, variant, example, outcome, points[row] if broken else None)
 
     def _predict_alone(self, image: np.ndarray, example: Any) -> np.ndarray:
         # One image at a time, since PyTorch has one stream of random numbers for a whole batch.
-        with self.classifier.seeded(zlib.crc32(f"verdict {self.seed} {example}".encode())):
+        with (
+            self.classifier.seeded(zlib.crc32(f"verdict {self.seed} {example}".encode())),
+            self.classifier.at_highest(),
+        ):
             return self.classifier.logits(image[None])
 
     def _keys(self, purpose: str, examples: np.ndarray) -> np.ndarray:
@@ -114,7 +118,12 @@ class RandomDriver(Driver):
     def _compiled(self) -> dict[str, Any]:
         """Holds programs for this driver alone, so that none is reused after the model has changed."""
         functions: dict[str, Any] = {"draw": _draw, "start": _start, "query": _query, "add": _add, "step": _step}
-        return {name: compile_for(self.mesh, functools.partial(each)) for name, each in functions.items()}
+        return {
+            name: compile_for(
+                self.mesh, functools.partial(each), at_highest=name != "query" or self.searches_at_highest
+            )
+            for name, each in functions.items()
+        }
 
 
 def _draw(classifier: Any, images: jax.Array, keys: jax.Array) -> jax.Array:

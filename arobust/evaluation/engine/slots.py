@@ -13,6 +13,7 @@ from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, query
 from arobust.attacks.gradient_check import GradientCheck
 from arobust.attacks.pytrees import in_32_bits
+from arobust.kernels.substitution import with_fast_convolutions
 
 # A margin below this share of the largest finite logit may change sign on other hardware. Such a point counts, but
 # the trial goes on in search of a clearer one.
@@ -24,7 +25,8 @@ class Status(NamedTuple):
 
     Attributes:
         open: Whether the trial is still running.
-        broken: Whether it has found a feasible point that is misclassified.
+        has_steps: Whether it could go on, should the driver not confirm its success.
+        broken: Whether it has found a feasible point that is misclassified, at the search's precision.
         best_loss: The highest loss at a feasible point.
         best_margin: The highest lead of a wrong class over the label at a feasible point.
         zero_gradient: Whether the gradient was exactly zero at the first point.
@@ -35,6 +37,7 @@ class Status(NamedTuple):
     """
 
     open: Any
+    has_steps: Any
     broken: Any
     best_loss: Any
     best_margin: Any
@@ -57,13 +60,12 @@ class Slots(NamedTuple):
 class Orders(NamedTuple):
     """Tells each slot what to do at a refill.
 
-    Where `load` is true, the slot starts the trial that the other fields describe. Elsewhere it carries on if `keep`
-    is true, and gives up its trial if not.
+    Where `load` is true, the slot starts the trial that the other fields describe, on the image that it already holds.
+    Elsewhere it carries on if `keep` is true, even after a success, and gives up its trial if not.
     """
 
     load: Any
     keep: Any
-    image: Any
     label: Any
     target: Any
     example: Any
@@ -80,36 +82,41 @@ def is_correct(logits: Any, labels: Any) -> Any:
     return (logits.argmax(-1) == labels) & is_answer(logits)
 
 
-def _fresh(attack: Attack, key: jax.Array, order: Orders) -> Slots:
+def _fresh(attack: Attack, key: jax.Array, order: Orders, image: jax.Array) -> Slots:
     """Returns one slot at the start of the trial that `order` describes."""
     key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
-    trial, no, worst = Trial(order.image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
-    status = Status(order.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
-    return Slots(trial, in_32_bits(attack).init(trial), order.image, status)
+    trial, no, worst = Trial(image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
+    status = Status(order.load, order.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
+    return Slots(trial, in_32_bits(attack).init(trial), image, status)
 
 
-def blank(attack: Attack, key: jax.Array, orders: Orders) -> Slots:
+def blank(attack: Attack, key: jax.Array, orders: Orders, images: jax.ShapeDtypeStruct) -> Slots:
     """Returns the shapes and dtypes of the slots, without computing anything."""
-    return jax.eval_shape(jax.vmap(_fresh, (None, None, 0)), attack, key, orders)
+    return jax.eval_shape(jax.vmap(_fresh, (None, None, 0, 0)), attack, key, orders, images)
 
 
 def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slots:
-    """Starts and gives up trials as `orders` says."""
+    """Starts, resumes and gives up trials as `orders` says."""
 
     def refill_one(slot: Slots, order: Orders) -> Slots:
-        kept = slot._replace(status=slot.status._replace(open=slot.status.open & order.keep))
-        return choose(order.load, _fresh(attack, key, order), kept)
+        status = slot.status._replace(open=order.keep, broken=slot.status.broken & slot.status.open)
+        return choose(order.load, _fresh(attack, key, order, slot.trial.image), slot._replace(status=status))
 
     return jax.vmap(refill_one)(slots, orders)
 
 
 def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
     """Runs one round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
-    attack = in_32_bits(attack)
+    attack, before, fast = in_32_bits(attack), slots, Partial(with_fast_convolutions, classifier)
     for with_gradient in attack.queries:
-        feedback = query(classifier, attack, slots.state.point, slots.trial, with_gradient, allow_infinity=True)
+        feedback = query(fast, attack, slots.state.point, slots.trial, with_gradient, allow_infinity=True)
         slots = respond(attack, slots, feedback)
-    return slots
+    return hold_closed(before, slots)
+
+
+def hold_closed(before: Slots, after: Slots) -> Slots:
+    """Undoes a round for the trials that had closed before it, so that they can go on from where they stopped."""
+    return after._replace(state=jax.vmap(choose)(before.status.open, after.state, before.state))
 
 
 def respond(attack: Attack, slots: Slots, feedback: Feedback) -> Slots:
@@ -127,6 +134,7 @@ def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
     marginal = answered & (margin <= DECISIVE_MARGIN * jnp.where(jnp.isfinite(logits), jnp.abs(logits), 0).max())
     new = old._replace(
         open=~attack.is_last(state) & (~success | marginal),
+        has_steps=~attack.is_last(state),
         broken=old.broken | success,
         best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
         best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),

@@ -1,46 +1,16 @@
 """Implements softmax attention and relative position biases."""
 
-import contextlib
-import contextvars
-import dataclasses
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from arobust.kernels.products import contract
 from arobust.models.layers.dropout import Dropout
+from arobust.models.layers.fusion import attend_if_fused
 from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Dense
-
-
-@dataclasses.dataclass
-class Fusion:
-    """Says whether `attend` may use the fused kernel, and records whether it has."""
-
-    enabled: bool
-    used: bool = False
-
-
-_FUSION = contextvars.ContextVar[Fusion | None]("fusion", default=None)
-
-
-@contextlib.contextmanager
-def fused_attention(enabled: bool) -> Iterator[Fusion]:
-    """Lets `attend` call `jax.nn.dot_product_attention` while a network is traced in this context.
-
-    On a GPU that is cuDNN's fused kernel. It is used for bfloat16 attention with neither a bias nor active dropout,
-    whose heads are a multiple of 8 and at most 128 wide.
-    """
-    fusion = Fusion(enabled)
-    token = _FUSION.set(fusion)
-    try:
-        yield fusion
-    finally:
-        _FUSION.reset(token)
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
@@ -68,13 +38,9 @@ def attend(
     """
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     drops = dropout is not None and dropout.rate > 0 and not dropout.deterministic
-    fusion = _FUSION.get()
-    if fusion and fusion.enabled and bias is None and not drops and _suits_cudnn(queries, values):
-        fusion.used = True
-        by_token = (part.swapaxes(1, 2) for part in (queries, keys, values))
-        kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-        return jax.nn.dot_product_attention(*by_token, scale=scale, implementation=kernel).swapaxes(1, 2)
-    logits = scale * jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
+    if bias is None and not drops and (fused := attend_if_fused(queries, keys, values, scale)) is not None:
+        return fused
+    logits = scale * contract("bhqd,bhkd->bhqk", queries, keys, unrounded=True)
     logits = logits if bias is None else logits + bias
     if dropout is not None and drops:
         return _mix(dropout(jax.nn.softmax(logits)), values).astype(values.dtype)
@@ -83,7 +49,7 @@ def attend(
 
 def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:
     """Returns the weighted sum of the values for each query, in float32."""
-    return jnp.einsum("bhqk,bhke->bhqe", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
+    return contract("bhqk,bhke->bhqe", weights.astype(values.dtype), values)
 
 
 @jax.custom_jvp
@@ -97,12 +63,6 @@ def _mix_by_softmax_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Arra
     weights, values = jax.nn.softmax(primals[0]), primals[1]
     mixed, change = _mix(weights, values), weights * tangents[0]
     return mixed, _mix(change, values) - change.sum(axis=-1, keepdims=True) * mixed + _mix(weights, tangents[1])
-
-
-def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:
-    """Returns whether cuDNN's attention kernel takes this dtype and these head widths."""
-    width = queries.shape[-1]
-    return queries.dtype == jnp.bfloat16 and width == values.shape[-1] and width % 8 == 0 and width <= 128
 
 
 class SelfAttention(nnx.Module):

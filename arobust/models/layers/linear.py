@@ -3,9 +3,10 @@
 import jax
 from flax import nnx
 
-from arobust.models.layers.convolution import convolve, matmul
+from arobust.kernels.convolution import convolve
+from arobust.kernels.geometry import Geometry, native
+from arobust.kernels.products import matmul
 from arobust.models.layers.fast_paths import HasFastPath
-from arobust.models.layers.geometry import Geometry, native
 from arobust.models.layers.init import Scheme, pytorch_default
 
 

@@ -29,7 +29,7 @@ class BatchNorm(nnx.Module):
             gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.eps)
             return ((values - self.mean[...]) * gain + self.bias[...]).astype(x.dtype)
         rows = values.reshape(-1, x.shape[-1])
-        mean, var = _moments(jax.lax.stop_gradient(rows), axis=0)
+        mean, var = _batch_moments(*jax.lax.stop_gradient((rows, self.mean[...])))
         for running, value in ((self.mean, mean[0]), (self.var, var[0] * len(rows) / max(len(rows) - 1, 1))):
             running[...] = self.momentum * running[...] + (1 - self.momentum) * value
         scaled = _scale_columns(rows, self.scale[...], mean, jax.lax.rsqrt(var + self.eps))
@@ -98,6 +98,23 @@ def _scale_columns_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array
     standard = (rows - mean) * gain
     along = tangents[1] - (change * standard).mean(axis=0)
     return _scale_columns(rows, scale, mean, gain), change - change.mean(axis=0) + standard * along
+
+
+@jax.jit
+def _batch_moments(rows: jax.Array, running_mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.platform_dependent(
+        rows, running_mean, cpu=lambda rows, _: _moments(rows, axis=0), default=moments_in_one_pass
+    )
+
+
+def moments_in_one_pass(rows: jax.Array, near_mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each column's mean and variance, with one sum over the devices where `_moments` needs two in a row.
+
+    Measuring from `near_mean`, such as the running mean, keeps the difference of squares from cancelling.
+    """
+    offsets = rows - near_mean
+    offset, square = offsets.mean(0, keepdims=True), jnp.square(offsets).mean(0, keepdims=True)
+    return near_mean + offset, jnp.maximum(square - jnp.square(offset), 0)
 
 
 def _moments(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from arobust.models.layers.convolution import convolve
-from arobust.models.layers.geometry import Geometry
+from arobust.kernels.convolution import convolve
+from arobust.kernels.geometry import Geometry
 
 
 def global_average(x: Float[Array, "batch *positions channels"]) -> Float[Array, "batch channels"]:

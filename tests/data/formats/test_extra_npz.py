@@ -42,7 +42,7 @@ def test_each_batch_has_its_share_from_all_over_the_file(extra):
 
 
 def test_resuming_and_sharing_among_hosts_change_no_batch(extra):
-    shares = [batches(extra, 2, start_step=3, process_index=i, process_count=2, workers=2)[0] for i in (0, 1)]
+    shares = [batches(extra, 2, start_step=3, process_index=i, process_count=2)[0] for i in (0, 1)]
     np.testing.assert_array_equal(np.hstack(shares), batches(extra, 5)[0][3:])
 
 

@@ -78,7 +78,8 @@ def test_built_in_names_take_any_case_and_a_users_keeps_its_own():
 
 def test_training_radii_do_not_follow_the_evaluations(tmp_path):
     settings = parsing.to_settings(tiny_config(train__method="max", eval__eps__l1=9, train__options__l2=0.7))
-    assert train.make_plan(train.prepare(settings, tmp_path)).radii == {"linf": 0.2, "l2": 0.7, "l1": 4}
+    with train.prepared(settings, tmp_path) as job:
+        assert train.make_plan(job).radii == {"linf": 0.2, "l2": 0.7, "l1": 4}
 
 
 @pytest.mark.exhaustive

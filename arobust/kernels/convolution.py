@@ -9,8 +9,9 @@ from functools import partial
 import jax
 from jax import lax
 
-from arobust.models.layers import cpu
-from arobust.models.layers.geometry import Geometry, native, native_input_gradient, native_kernel_gradient
+from arobust.kernels import cpu
+from arobust.kernels.geometry import Geometry, native, native_input_gradient, native_kernel_gradient
+from arobust.kernels.products import matmul
 
 
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
@@ -22,13 +23,6 @@ def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
         if pixels.shape[1:3] == (rows, columns):
             return matmul(pixels, kernel[0, 0])
     return _convolve(x, kernel, geometry)
-
-
-def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Multiplies the last axis of `x` by `kernel`, accumulating in float32."""
-    rows = x.reshape(-1, x.shape[-1])
-    product = lax.dot(rows, kernel, preferred_element_type="float32")
-    return product.astype(x.dtype).reshape(*x.shape[:-1], kernel.shape[-1])
 
 
 def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:

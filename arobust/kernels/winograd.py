@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from arobust.models.layers.geometry import Geometry
+from arobust.kernels.geometry import Geometry
 
 # The evaluation points for each side of a tile; the point at infinity is always added. They give several times less
 # rounding error than the usual 1 and 2.

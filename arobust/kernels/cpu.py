@@ -23,8 +23,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from arobust.models.layers import winograd
-from arobust.models.layers.geometry import Geometry, native
+from arobust.kernels import winograd
+from arobust.kernels.geometry import Geometry, native
 
 _FEW_GROUPS = 4
 _WIDE = 64  # channels

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from arobust.models.layers.convolution import convolve
-from arobust.models.layers.geometry import Geometry, native
+from arobust.kernels.convolution import convolve
+from arobust.kernels.geometry import Geometry, native
 from tests.helpers import relative_error
 
 # height, width, inputs, outputs, size, stride, padding, dilation, groups

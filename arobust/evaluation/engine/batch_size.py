@@ -1,0 +1,62 @@
+"""Chooses how many images an evaluation puts through the model at a time."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from arobust.runtime import devices
+
+LEAST_BATCH = 8  # even one example has several trials, and the test for dependence on batch mates needs some
+# On each accelerator. These fill the largest, and more slots would only idle once few examples are left.
+_MOST_IMAGES, _MOST_PIXELS = 512, 128 * 224 * 224
+# The rest is for weights, workspaces and the backward pass's own arrays, and for training's state under a monitor.
+_SHARE_OF_MEMORY = 1 / 3
+_IMAGES_IN_A_SLOT = 16  # an attack's state, before and after a round
+
+
+class Memory(NamedTuple):
+    """Gives the bytes of one accelerator, and those that the model keeps of each image for the backward pass."""
+
+    total: int
+    per_image: int
+
+
+def choose(wanted: int | None, shape: tuple[int, ...], device_count: int, memory: Memory | None) -> int:
+    """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
+
+    Unless a size is `wanted`, it follows from the accelerator's `memory`, which is None on a CPU.
+    """
+    pixels = shape[1] * shape[2]
+    if wanted is None and memory is None:
+        # A larger batch is a little faster, but idles once few examples are left.
+        most = 64 if shape[0] >= 400 else 32
+        wanted = int(np.clip(most * 32 * 32 // pixels, LEAST_BATCH, most))
+    elif wanted is None and memory is not None:
+        fitting = _SHARE_OF_MEMORY * memory.total / (memory.per_image + _IMAGES_IN_A_SLOT * 4 * math.prod(shape[1:]))
+        wanted = device_count * 2 ** int(math.log2(max(min(fitting, _MOST_IMAGES, _MOST_PIXELS / pixels), 1)))
+    return -(-min(wanted or 1, max(shape[0], LEAST_BATCH)) // device_count) * device_count
+
+
+def memory_for(classifier: Any, image_shape: tuple[int, ...], mesh: Mesh) -> Memory | None:
+    """Measures a JAX classifier against the smallest device of the mesh, without running it. A CPU gives None."""
+    if devices.is_cpu(mesh):
+        return None
+    return Memory(devices.least_memory(mesh), kept_per_image(classifier, image_shape))
+
+
+def kept_per_image(classifier: Any, image_shape: tuple[int, ...]) -> int:
+    """Returns the bytes that each image adds to what the backward pass needs. Compiling only lessens them."""
+
+    def kept(count: int) -> int:
+        images = jax.ShapeDtypeStruct((count, *image_shape), jnp.float32)
+        pull_back = jax.eval_shape(lambda model, images: jax.vjp(model, images)[1], classifier, images)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pull_back))
+
+    try:
+        return (kept(2 * LEAST_BATCH) - kept(LEAST_BATCH)) // LEAST_BATCH
+    except Exception:  # The model has no gradient. If an attack needs one, that is explained there.
+        return 0

@@ -1,0 +1,51 @@
+"""Lets all hosts stop or save at the same turn of a loop, without talking at every turn."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from arobust.runtime import hosts, stopping
+
+
+class StoppedTogether(stopping.Stopped):
+    """Raised on every host at the same place, once any of them has received a signal."""
+
+
+class Rendezvous:
+    """Shares each host's wishes about every `seconds`. Every host must call `meet` at every turn of the loop.
+
+    An exchange makes the host wait for the device, so the hosts agree at each one on how many turns they then skip.
+    A single host exchanges nothing, and has its answer at every turn.
+    """
+
+    def __init__(self, seconds: float = 1.0) -> None:
+        self._seconds, self._met_at, self._turns, self._interval = seconds, time.monotonic(), 0, 1
+
+    def meet(self, wish: bool = False, *, now: bool = False) -> tuple[int, bool]:
+        """Returns the signal that any host has received, or 0, and whether any has the `wish`.
+
+        Between exchanges it returns neither. With `now`, which all hosts must agree on, there is an exchange at once.
+        """
+        self._turns += 1
+        if self._turns < self._interval and not now:
+            return 0, False
+        if hosts.count() == 1:
+            return stopping.received(), wish
+        pace = (time.monotonic() - self._met_at) / self._turns
+        interval = int(min(self._seconds / max(pace, 1e-6), 2 * self._interval))
+        signal, wished, negated_interval = hosts.highest(stopping.received(), wish, -interval)
+        self._met_at, self._turns, self._interval = time.monotonic(), 0, -negated_interval or 1
+        return signal, bool(wished)
+
+
+@contextlib.contextmanager
+def leaving_together() -> Iterator[None]:
+    """Makes hosts that have stopped together wait until the leader, too, has left the block.
+
+    It may still be saving. JAX aborts it if the coordinator exits, and a scheduler may if any task does.
+    """
+    try:
+        yield
+    except StoppedTogether:
+        hosts.highest(0)
+        raise
