@@ -92,6 +92,21 @@ def training_step(
     return work, time.perf_counter() - start
 
 
+def fixed_step(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
+    """A whole PGD step without warm-up, whose attack an accelerator runs without waiting for the host."""
+    sections = TrainSettings(batch_size=len(images)), OptimizerSettings(), AttackSettings(steps=steps)
+    plan = TrainingPlan(0, 1, *sections, image_size=images.shape[1], classes=10)
+    state, compiled = step.initial_state(model, plan, _mesh()), step.compile_step(model, plan, _mesh())
+    batch = jax.device_put(((255 * images).astype(np.uint8), labels), devices.batched(_mesh()))
+
+    def work() -> object:
+        nonlocal state
+        state, _ = compiled(state, *batch)
+        return jax.block_until_ready(state)
+
+    return work
+
+
 def matrix_product_rate() -> float:
     """In float32 operations per second, at best."""
     side = 2048 if jax.default_backend() == "cpu" else 8192

@@ -115,3 +115,18 @@ def test_an_evaluation_on_an_accelerator_measures_its_model(monkeypatch):
     evaluator = Evaluator.start(model, images, labels, batch_size=None, seed=0)
     assert evaluator.driver.batch_size == 8 * evaluator.driver.mesh.size  # 9 slots of 16 images fit in a third
     assert arobust.evaluate(model, images, labels, eps={"linf": 0.5}, suite="pgd").accuracy["worst_case"] == 0
+
+
+@pytest.mark.parametrize(
+    ("trials", "rounds", "compiled", "expected"),
+    [
+        (500, 101, (), 64),
+        (9, 101, (64,), 8),
+        (9, 5, (64,), 64),
+        (9, 5, (), 8),
+        (60, 101, (8, 64), 64),
+        (70, 5000, (), 36),
+    ],
+)
+def test_a_cpu_takes_fewer_slots_where_that_repays_compiling(trials, rounds, compiled, expected):
+    assert batch_size.slots_on_cpu(trials, rounds, 32 * 32, 64, 2, compiled) == expected

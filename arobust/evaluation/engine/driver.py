@@ -6,7 +6,6 @@ of a user's own model. Every host keeps the same ledger, and reads only the imag
 
 import functools
 import itertools
-import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,13 +19,11 @@ from jax.tree_util import Partial
 from arobust.adapters import mistakes
 from arobust.attacks.base import Attack
 from arobust.errors import UserError
-from arobust.evaluation.engine import rows
+from arobust.evaluation.engine import batch_size, rows
 from arobust.evaluation.engine import slots as device
 from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
-
-_LONG_TRIAL = 1000  # a trial of this many rounds repays compiling for a batch size of its own
 
 
 class Programs(NamedTuple):
@@ -56,11 +53,6 @@ def programs(mesh: Mesh, searches_at_highest: bool = False) -> Programs:
     )
 
 
-def equal_waves(trials: int, most: int) -> int:
-    """Returns the size of the fewest equal groups, of at most `most`, that hold all the trials."""
-    return math.ceil(trials / math.ceil(trials / most))
-
-
 class Driver:
     """Puts batches through one classifier, to predict or to attack.
 
@@ -84,6 +76,7 @@ class Driver:
         self.images, self.labels = images, labels
         self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
         self.predictions = 0
+        self._slot_counts: dict[tuple[type, str], set[int]] = {}  # those for which each kind of attack is compiled
 
     @property
     def _programs(self) -> Programs:
@@ -169,14 +162,13 @@ class Driver:
         return slots, len(slots.adversarial) * np.array([len(attack.queries), sum(attack.queries)])
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
-        """Returns how many slots to use for a stage with this many trials.
-
-        Long trials mostly run to their end, and so start and end together in waves. On a CPU the waves are made equal
-        in size, so that the last is not nearly all padding.
-        """
-        if stage.attack.rounds < _LONG_TRIAL or not devices.is_cpu(self.mesh):
+        """Returns how many slots to use for a stage with this many trials. Only on a CPU does padding cost time."""
+        if not devices.is_cpu(self.mesh):
             return self.batch_size
-        return math.ceil(equal_waves(trials, self.batch_size) / self.mesh.size) * self.mesh.size
+        attack, pixels = stage.attack, self.images.shape[1] * self.images.shape[2]
+        used = self._slot_counts.setdefault((type(attack), attack.threat.name), set())
+        used.add(size := batch_size.slots_on_cpu(trials, attack.rounds, pixels, self.batch_size, self.mesh.size, used))
+        return size
 
     def _order(
         self, orders: device.Orders, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray

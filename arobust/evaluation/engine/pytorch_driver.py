@@ -15,7 +15,8 @@ from arobust.adapters.pytorch import TorchClassifier
 from arobust.attacks.base import Attack, Feedback, Trial, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.driver import Driver, compile_for, equal_waves
+from arobust.evaluation.engine.batch_size import equal_waves
+from arobust.evaluation.engine.driver import Driver, compile_for
 from arobust.evaluation.engine.stages import Stage
 
 

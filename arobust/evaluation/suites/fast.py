@@ -2,7 +2,7 @@
 
 Nearly all that AutoAttack breaks falls to targeted APGD, and a few steps already show which target is nearest and
 whether it is in reach (as in Gao et al., "Fast and Reliable Evaluation of Adversarial Robustness with Minimum-Margin
-Attack", 2022). So every target gets a few steps, the nearest get more, and only close calls get the full budget.
+Attack", 2022). So every target gets a glance, the nearer ones get more, and only close calls get the full budget.
 
 Those savings rely on the gradient. So each survivor's gradient is then checked, and the images on which it cannot be
 trusted (see `masking.py`) get the whole of AutoAttack, with the very trials that the suite `autoattack` would run.
@@ -23,25 +23,31 @@ from arobust.evaluation.engine.ledger import SKIP, Ledger
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
 from arobust.evaluation.suites import autoattack
 
-REVISION = 2
+REVISION = 3
 
 PROBED_EXAMPLES = 32
 PROBE_QUERIES = 100
 
 
+class _Effort(NamedTuple):
+    """A stage takes so many `steps` for each of at most so many `targets`, if they are within `reach`."""
+
+    steps: int
+    targets: int
+    reach: float  # a target may still lack this share of the lead that it has gained
+
+
 class _Budget(NamedTuple):
-    survey_steps: int
-    screen_steps: int
-    pursue_steps: int
-    reach: float  # a target is a close call if it lacks at most this share of the lead that it has gained
+    glance_steps: int
+    screen: _Effort
+    pursue: _Effort
+    finish: _Effort
 
 
-_BUDGETS = {
-    "linf": _Budget(10, 4, 20, reach=0.15),
-    "l2": _Budget(10, 4, 20, reach=0.15),
-    # L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
-    "l1": _Budget(20, 10, 50, reach=0.5),
-}
+_DENSE = _Budget(1, screen=_Effort(4, MOST_TARGETS, 1.2), pursue=_Effort(20, 3, 0.6), finish=_Effort(100, 2, 0.15))
+# L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
+_SPARSE = _Budget(3, screen=_Effort(10, 5, 2.0), pursue=_Effort(50, 2, 1.0), finish=_Effort(100, 2, 0.25))
+_BUDGETS = {"linf": _DENSE, "l2": _DENSE, "l1": _SPARSE}
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
@@ -51,13 +57,15 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
         return Stage(name, apgd(threat, steps, relative=False), choose_targets)
 
     require_norm(threat, _BUDGETS, "The suite 'fast'")
-    survey, screen, pursue, reach = _BUDGETS[threat.name]
+    glance_steps, screen, pursue, finish = _BUDGETS[threat.name]
     stages = (
-        stage("survey", survey, untargeted()),
-        stage("screen", screen, likeliest(MOST_TARGETS)),
-        stage("pursue", pursue, _nearest_targets(3, reach=4 * reach, always_one=True)),
-        stage("finish", 100, _nearest_targets(2, reach=reach)),
-        stage("restart", 100, _nearest_targets(1, reach=reach / 3, restarts=3)),
+        stage("first try", glance_steps, untargeted()),
+        stage("survey", 10, untargeted()),
+        stage("glance", glance_steps, likeliest(MOST_TARGETS)),
+        stage("screen", screen.steps, _nearest_targets(screen.targets, reach=screen.reach)),
+        stage("pursue", pursue.steps, _nearest_targets(pursue.targets, reach=pursue.reach, always_one=True)),
+        stage("finish", finish.steps, _nearest_targets(finish.targets, reach=finish.reach)),
+        stage("restart", finish.steps, _nearest_targets(1, reach=finish.reach / 3, restarts=3)),
         Stage(masking.CHECK, gradient_check(threat), _nearest_targets(1, reach=0, always_one=True)),
         Stage(masking.PROBE, square(threat, PROBE_QUERIES), _sample_of_trusted),
         *map(_only_where_distrusted, autoattack.stages(threat)),
