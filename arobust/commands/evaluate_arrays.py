@@ -39,8 +39,8 @@ def evaluate(
             reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too. "rand" is for randomised
             models, and calls a JAX function as `model(images, key)`. It may also be your own subclass of `Attack`.
         batch_size: How many images go through the model at once. None chooses by the device and the image size.
-        seed: The seed of the attacks' randomness. Verdicts depend on it, and not on `batch_size` or the devices.
-            The exception is a PyTorch module under "rand", whose draws depend on `batch_size`.
+        seed: The seed of the attacks' randomness. `batch_size` and the devices change only rounding, which on a GPU
+            can turn a few close verdicts. Under "rand", a PyTorch module's draws also depend on `batch_size`.
         workdir: A folder in which the evaluation saves its progress, and leaves results.json and report.html. The
             same call then resumes it. It may be the run that trained `model`.
 
