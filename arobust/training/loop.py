@@ -71,10 +71,10 @@ def fit(
     if progress:
         logger.info("Resuming from step %d of %d.", start, plan.total_steps)
     unlogged, is_unfinished = progress.get("unlogged"), start < plan.total_steps
-    with closing(batches(start)) as stream:
+    with ExitStack() as running:
         # Before signals are deferred, since compiling can take minutes and there is nothing to save yet.
         if is_unfinished:
-            first = next(stream)
+            first = next(stream := running.enter_context(closing(batches(start))))
             train_step = compile_step(model, plan, mesh).lower(state, *devices.put_shares(first, mesh)).compile()
         with (
             stopping.deferred(),
