@@ -107,12 +107,17 @@ class TorchClassifier:
     @contextlib.contextmanager
     def at_highest(self, wanted: bool = True) -> Iterator[None]:
         """Keeps a GPU from multiplying float32 as TF32, as PyTorch's convolutions do by default."""
-        backends = self._torch.backends
-        switches = (backends.cuda.matmul, backends.cudnn.conv) if wanted and self._device.type == "cuda" else ()
+        backends, applies = self._torch.backends, wanted and self._device.type == "cuda"
+        matmul = backends.cuda.matmul
         with contextlib.ExitStack() as undo:
-            for switch in switches:
-                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
+            for old, new in ((matmul, matmul), (backends.cudnn, backends.cudnn.conv)) if applies else ():
+                # PyTorch has two sets of switches, and refuses to read the older once the newer disagrees with it.
+                try:
+                    switch, name, earlier, value = old, "allow_tf32", old.allow_tf32, False
+                except RuntimeError:
+                    switch, name, earlier, value = new, "fp32_precision", new.fp32_precision, "ieee"
+                undo.callback(setattr, switch, name, earlier)
+                setattr(switch, name, value)
             yield
 
     def gpu_memory(self) -> int | None:
@@ -124,8 +129,12 @@ class TorchClassifier:
 
         def kept(count: int) -> int:
             sizes: list[int] = []
-            # Nothing is saved, since no backward pass follows.
-            with self.seeded(0), self._torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
+
+            def count_and_keep(tensor: Any) -> Any:
+                sizes.append(tensor.nbytes)
+                return tensor.detach()
+
+            with self.seeded(0), self._torch.autograd.graph.saved_tensors_hooks(count_and_keep, lambda same: same):
                 self.logits_and_pull_back(np.full((count, *image_shape), 0.5, np.float32))
             return sum(sizes)
 

@@ -14,6 +14,7 @@ import threading
 import types
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +27,8 @@ from arobust.runtime.tuning import usable_cores
 T = TypeVar("T")
 
 _BATCHES_AHEAD = 4  # of a thread
-_LEAST_SHARED_BYTES = 2**20  # A smaller array comes through a pipe, and needs no room in /dev/shm.
+# A smaller array comes through a pipe. A worker that overfilled that could be neither stopped nor seen to have died.
+_LEAST_SHARED_BYTES = 2**12
 _LEAST_PIXELS = 2**22  # Less work than this does not repay the seconds that a process takes to start.
 _SMALL_IMAGE_SIZE = 64
 
@@ -103,6 +105,7 @@ def _start(iterator: Iterator[T], workers: int) -> list[T]:
     """Returns a first batch from each worker. Call it in a thread of its own, whose signal mask the workers inherit."""
     # A terminal or a scheduler signals the whole group, and the trainer still needs batches until it has saved.
     if os.name == "posix":
+        resource_tracker.ensure_running()  # Starting it would unblock the signals again.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     # A new process imports `__main__`, and so would train again in a script without `if __name__ == "__main__"`.
     script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")

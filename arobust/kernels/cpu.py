@@ -83,7 +83,7 @@ class _Grids(NamedTuple):
 def _split_by_grid(kernel: jax.Array, geometry: Geometry, cells: Sequence[int], dy_size: Sequence[int]) -> _Grids:
     """Prepares `kernel` for `input_gradient`. `cells` is the height and width of one grid."""
     stride, gaps = geometry.stride, (0, 0, geometry.dilation - 1)
-    kernel = lax.pad(kernel, 0.0, [gaps, gaps, (0, 0, 0), (0, 0, 0)])
+    kernel = lax.pad(kernel, jnp.float32(0), [gaps, gaps, (0, 0, 0), (0, 0, 0)])
     overlaps = min(kernel.shape[:2]) > stride > 1
     kernel_padding, dy_padding = [], []
     for axis, (before, _) in enumerate(geometry.padding):
@@ -200,7 +200,7 @@ def _unfused(function: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array
 
 
 def _pad(x: jax.Array, geometry: Geometry) -> jax.Array:
-    return lax.pad(x, 0.0, [(0, 0, 0), *((*amounts, 0) for amounts in geometry.padding), (0, 0, 0)])
+    return lax.pad(x, jnp.float32(0), [(0, 0, 0), *((*amounts, 0) for amounts in geometry.padding), (0, 0, 0)])
 
 
 def _shifted_views(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> list[jax.Array]:

@@ -11,6 +11,8 @@ from jax.extend import core
 from arobust.kernels.convolution import convolve
 from arobust.kernels.geometry import Geometry
 
+_MOST_TAPS = 7  # along each axis. The rewritten forms of a larger kernel take seconds to compile.
+
 
 def with_fast_convolutions(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
     """Returns `function(images)`, up to rounding. Only reverse-mode differentiation is supported.
@@ -48,6 +50,7 @@ def _substitute(equation: Any) -> _PythonCall | None:
     is_usual = (
         all(array.ndim == 4 and array.dtype == jnp.float32 and array.size for array in arrays)
         and (tuple(options["lhs_dilation"]), options["batch_group_count"]) == ((1, 1), 1)
+        and all(arrays[1].shape[axis] <= _MOST_TAPS for axis in options["dimension_numbers"].rhs_spec[2:])
         and all(len(set(options[name])) == 1 for name in ("window_strides", "rhs_dilation"))
     )
     return _PythonCall(_convolve) if is_usual else None

@@ -7,6 +7,7 @@ any point leaves a run that resumes, and a lease file stands in for the lock.
 import contextlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -62,7 +63,8 @@ class LocalCopy:
             found = [file for name in names if (root / name).exists() for file in _walk(root, PurePosixPath(name))]
             for file in found:
                 is_checkpoint = file.parts[0] == checkpoints and file.parts[1].isdecimal()
-                if is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found:
+                is_unfinished = is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found
+                if is_unfinished or file.name == _UPLOAD:
                     self._sent[file] = ()  # the next `send` deletes it
                     continue
                 (self.path / file).parent.mkdir(parents=True, exist_ok=True)
@@ -119,9 +121,7 @@ class LocalCopy:
                     raise UserError(f"Another process has taken over {self.url}, so this one stops.")
                 for file in sorted(stamps, key=_sending_order):
                     if self._sent.get(file) != stamps[file]:
-                        # An upload that fails is committed all the same, so it must not have the file's name yet.
-                        _copy(self.path / file, root / _UPLOAD)
-                        (root / _UPLOAD).replace(root / file)
+                        _upload(self.path / file, root / file)
                         self._sent[file] = stamps[file]
                 for file in sorted(self._sent.keys() - stamps.keys(), key=_sending_order, reverse=True):
                     (root / file).unlink(missing_ok=True)
@@ -176,6 +176,15 @@ def _stamp(path: Path) -> tuple[int, ...]:
     """Returns numbers that change whenever the file is rewritten."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _upload(source: Path, target: epath.Path) -> None:
+    """Gives the file its name only once it is whole, since an upload that breaks off is committed all the same."""
+    if re.search(r"[*?\[]", str(target)):  # fsspec would rename by pattern.
+        _copy(source, target)
+    else:
+        _copy(source, draft := target.with_name(_UPLOAD))
+        draft.replace(target)
 
 
 def _copy(source: Path | epath.Path, target: Path | epath.Path) -> None:

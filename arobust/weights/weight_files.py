@@ -122,7 +122,7 @@ def _locate(source: str, offline: bool) -> Path:
     if path.exists():
         return path / _HUB_FILE if path.is_dir() else path
     is_file_name = path.suffix in (".safetensors", *torch_files.SUFFIXES)
-    if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+    if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name) or path.parent.is_dir():
         raise MissingWeightsError(
             f"There are no weights at {source}. Give a safetensors or PyTorch file, a run, or a Hugging Face name."
         )
@@ -132,16 +132,18 @@ def _locate(source: str, offline: bool) -> Path:
 def _download(name: str, offline: bool) -> Path:
     import huggingface_hub
 
-    try:
-        path = huggingface_hub.hf_hub_download(name, _HUB_FILE, local_files_only=offline)
-        if name.startswith("timm/"):
-            huggingface_hub.hf_hub_download(name, "config.json", local_files_only=offline)  # lands beside the weights
-    except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
-        raise MissingWeightsError(
-            f"{name} is not a local path, and its {_HUB_FILE} could not be downloaded from Hugging Face "
-            f"({failures.first_line(error)}).\nCheck the name, or download the file and give its path."
-        ) from error
-    return Path(path)
+    repository, _, revision = name.partition("@")
+    pinned: dict[str, Any] = {"revision": revision} if revision else {}
+    paths = []
+    for file in (_HUB_FILE, "config.json")[: 1 + name.startswith("timm/")]:  # The second lands beside the weights.
+        try:
+            paths.append(huggingface_hub.hf_hub_download(repository, file, local_files_only=offline, **pinned))
+        except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
+            raise MissingWeightsError(
+                f"{name} is not a local path, and its {file} could not be downloaded from Hugging Face "
+                f"({failures.first_line(error)}).\nCheck the name, or download the file and give its path."
+            ) from error
+    return Path(paths[0])
 
 
 def _timm_preprocessing(path: Path) -> TimmPreprocessing | None:

@@ -1,6 +1,6 @@
 """Runs the checks and then the timings, each in a process of its own, and prints every finding as it comes.
 
-The exit status is 1 if a check fails or anything crashes. Work that the time limit cuts off is named as such.
+The exit status is 1 if a check fails, anything crashes, or the time limit cuts work off.
 """
 
 import argparse
@@ -53,8 +53,8 @@ def list_timings(small: bool) -> list[Job]:
     ]
 
 
-def run(job: Job, deadline: float) -> bool:
-    """Runs a job in a new process, which prints its own findings. Returns false if it failed."""
+def run(job: Job, deadline: float) -> bool | None:
+    """Runs a job in a new process, which prints its own findings. Returns whether it passed, or None if cut off."""
     words = [job.module, job.function, *job.arguments]
     try:
         if (left := deadline - time.monotonic()) <= 0:
@@ -62,7 +62,7 @@ def run(job: Job, deadline: float) -> bool:
         status = subprocess.run([sys.executable, "-m", __package__, "--job", *words], timeout=left).returncode
     except subprocess.TimeoutExpired:
         print("CUT OFF by --minutes:", *words[1:], flush=True)
-        return True
+        return None
     if status:
         print(f"FAILED with status {status}:", *words[1:], flush=True)
     return not status
@@ -99,7 +99,8 @@ def main(words: Sequence[str] | None = None) -> int:
         for name, jobs in (("checks", list_checks(flags.small)), ("timings", list_timings(flags.small))):
             if flags.only in (None, name):
                 passed += pool.map(lambda job: run(job, deadline), jobs)
-    print(f"{passed.count(False)} of {len(passed)} jobs failed, in {(time.monotonic() - start) / 60:.1f} minutes.")
+    counts = f"{passed.count(True)} jobs passed, {passed.count(False)} failed and {passed.count(None)} were cut off"
+    print(f"{counts}, in {(time.monotonic() - start) / 60:.1f} minutes.")
     return int(not all(passed))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import arobust
+from arobust.adapters.pytorch import TorchClassifier
 from arobust.cli import main
 from tests.commands.helpers import BEHAVIOUR, class_means, exactly_robust, read, run_untrained
 from tests.helpers import ROOT, assert_feasible, breaking_radii, example_from_the_manual, random_linear
@@ -157,3 +158,16 @@ def test_the_manuals_example():
     example = example_from_the_manual("in_pytorch")
     assert (example.adversarial - example.images).abs().max() <= 8 / 255 + 1e-6
     assert (example.model(example.adversarial).argmax(1) == 0).tolist() == example.result.robust.tolist()
+
+
+def test_what_an_image_keeps_for_the_backward_pass():
+    module = nn.Sequential(nn.Flatten(), nn.Linear(48, 1000), nn.Sigmoid()).requires_grad_(False)
+    assert TorchClassifier(module).kept_per_image((4, 4, 3)) == 4 * 1000
+
+
+def test_a_verdict_on_a_gpu_turns_tf32_off_for_its_own_time():
+    classifier = TorchClassifier(nn.Flatten())
+    classifier._device = torch.device("cuda")
+    with classifier.at_highest():
+        assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32

@@ -16,13 +16,14 @@ from arobust.runtime import files
 from tests.helpers import ROOT, final_state, tiny_flags
 
 UNGUARDED = """
-import os, time, jax, numpy as np
+import os, signal, time, jax, numpy as np
 from arobust.data import workers
 print("started", flush=True)
 table = np.arange(10_000)
 def make(index):
     from jax._src import xla_bridge
     is_harmless = jax.config.jax_platforms == "cpu" and not xla_bridge.backends_are_initialized()
+    is_harmless &= signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ())
     return np.array([table[index], os.getpid(), is_harmless, table.flags.writeable])
 stream = workers.stream(make, range(3, 10_000), 2)
 print(*np.concatenate([next(stream) for _ in range(4)]), flush=True)
@@ -81,7 +82,7 @@ def test_workers_change_neither_training_on_extra_images_nor_corruptions(tmp_pat
 @pytest.mark.slow
 def test_a_worker_that_dies_is_explained():
     with pytest.raises(workers.UserError, match=r"has died.*\n.*data\.workers"):
-        next(workers.stream(lambda index: os._exit(9), range(5), 1))
+        list(workers.stream(lambda index: np.zeros(400_000, np.uint8) if index < 3 else os._exit(9), range(5), 1))
 
 
 @pytest.mark.parametrize(

@@ -54,3 +54,15 @@ def test_a_models_own_derivative_rule_is_kept():
     blur.defvjp(lambda x: (blur(x), None), lambda _, gradient: (gradient,))
     gradient = jax.grad(lambda x: with_fast_convolutions(blur, x).sum())(jnp.ones((1, 4, 4, 1)))
     np.testing.assert_array_equal(gradient, 1)
+
+
+def test_it_works_with_64_bit_types_enabled():
+    def blur(x):
+        return lax.conv_general_dilated(x, jnp.ones((3, 3, 1, 2), "f"), (2, 2), "SAME", None, None, NHWC, 2)
+
+    with jax.enable_x64():
+        fast, plain = (
+            jax.grad(lambda x, apply=apply: apply(x).sum())(jnp.ones((1, 6, 6, 2), "f"))
+            for apply in (partial(with_fast_convolutions, blur), blur)
+        )
+    np.testing.assert_array_equal(fast, plain)

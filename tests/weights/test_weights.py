@@ -120,16 +120,18 @@ def test_bfloat16_weights_saved_from_data_parallel_load(torch_tensors, tmp_path)
 
 
 def test_a_hub_name_brings_its_normalisation(torch_file, tmp_path, monkeypatch):
-    def download(name, file, local_files_only):
-        if name != "timm/known":
+    def download(name, file, local_files_only, revision="v1"):
+        if (name, revision) != ("timm/known", "v1"):
             raise OSError("404")
         (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}))
         return str(tmp_path / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert arobust.load_weights(resnet18(1000), "timm/known").std[...].tolist() == [0.25] * 3
-    with pytest.raises(arobust.UserError, match="Hugging Face"):
-        arobust.load_weights(small_cnn(), "timm/unknown")
+    arobust.load_weights(resnet18(1000), "timm/known@v1")
+    for name in ("timm/unknown", "timm/known@v2"):
+        with pytest.raises(arobust.UserError, match="could not be downloaded from Hugging Face"):
+            arobust.load_weights(small_cnn(), name)
 
 
 def test_foreign_weights_are_always_told_their_preprocessing(torch_file, tmp_path, caplog):

@@ -216,8 +216,6 @@ class Driver:
 
     def _confirm(self, points: np.ndarray, labels: np.ndarray, ledger: Ledger) -> np.ndarray:
         """Returns whether each of the search's successes is misclassified at full precision."""
-        if self.searches_at_highest:
-            return np.ones(len(points), bool)
         before, starts = self.predictions, range(0, len(points), self.batch_size)
         logits = np.concatenate([self.predict(points[start : start + self.batch_size]) for start in starts])
         ledger.passes[0] += self.predictions - before

@@ -37,17 +37,13 @@ class PyTorchDriver(Driver):
         return equal_waves(trials, self.widening * self.batch_size)
 
     def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
-        passes, before = np.zeros(2, np.int64), slots
-        for with_gradient in attack.queries:
-            # PyTorch takes any batch size, so the slots whose trials have ended cost nothing.
-            if len(rows := np.flatnonzero(slots.status.open)):
-                with self.classifier.at_highest(self.searches_at_highest):
-                    feedback = query_pytorch(
-                        self.classifier, attack, slots.state.point, slots.trial, with_gradient, rows
-                    )
-                slots = _responder(self.mesh)(attack, before, slots, feedback)
-                passes += len(rows), len(rows) * with_gradient
-        return slots, passes
+        # PyTorch takes any batch size, so the slots whose trials have ended cost nothing.
+        before, rows = slots, np.flatnonzero(slots.status.open)
+        for with_gradient in attack.queries if len(rows) else ():
+            with self.classifier.at_highest(self.searches_at_highest):
+                feedback = query_pytorch(self.classifier, attack, slots.state.point, slots.trial, with_gradient, rows)
+            slots = _responder(self.mesh)(attack, before, slots, feedback)
+        return slots, len(rows) * np.array([len(attack.queries), sum(attack.queries)])
 
 
 @functools.cache
