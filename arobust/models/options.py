@@ -32,6 +32,15 @@ def one_of(*choices: int | str, default: int | str) -> Option:
     return Option(default, allowed, lambda value: (is_whole(value) or isinstance(value, str)) and value in choices)
 
 
+def multiple_of(step: int, *, default: int | None) -> Option:
+    """Returns an option that takes a positive multiple of `step`. With a default of None, the network chooses."""
+
+    def accepts(value: Any) -> bool:
+        return (is_whole(value) and value > 0 and value % step == 0) or (value is None and default is None)
+
+    return Option(default, "a positive whole number" if step == 1 else f"a positive multiple of {step}", accepts)
+
+
 def switch(*, default: bool) -> Option:
     """Returns an option that is true or false."""
     return Option(default, "true or false", lambda value: isinstance(value, bool))

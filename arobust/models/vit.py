@@ -1,13 +1,14 @@
 """Implements ViT: Dosovitskiy et al., "An Image is Worth 16x16 Words" (2021)."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from arobust.models import layers, pytorch
 from arobust.models.layers import Chain, Dense, init
+from arobust.models.options import Option, multiple_of
 
 
 class Size(NamedTuple):
@@ -25,10 +26,24 @@ class Size(NamedTuple):
     class_token_std: float = 1e-6
     position_std: float = 0.02
 
+    def resized(self, patch: int, width: int, depth: int) -> "Size":
+        """Returns these dimensions instead. The number of heads stays, and the MLP widens in proportion."""
+        return self._replace(patch=patch, width=width, depth=depth, mlp_width=self.mlp_width * width // self.width)
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {
+            "patch": multiple_of(1, default=self.patch),
+            "width": multiple_of(self.heads, default=self.width),
+            "depth": multiple_of(1, default=self.depth),
+        }
+
 
 SMALL_16 = Size(16, 384, 12, 6, 1536)
 BASE_16 = Size(16, 768, 12, 12, 3072)
 CIFAR = Size(4, 512, 6, 8, 512, False, 0.1, 1e-5, init.pytorch_default, class_token_std=1.0, position_std=1.0)
+SMALL = Size(4, 64, 2, 2, 128, dense_init=init.pytorch_default, position_std=0.2)
+SMALL_OPTIONS = SMALL.options | {"patch": multiple_of(1, default=None)}
 
 
 def encoder(size: Size, *, scale: float | None = None, rngs: nnx.Rngs) -> Chain:
@@ -73,19 +88,25 @@ class ViT(nnx.Module):
         return self.head(x if self.hidden is None else self.dropout(layers.gelu(self.hidden(x))))
 
 
-vit_s16 = partial(ViT, SMALL_16)
-vit_b16 = partial(ViT, BASE_16)
-# The paper's source scales attention by the model's width, not the head's.
-vit_cifar = partial(ViT, CIFAR, scale=CIFAR.width**-0.5, hidden_head=True)
+def _resized(size: Size, *, patch: int, width: int, depth: int, **more: Any) -> ViT:
+    return ViT(size.resized(patch, width, depth), **more)
 
 
-def small_vit(*, num_classes: int, image_size: int, rngs: nnx.Rngs) -> ViT:
-    """Builds a two-block ViT for quick runs. It is not one of the paper's networks.
+vit_s16 = partial(_resized, SMALL_16)
+vit_b16 = partial(_resized, BASE_16)
 
-    A patch's side is a quarter of the image's, but at least 4 pixels.
+
+def vit_cifar(*, width: int, **more: Any) -> ViT:
+    # The paper's source scales attention by the model's width, not the head's.
+    return _resized(CIFAR, width=width, scale=width**-0.5, hidden_head=True, **more)
+
+
+def small_vit(*, patch: int | None, image_size: int, **more: Any) -> ViT:
+    """Builds a small ViT for quick runs. It is not one of the paper's networks.
+
+    By default a patch's side is a quarter of the image's, but at least 4 pixels.
     """
-    size = Size(max(image_size // 4, 4), 64, 2, 2, 128, dense_init=init.pytorch_default, position_std=0.2)
-    return ViT(size, num_classes=num_classes, image_size=image_size, rngs=rngs)
+    return _resized(SMALL, patch=patch or max(image_size // 4, 4), image_size=image_size, **more)
 
 
 TWIN_NAMES: pytorch.Renames = (

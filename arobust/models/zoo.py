@@ -24,6 +24,7 @@ from arobust.models import (
     laptop,
     layers,
     levit,
+    metaformer,
     mixer,
     mobilevit,
     poolformer,
@@ -72,8 +73,10 @@ class Entry(NamedTuple):
 MODELS = {
     # For quick runs.
     "small_cnn": Entry(small.SmallCnn, "cnn", 32),
-    "small_vit": Entry(vit.small_vit, "vit", 32, 4),
+    "small_vit": Entry(vit.small_vit, "vit", 32, 4, options=vit.SMALL_OPTIONS),
     "laptop_cnn": Entry(laptop.laptop_cnn, "cnn", 32, 8),
+    # For ablations.
+    "metaformer": Entry(metaformer.MetaFormer, "metaformer", 32, 4, options=metaformer.OPTIONS),
     # The model of Theorem 1.
     "two_block": Entry(two_block.TwoBlock, "two_block", 32),
     # The field's usual baselines.
@@ -106,7 +109,7 @@ MODELS = {
     "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
     "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_TWIN_NAMES),
     "densenet_cifar": Entry(densenet.densenet_cifar, "densenet", 32, 8),
-    "vit_cifar": Entry(vit.vit_cifar, "vit", 32, 4),
+    "vit_cifar": Entry(vit.vit_cifar, "vit", 32, 4, options=vit.CIFAR.options),
     "cpvt_cifar": Entry(cpvt.cpvt_cifar, "cpvt", 32, 4),
     "mixer_cifar": Entry(mixer.mixer_cifar, "mixer", 32, 4),
     "poolformer_s12_cifar": Entry(poolformer.poolformer_s12_cifar, "poolformer", 32, 1, poolformer.TWIN_NAMES),
@@ -127,7 +130,7 @@ MODELS = {
     "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.TWIN_NAMES),
     "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.TWIN_NAMES),
     "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.TWIN_NAMES),
-    "vit_s16": Entry(vit.vit_s16, "vit", 224, 16, vit.TWIN_NAMES),
+    "vit_s16": Entry(vit.vit_s16, "vit", 224, 16, vit.TWIN_NAMES, options=vit.SMALL_16.options),
     "cpvt_s": Entry(cpvt.cpvt_s, "cpvt", 224, 16),
     "mixer_s16": Entry(mixer.mixer_s16, "mixer", 224, 16, mixer.TWIN_NAMES),
     "poolformer_s24": Entry(poolformer.poolformer_s24, "poolformer", 224, 4, poolformer.TWIN_NAMES),
@@ -142,7 +145,7 @@ MODELS = {
     "levit256": Entry(levit.levit256, "levit", 224, 1, levit.TWIN_NAMES),
     "pvtv2_b2": Entry(pvtv2.pvtv2_b2, "pvtv2", 224, 32, pvtv2.TWIN_NAMES),
     # The paper's networks for ImageNet.
-    "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.TWIN_NAMES, 1000),
+    "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.TWIN_NAMES, 1000, options=vit.BASE_16.options),
     "resnet101": Entry(resnet.resnet101, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
 }
 
@@ -270,8 +273,9 @@ def create_model(
         raise unknown("dtype", dtype, DTYPES)
     if num_classes < 1 or image_size < 1:
         raise UserError(f"num_classes and image_size must be positive, not {num_classes} and {image_size}.")
-    if image_size % entry.size_step:
-        raise UserError(f"{name} needs an image size that is a multiple of {entry.size_step}, not {image_size}.")
+    if image_size % (step := options.get("patch") or entry.size_step):
+        advice = " Or choose another `patch`." * ("patch" in options)
+        raise UserError(f"{name} needs an image size that is a multiple of {step}, not {image_size}.{advice}")
     usual_mean, usual_std = default_statistics(name, num_classes)
     network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed), **options)
     model = Normalized(name, network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)

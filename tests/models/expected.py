@@ -78,7 +78,7 @@ def smallest_size(name):
 
 
 # The other families have no softmax attention, or add a bias to its logits.
-FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2")
+FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2", "metaformer")
 FAMILIES_AT_32_PX = frozenset(name for name in zoo.MODELS if name.endswith("_cifar") and name not in BASELINES)
 
 

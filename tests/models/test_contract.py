@@ -32,7 +32,7 @@ def logits_and_gradient(classifier, images):
     return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
 
 
-@pytest.mark.parametrize("name", cases(QUICK, FAMILIES_AT_32_PX - LEFT_TO_THEIR_TWINS))
+@pytest.mark.parametrize("name", cases(QUICK, FAMILIES_AT_32_PX - LEFT_TO_THEIR_TWINS | {"metaformer"}))
 def test_contract(name, quick_compilation):
     entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)
