@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from arobust.errors import UserError
@@ -11,13 +10,12 @@ from arobust.report import comparison
 from arobust.report.comparison import Comparison
 from arobust.report.render import pages, terminal, text_formats
 from arobust.report.stored_run import StoredRun, read_run
-from arobust.runs import buckets
+from arobust.runs import buckets, finding
 from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
 
 logger = logging.getLogger(__name__)
 
-_DEEPEST = 3  # how many folders below a given one runs are looked for
 _OUR_MARKER = b'<meta name="generator" content="arobust">'
 # The files beside the page, by what follows its stem in their names.
 _FORMATS = {
@@ -76,10 +74,9 @@ def _write(
     for place in (*folders, output):
         buckets.refuse_bucket(place, "Each folder of a report")
     roots = [Path(folder).expanduser() for folder in folders]
-    paths = list(dict.fromkeys(path.resolve() for root in roots for path in _runs_in(root)))
-    page = _choose_page(roots, output)
+    found, page = finding.find_runs(roots), _choose_page(roots, output)
     runs, left_out = [], []
-    for path, name in zip(paths, _distinct_names(paths), strict=True):
+    for name, path in found.items():
         try:
             runs.append(_load(path, name))
             left_out += runs[-1].damage
@@ -100,7 +97,7 @@ def _write(
 
 def check_output(page: Path) -> None:
     """Raises if writing this page and its tables would replace anything but an earlier joint report."""
-    if _is_run(page.parent) and page.name == REPORT_NAME:
+    if finding.is_run(page.parent) and page.name == REPORT_NAME:
         raise UserError(f"{page} is that run's own report. Choose another --output.")
     if page.parent.is_file():
         raise UserError(f"{page.parent} is a file. Give --output a folder, or a name that ends in .html.")
@@ -120,7 +117,7 @@ def _load(path: Path, name: str) -> StoredRun:
 
 
 def _choose_page(roots: list[Path], output: str | os.PathLike[str] | None) -> Path:
-    default = roots[0] if len(roots) == 1 and not _is_run(roots[0]) else Path("report")
+    default = roots[0] if len(roots) == 1 and not finding.is_run(roots[0]) else Path("report")
     place = Path(output).expanduser() if output else default
     page = place.with_suffix(".html") if place.suffix.lower() in (".html", *_FORMATS) else place / REPORT_NAME
     check_output(page)
@@ -129,33 +126,3 @@ def _choose_page(roots: list[Path], output: str | os.PathLike[str] | None) -> Pa
 
 def _beside(page: Path, ending: str) -> Path:
     return page.with_name(page.stem + ending)
-
-
-def _is_run(folder: Path) -> bool:
-    return RunDirectory(folder).looks_like_a_run()
-
-
-def _runs_in(root: Path) -> list[Path]:
-    def search(folder: Path, depth: int) -> Iterator[Path]:
-        if _is_run(folder):
-            yield folder
-        elif depth and folder.is_dir():
-            for inner in sorted(folder.iterdir()):
-                yield from () if inner.name.startswith(".") else search(inner, depth - 1)
-
-    # `report runs/*` also matches the files of an earlier report.
-    if not (found := list(search(root, _DEEPEST))) and not root.is_file():
-        problem = "holds no run" if root.exists() else "does not exist"
-        raise UserError(f"{root} {problem}. Give run directories, or folders that hold them.")
-    return found
-
-
-def _distinct_names(paths: list[Path]) -> list[str]:
-    """Returns the folders' names, each with as many of its parents as it takes to tell them apart."""
-    depths = [1] * len(paths)
-    while True:
-        names = ["/".join(path.parts[-depth:]) for path, depth in zip(paths, depths, strict=True)]
-        uses = Counter(names)
-        if len(uses) == len(names):
-            return names
-        depths = [depth + (uses[name] > 1) for depth, name in zip(depths, names, strict=True)]

@@ -77,7 +77,7 @@ COMMANDS = {
         "sweep.command",
         "sweep --configs=P,... | --study=S",
         "Train and evaluate many runs, and compare them.",
-        takes=("configs", "study", "methods", "seeds", "workdir", "dry_run", OVERRIDES),
+        takes=("configs", "study", "methods", "seeds", "grid", "workdir", "dry_run", OVERRIDES),
         overrides="any key, for every run, as in --config.train.epochs=10",
     ),
     "report": Command(
@@ -86,6 +86,14 @@ COMMANDS = {
         "Compare the runs in or below the folders D.",
         takes=(SUBJECTS, "workdir", "output"),
         computes=False,
+    ),
+    "transfer": Command(
+        "transfer",
+        "transfer D... --output=O",
+        "Attack each run's network, and score the images on all.",
+        needs=("output",),
+        takes=(SUBJECTS, OVERRIDES),
+        overrides="data.dir, eval.examples, eval.eps.linf or eval.batch_size",
     ),
     "list": Command(
         "listing", "list [configs|models]", "Show the shipped configs and networks.", takes=(SUBJECTS,), computes=False
@@ -98,7 +106,7 @@ _TEXT_FLAGS = {
     "config": "A config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades.",
     "workdir": "The directory of the run or sweep. A new one is made under runs/ by default.",
     "checkpoint": "Which weights: last (the default), best (by validation accuracy), or a kept step's number.",
-    "output": "The file to write. For a report, a folder will do.",
+    "output": "The file to write. For a report, a folder will do. For `transfer`, the folder.",
     "configs": "Config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'.",
     "study": "The runs behind a table of the paper: table1 to table8, figure1, or quickstart.",
     "methods": "Values of train.method, as in pgd,trades,mart. By default, each config's own.",
@@ -129,6 +137,8 @@ def define_flags() -> flags.FlagValues:
     for name, meaning in _SWITCHES.items():
         short_name = "h" if name == "help" else None
         flags.DEFINE_boolean(name, False, meaning, flag_values=defined, module_name="arobust", short_name=short_name)
+    meaning = "KEY=V1,V2 runs each value of a config key. Repeat the flag for every combination."
+    flags.DEFINE_multi_string("grid", None, meaning, flag_values=defined, module_name="arobust")
     flags.DEFINE_alias("dry-run", "dry_run", flag_values=defined, module_name="arobust")
     meaning = "-1 logs only warnings, 0 progress too, and 1 adds tracebacks and the libraries' logs."
     flags.DEFINE_integer("verbosity", 0, meaning, flag_values=defined, module_name="arobust", short_name="v")

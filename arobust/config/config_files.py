@@ -82,6 +82,11 @@ def name_parts(name: str) -> list[str]:
     return [path.stem, *re.findall(r"[\w.=]+", variations)]
 
 
+def after_colon(name: str) -> str:
+    """Returns the variations, or the config's own argument, as they were typed."""
+    return _locate(name)[1]
+
+
 def _locate(name: str) -> tuple[Path, str]:
     """Splits "name:variations" into the config file and the text after the colon."""
     stem, colon, variations = name.rpartition(":")

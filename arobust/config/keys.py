@@ -47,6 +47,23 @@ def values(settings: Settings) -> dict[str, Any]:
     return flatten(dataclasses.asdict(settings))
 
 
+def with_options(settings: Settings) -> dict[str, Any]:
+    """Returns the value of every key, with each option that is set as a key of its own."""
+    found = values(settings)
+    options = {f"{table}.{name}": value for table in OPTION_TABLES for name, value in found.pop(table).items()}
+    return found | options
+
+
+def spelled(value: Any) -> str:
+    """Returns a value as it could be typed, and never the same text for two numbers."""
+    if isinstance(value, tuple):
+        return ",".join(map(spelled, value))
+    if isinstance(value, float):
+        levels, short = round(value * 255, 1), f"{value:g}"
+        return short if float(short) == value else f"{levels:g}/255" if levels / 255 == value else repr(value)
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
 def fixed_values(settings: Settings) -> dict[str, Any]:
     """Returns the values that affect the trained weights, which must stay the same when a run resumes."""
     return {key: value for key, value in values(settings).items() if not KEYS[key].may_change}

@@ -77,7 +77,7 @@ def counterpart(settings: Settings) -> Counterpart:
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
     if not candidates or not settings.train.epochs:
-        return Counterpart("", ("it has no counterpart there",))
+        return Counterpart("", ())
 
     def differences(experiment: str) -> tuple[str, ...]:
         theirs = training_values(candidates[experiment])

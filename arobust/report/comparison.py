@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust.report import captions, published, statistics
+from arobust.report import captions, published, statistics, varied_keys
 from arobust.report.stored_run import StoredEvaluation, StoredRun
 from arobust.runs.checkpoint_choice import BEST
 from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results, training_method
@@ -88,7 +88,12 @@ class Row:
 
     @property
     def departures(self) -> list[str]:
-        """The ways in which this row's training, data or evaluation differs from the paper's, a phrase each."""
+        """The ways in which this row's training, data or evaluation differs from the paper's, a phrase each.
+
+        There are none if the paper has no such experiment.
+        """
+        if not self.run.counterpart.experiment:
+            return []
         results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.facts.total_steps
         found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
         if self.members[0].is_best:
@@ -120,6 +125,15 @@ class Comparison:
     def first_results(self) -> Results:
         """The results of one run, for what all rows share: the data set, suite, radii and columns."""
         return self.rows[0].members[0].results
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """The config keys in which the rows of a grid or an ablation differ."""
+        return varied_keys.find([row.run for row in self.rows])
+
+    @property
+    def has_counterpart(self) -> bool:
+        return any(row.run.counterpart.experiment for row in self.rows)
 
     @property
     def columns(self) -> list[str]:
@@ -220,10 +234,13 @@ def _repeats_the_last(row: Row) -> bool:
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """Labels the rows by their runs' names, without the seed where that is unambiguous, and sorts them."""
+    """Labels the rows by a grid's keys or their runs' names, without the seed if that is unambiguous. Sorts them."""
+    by_keys = dict(zip(rows, varied_keys.labels([row.run for row in rows]) or (), strict=False))
 
     def without_seeds(row: Row) -> str:
-        return ", ".join(dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members))
+        return by_keys.get(row) or ", ".join(
+            dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members)
+        )
 
     def checkpoint(row: Row) -> str:
         first = row.members[0]

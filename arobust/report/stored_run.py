@@ -8,6 +8,7 @@ from arobust.analysis import training_alarms
 from arobust.config import keys, paper
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError
+from arobust.models import zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
@@ -43,6 +44,14 @@ class StoredRun:
     @functools.cached_property
     def training_values(self) -> dict[str, Any]:
         return keys.training_values(self.settings)
+
+    @functools.cached_property
+    def single_values(self) -> dict[str, Any]:
+        """The training values with each option as a key of its own. A zoo network's defaults are filled in."""
+        known = zoo.MODELS[name].options if (name := self.settings.model.name) in zoo.MODELS else {}
+        found = {f"model.options.{key}": option.default for key, option in known.items()}
+        found |= keys.with_options(self.settings)
+        return {key: value for key, value in found.items() if key in self.training_values or key not in keys.KEYS}
 
     @functools.cached_property
     def counterpart(self) -> paper.Counterpart:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust.report import published, statistics
+from arobust.report import published, statistics, varied_keys
 from arobust.report.captions import KINDS, describe_column, method_name, upper_bound_notes
 from arobust.report.comparison import Comparison, Row
 
@@ -60,7 +60,8 @@ def ranking(comparison: Comparison) -> Table:
     shows_vanilla = any(
         baseline and baseline is not row for baseline, row in zip(baselines, comparison.rows, strict=True)
     )
-    headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds"), Cell("Params", "millions")]
+    headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds")]
+    headers += [*map(Cell, comparison.keys), Cell("Params", "millions")]
     headers += [Cell("Vanilla", "clean")] * shows_vanilla
     described = [describe_column(column, comparison.first_results) for column in comparison.columns]
     headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
@@ -73,6 +74,7 @@ def ranking(comparison: Comparison) -> Table:
             _name(row)._replace(detail=row.run.settings.model.name),
             Cell(method_name(row.run.settings.train), seeds),
         ]
+        line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
         line += [Cell(f"{row.run.facts.parameters / 1e6:.2f}")]
         line += [
             Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", "", _paper(paper))
@@ -85,13 +87,14 @@ def ranking(comparison: Comparison) -> Table:
         "A rank such as 1\N{EN DASH}3 is a tie: paired tests of the worst case, image by image, with Holm's correction "
         "at 5%, leave those places open. With one seed they compare these weights, not the architectures.",
     ]
-    if comparison.first_results.dataset == "imagenet":
+    if comparison.first_results.dataset == "imagenet" and comparison.has_counterpart:
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
     departures = _grouped(
         comparison, lambda row: [f"departs from the paper, as {'; '.join(row.departures)}"] if row.departures else []
     )
     notes += [f"† {line}." for line in departures]
-    return Table("Robustness", headers, lines, notes, text_columns=3)
+    notes += _grouped(comparison, lambda row: [] if row.departures else row.members[0].results.data_notes)
+    return Table("Robustness", headers, lines, notes, text_columns=3 + len(comparison.keys))
 
 
 def warnings(comparison: Comparison) -> list[str]:

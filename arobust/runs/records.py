@@ -8,9 +8,10 @@ import json
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 import arobust
 from arobust.config.schema import Settings, TrainSettings
@@ -263,3 +264,21 @@ def read_results(path: Path) -> Results:
     if not agrees or any(facts.norm not in results.eps for facts in columns.values()):
         raise DamagedError(f"{path} is damaged: its columns, radii, accuracies and intervals do not match.")
     return replace(results, columns=columns, method=results.method if results.step else NO_TRAINING)
+
+
+class Transfer(NamedTuple):
+    """Holds the verdicts of `transfer`.
+
+    Attributes:
+        names: The runs, in the order of each axis.
+        eps: The Linf radius.
+        clean: By (network, example), whether the clean image is classified correctly.
+        correct: By (source, target, example), whether the target is right on the image that was made for the source.
+        gradient_faults: By source, for how many images its gradient was zero or not finite.
+    """
+
+    names: list[str]
+    eps: float
+    clean: np.ndarray
+    correct: np.ndarray
+    gradient_faults: list[int]

@@ -45,13 +45,14 @@ def test_each_study_names_the_runs_behind_its_table(study, tmp_path, capsys):
     assert sorted(dry_run(capsys, f"--study={study}", f"--workdir={tmp_path / 'new'}")) == sorted(expected)
     assert not (tmp_path / "new").exists()
     for name, settings in selection.select_runs(
-        patterns=None, study=study, methods=None, seeds=None, overrides={}
+        patterns=None, study=study, methods=None, seeds=None, overrides={}, grid={}, workdir=tmp_path
     ).items():
         assert (settings.eval.corruptions, settings.optimizer.weight_decay == 0) == (
             study == "table6",
             "nodecay" in name,
         )
-        assert bool(paper.counterpart(settings).departures) == (study == "quickstart")
+        found = paper.counterpart(settings)
+        assert not found.departures and bool(found.experiment) == (study != "quickstart")
 
 
 def test_the_published_figures_are_those_of_the_studies():

@@ -141,7 +141,7 @@ def test_names_stay_text_in_every_format(odd_names):
     markdown = Page(MarkdownIt().enable("table").render((odd_names / "report.md").read_text()))
     for parsed in (page, markdown):
         assert not parsed.tags & {"script", "em", "del"}
-        assert all(any(text.startswith(f"{name} †") for text in parsed.texts) for name in NAMES)
+        assert all(any(text.startswith(name) for text in parsed.texts) for name in NAMES)
     assert page.texts.count("<script>") >= 4  # as a class, under the adversarial examples
     assert len(page.links) > 6 and all(link.startswith("data:image/") for link in page.links)
     for link in (link for link in page.links if "svg" in link[:20]):
@@ -149,7 +149,7 @@ def test_names_stay_text_in_every_format(odd_names):
     for path in odd_names.glob("*.csv"):
         cells = {cell for line in read_csv(path) for cell in line.values()}
         assert {"'=1+1", "<script>", "a_b&c"} <= cells and "=1+1" not in cells
-    assert r"a\_b\&c \dag{}" in (odd_names / "report.tex").read_text()
+    assert r"a\_b\&c &" in (odd_names / "report.tex").read_text()
 
 
 def test_latex_escapes():

@@ -14,16 +14,20 @@ def main(
     study: str | None,
     methods: str | None,
     seeds: str | None,
+    grid: list[str] | None,
     workdir: str | None,
     dry_run: bool,
     overrides: Mapping[str, str],
 ) -> None:
-    runs = selection.select_runs(patterns=configs, study=study, methods=methods, seeds=seeds, overrides=overrides)
-    sweep = Sweep.check(workdir or Path("runs", study or "sweep"), runs, needs_data=not dry_run)
+    path, axes = Path(workdir or Path("runs", study or "sweep")).expanduser(), selection.parse_grid(grid or ())
+    runs = selection.select_runs(
+        patterns=configs, study=study, methods=methods, seeds=seeds, overrides=overrides, grid=axes, workdir=path
+    )
+    sweep = Sweep.check(workdir or path, runs, needs_data=not dry_run)
     if dry_run:
         print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
         return
-    failed, elsewhere, finished = sweep.run([*overrides, *["train.method"] * bool(methods)])
+    failed, elsewhere, finished = sweep.run([*overrides, *axes, *["train.method"] * bool(methods)])
     if finished:
         with sweep.reporting():
             report.compare_and_show([sweep.path], sweep.path)

@@ -20,6 +20,7 @@ from arobust.commands import report
 from arobust.commands.sweep import receipts, worker
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
+from arobust.models import zoo
 from arobust.runs import buckets
 from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
@@ -148,6 +149,7 @@ def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | N
         jobs.check_settings(settings)
         if not networks.is_factory(settings.model.name):  # Importing a factory could use a device.
             networks.check_name(settings.model.name)
+            zoo.resolve_options(settings.model.name, settings.model.options)
         if settings.train.method in objectives.OBJECTIVES:
             objectives.build(settings.train, settings.data.image_size)
         if settings.data.dir and needs_data:

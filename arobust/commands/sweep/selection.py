@@ -1,42 +1,67 @@
-"""Works out which runs a sweep's flags ask for, and what their folders are called."""
+"""Works out which runs a sweep's flags ask for."""
 
+import collections
 import fnmatch
 import glob
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from arobust.commands.sweep import folders
 from arobust.config import config_files, paper, parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
-from arobust.training.objectives import OBJECTIVES
 
 
 def select_runs(
-    *, patterns: str | None, study: str | None, methods: str | None, seeds: str | None, overrides: Mapping[str, Any]
+    *,
+    patterns: str | None,
+    study: str | None,
+    methods: str | None,
+    seeds: str | None,
+    overrides: Mapping[str, Any],
+    grid: Mapping[str, list[str]],
+    workdir: Path,
 ) -> dict[str, Settings]:
     """Returns the settings of each run, by the name of its folder. All runs of one seed come before the next seed's."""
     if bool(patterns) == bool(study):
         raise UserError(
             "`arobust sweep` needs either --configs=PATTERN,... or --study=NAME, such as --study=quickstart."
         )
-    for flag, given, key in (("--methods", methods, "train.method"), ("--seeds", seeds, "seed")):
-        if given and key in overrides:
-            raise UserError(f"{flag} and --config.{key} disagree about {key}. Keep one of them.")
+    setters = [(f"--config.{key}", key) for key in overrides] + [("--grid", key) for key in grid]
+    setters += [("--methods", "train.method")] * bool(methods) + [("--seeds", "seed")] * bool(seeds)
+    for (first, key), (second, other) in itertools.combinations(setters, 2):
+        if key == other:
+            raise UserError(f"{second} and {first} disagree about {key}. Keep one of them.")
     if study and study.lower() not in paper.STUDIES:
         raise unknown("study", study, paper.STUDIES)
     names, preset = paper.STUDIES[study.lower()] if study else (_expand(patterns or ""), {})
     loaded = {name: config_files.load_settings(name) for name in names}
+    choices = _choices("seed", _seeds(seeds)), names, _choices("train.method", _items(methods))
     runs: dict[str, Settings] = {}
-    for seed in _choices("seed", _seeds(seeds)):
-        for name, config in loaded.items():
-            for method in _choices("train.method", _items(methods)):
-                settings = parsing.override(config, {**preset, **parsing.from_flags(overrides), **seed, **method})
-                folder = _folder_name(name, settings)
-                if runs.setdefault(folder, settings) != settings:
-                    raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
+    for seed, name, method, *point in itertools.product(*choices, *itertools.starmap(_choices, grid.items())):
+        typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
+        settings = parsing.override(loaded[name], {**preset, **typed, **seed, **method})
+        folder = folders.name(name, settings, grid, workdir)
+        if runs.setdefault(folder, settings) != settings:
+            raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
     return runs
+
+
+def parse_grid(flags: Sequence[str]) -> dict[str, list[str]]:
+    """Returns the values of each --grid=KEY=V1,V2. A value that has commas of its own stands in brackets."""
+    grid: dict[str, list[str]] = {}
+    for flag in flags:
+        key, _, text = flag.removeprefix("config.").partition("=")
+        values = [item.strip() for item in re.findall(r"(?:\[.*?\]|\(.*?\)|[^,])+", text) if item.strip()]
+        if not key or not values:
+            raise UserError(f"--grid takes a key and its values, as in --grid=attack.steps=1,5. It has {flag!r}.")
+        if key in grid:
+            raise UserError(f"--grid has {key} twice. Put all of its values in one flag.")
+        grid[key] = values
+    return grid
 
 
 def _items(text: str | None) -> list[str]:
@@ -75,10 +100,3 @@ def _expand(patterns: str) -> tuple[str, ...]:
     if not names:
         raise UserError("--configs names no config. Give names, files or patterns, as in --configs='cifar100_*'.")
     return tuple(names)
-
-
-def _folder_name(name: str, settings: Settings) -> str:
-    """Returns a name that is the same however the run was asked for, so that studies share their runs."""
-    stem, *variations = config_files.name_parts(name)
-    others = sorted(set(variations) - set(OBJECTIVES))
-    return "-".join([stem, settings.train.method.replace(":", "."), *others, f"seed{settings.seed}"])

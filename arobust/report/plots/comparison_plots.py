@@ -1,5 +1,7 @@
 """Draws the figures of a joint report. They must stay legible from two rows to sixty."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from arobust.attacks.threats import format_radius
-from arobust.report import statistics, tables
+from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import KINDS, NORMS, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
-from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded, shorten
+from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
 
-_WIDTH = 11
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
 _MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X", "mart": "P", "max": "^", "eat": "v", "ramp": "<"}
 _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
@@ -31,7 +32,7 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
         is_weak = any(shared.columns[name].attack == "dense_pgd" for name in columns)
         panels[f"{NORMS[norm]} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
     panels["Worst case"] = ["worst_case"]
-    figure = Figure(figsize=(_WIDTH, 1.2 + 0.26 * len(rows)))
+    figure = Figure(figsize=(WIDTH, 1.2 + 0.26 * len(rows)))
     for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         for place, row in enumerate(rows):
             value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
@@ -46,27 +47,37 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
 
 
 @embedded
-def significance(comparison: Comparison) -> Figure | None:
-    """Draws each row's lead over each other row, coloured where the difference is significant."""
-    rows = comparison.rows
-    if len(rows) < 2:
+def accuracy_against_keys(comparison: Comparison) -> Figure | None:
+    """Draws a panel for each numeric key of a grid. A line joins the rows that are alike in everything else."""
+    panels = {key: lines for key in comparison.keys if (lines := _lines_along(comparison, key))}
+    if not panels:
         return None
-    scores = np.array([row.worst_case for row in rows])
-    leads, differs = 100 * (scores[:, None] - scores), comparison.p_values < statistics.LEVEL
-    side = min(0.45 * len(rows), 9)
-    figure = Figure(figsize=(3 + 1.3 * side, 0.6 + 0.8 * side))
-    axes = figure.subplots()
-    colors = matplotlib.colors.ListedColormap(["#f6d9b8", "#f1f3f6", "#bcd3f0"])
-    outcomes = np.ma.masked_where(np.eye(len(rows), dtype=bool), np.sign(leads) * differs)
-    axes.pcolormesh(outcomes, cmap=colors, vmin=-1, vmax=1, edgecolors="white", linewidth=1)
-    for (i, j), lead in np.ndenumerate(leads) if len(rows) <= 20 else ():
-        text = "" if i == j else f"{lead:+.1f}"
-        axes.text(j + 0.5, i + 0.5, text, ha="center", va="center", size=8, color="#1d2430" if differs[i, j] else GRAY)
-    places = np.arange(len(rows)) + 0.5
-    axes.set_yticks(places, [f"{shorten(row.label)}  {n}" for n, row in enumerate(rows, start=1)])
-    axes.set_xticks(places, map(str, range(1, len(rows) + 1)))
-    _as_matrix(axes)
+    figure = Figure(figsize=(WIDTH if len(panels) > 1 else 0.6 * WIDTH, 3.6))
+    for axes, (key, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for (name, rows), color in zip(lines.items(), itertools.cycle((BLUE, ORANGE, GREEN, PURPLE, GRAY))):
+            value, low, high = np.array([statistics.accuracy(row.correct["worst_case"]) for row in rows.values()]).T
+            axes.errorbar(
+                list(rows), value, [value - low, high - value], color=color, marker="o", label=f" {shorten(name, 44)}"
+            )
+            axes.plot(list(rows), [row.correct["clean"].mean() for row in rows.values()], ":", color=color)
+        ticks = {x: varied_keys.text(row.run, key) for rows in lines.values() for x, row in rows.items()}
+        axes.set(xlabel=key, xscale="log" if 0 < 10 * min(ticks) <= max(ticks) else "linear")
+        axes.set_xticks(list(ticks), ticks.values())
+        axes.minorticks_off()
+        as_percent(axes)
+        if len(lines) > 1:
+            axes.legend(fontsize=8)
     return figure
+
+
+def _lines_along(comparison: Comparison, key: str) -> dict[str, dict[float, Row]]:
+    """Returns rows by their value of a numeric key, in groups that are named by what else sets them apart."""
+    others, lines = [each for each in comparison.keys if each != key], defaultdict[str, dict[float, Row]](dict)
+    for row in sorted(comparison.rows, key=lambda row: (varied_keys.number(row.run, key) or 0, row.label)):
+        if (value := varied_keys.number(row.run, key)) is not None:
+            name = varied_keys.describe(row.run, others, [each.run for each in comparison.rows])
+            lines[name + " (best)" * row.members[0].is_best][value] = row
+    return {name: rows for name, rows in sorted(lines.items()) if len(rows) > 1}
 
 
 @embedded
@@ -90,12 +101,12 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     rows = [row for row in comparison.rows if row.analyses]
     if len(rows) < 2:
         return None
-    figure = Figure(figsize=(_WIDTH, 3.8 if len(rows) < 12 else 6))
+    figure = Figure(figsize=(WIDTH, 3.8 if len(rows) < 12 else 6))
     axes = figure.subplots()
     for row in rows:
         (value, low, high), gini = statistics.accuracy(row.correct["worst_case"]), row.sparsity("gini") or 0.0
         axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
-        name = shorten(row.run.settings.model.name)
+        name = shorten(row.label)
         axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
     axes.set_title("\n".join(tables.correlations(comparison)), size=9)
     axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
@@ -113,7 +124,7 @@ def weight_distributions(comparison: Comparison) -> Figure | None:
     histograms = [histogram for row in rows if (histogram := row.analyses[0].histogram)]
     across = min(len(rows), 3 if len(rows) <= 9 else 4)
     down, limit = -(-len(rows) // across), np.median([each.limit for each in histograms])
-    figure = Figure(figsize=(_WIDTH, 0.5 + 1.55 * down))
+    figure = Figure(figsize=(WIDTH, 0.5 + 1.55 * down))
     for place, (row, histogram) in enumerate(zip(rows, histograms, strict=True), start=1):
         axes = figure.add_subplot(down, across, place, xlim=(-limit, limit), yticks=[])
         run_plots.draw_histogram(axes, histogram)
@@ -146,33 +157,6 @@ def training_curves(comparison: Comparison) -> Figure | None:
     return figure
 
 
-@embedded
-def corruptions(comparison: Comparison, source: str) -> Figure:
-    rows = [row for row in comparison.rows if row.corruptions(source)]
-    names = list(rows[0].corruptions(source)[0].accuracy)
-    shares = np.array(
-        [np.mean([list(each.accuracy.values()) for each in row.corruptions(source)], (0, 2)) for row in rows]
-    )
-    figure = Figure(figsize=(_WIDTH, 0.6 + 0.28 * len(rows)))
-    axes = figure.subplots()
-    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1.15, edgecolors="white", linewidth=1)
-    for (i, j), share in np.ndenumerate(shares):
-        color = "white" if share > 0.65 else "#1d2430"
-        axes.text(j + 0.5, i + 0.5, f"{100 * share:.0f}", ha="center", va="center", size=8, color=color)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, [shorten(row.label) for row in rows])
-    short = [name.replace("_transform", "").replace("_compression", "").replace("_", "\n") for name in names]
-    axes.set_xticks(np.arange(len(names)) + 0.5, short, size=8)
-    _as_matrix(axes)
-    return figure
-
-
-def _as_matrix(axes: Any) -> None:
-    axes.invert_yaxis()
-    axes.grid(False)
-    axes.spines[:].set_visible(False)
-    axes.tick_params(labeltop=True, labelbottom=False)
-
-
 def _point(row: Row) -> dict[str, Any]:
     color = _FAMILY_COLORS[row.run.family]
     return {"color": color, "marker": _MARKERS.get(row.method, "s"), "markersize": 5.5, "linewidth": 1.2}
@@ -196,7 +180,7 @@ def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
 
 
 def _with_line_legend(comparison: Comparison, rows: Sequence[Row]) -> Figure:
-    figure = Figure(figsize=(_WIDTH, 3.1 + 0.2 * -(-len(rows) // 3)))
+    figure = Figure(figsize=(WIDTH, 3.1 + 0.2 * -(-len(rows) // 3)))
     _legend(figure, {row.label: _line(comparison, row) for row in rows}, columns=3)
     return figure
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 P = ParamSpec("P")
 
+WIDTH = 11  # inches, for a figure that spans the page
 BLUE, ORANGE, GREEN, PURPLE, GRAY = "#2563b0", "#d9730d", "#2a9272", "#8a55b5", "#98a0ab"
 _STYLE: Any = {
     "axes.spines.top": False,

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import jinja2
 
-from arobust.report import captions, tables
+from arobust.report import captions, tables, transfer_report
 from arobust.report.comparison import Comparison
-from arobust.report.plots import comparison_plots, gallery, run_plots
+from arobust.report.plots import comparison_plots, gallery, heat_maps, run_plots
 from arobust.report.stored_run import read_run
 from arobust.runs.directory import RunDirectory
+from arobust.runs.records import Transfer
 from arobust.runtime import files
 
 _TEMPLATES = jinja2.Environment(
@@ -38,4 +39,10 @@ def write_run_page(directory: RunDirectory) -> None:
 def comparison_page(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
     """Returns the joint report's page. `left_out` has a sentence for each run or file that could not be shown."""
     template = _TEMPLATES.get_template("comparison.html")
-    return template.render(comparisons=comparisons, left_out=left_out, plots=comparison_plots)
+    return template.render(comparisons=comparisons, left_out=left_out, plots=comparison_plots, heat_maps=heat_maps)
+
+
+def transfer_page(found: Transfer) -> str:
+    return _TEMPLATES.get_template("transfer.html").render(
+        table=transfer_report.table(found), warnings=transfer_report.warnings(found), heat_map=heat_maps.transfer(found)
+    )

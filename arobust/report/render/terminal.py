@@ -43,6 +43,12 @@ def print_comparison(comparison: Comparison) -> None:
     _print(comparison.title, ("Rank", "Run", "Clean, %", "Worst case, %"), rows, notes, text_columns=2)
 
 
+def print_table(table: tables.Table, warnings: Iterable[str]) -> None:
+    rows = [[cell.text for cell in row] for row in table.rows]
+    notes = [f"Warning: {warning}" for warning in warnings]
+    _print(table.title, [cell.text for cell in table.headers], rows, notes, table.text_columns)
+
+
 def _print(
     title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], notes: list[str], text_columns: int = 1
 ) -> None:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arobust.report import statistics, tables
+from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import method_key
-from arobust.report.comparison import Comparison, Member
+from arobust.report.comparison import Comparison, Member, Row
 from arobust.report.tables import Cell, Table
 from arobust.runs.records import NO_TRAINING, as_fields
 
@@ -85,7 +85,8 @@ def _latex_table(table: Table) -> Iterator[str]:
 def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
     """Returns a CSV line for each accuracy of each row, unrounded, with its data set and radius."""
     header = "table dataset examples suite run model family method seeds best_rank worst_rank column eps accuracy low"
-    lines: list[list[Any]] = [f"{header} high seed_deviation paper departures warnings".split()]
+    keys = list(dict.fromkeys(key for comparison in comparisons for key in comparison.keys))
+    lines: list[list[Any]] = [[*f"{header} high seed_deviation paper departures warnings".split(), *keys]]
     for number, comparison in enumerate(comparisons, start=1):
         shared = comparison.first_results
         for index, row in enumerate(comparison.rows):
@@ -104,8 +105,15 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
                     statistics.seed_deviation(correct),
                     paper and round(paper / 100, 4),
                 ]
-                lines.append([*start, column, eps, *figures, "; ".join(row.departures), " ".join(row.warnings)])
-    return _csv(lines)
+                remarks = "; ".join(row.departures or row.members[0].results.data_notes), " ".join(row.warnings)
+                lines.append([*start, column, eps, *figures, *remarks, *(_csv_cell(row, key) for key in keys)])
+    return as_csv(lines)
+
+
+def _csv_cell(row: Row, key: str) -> Any:
+    """Returns a row's value of a config key, as a number if it is one."""
+    is_number = varied_keys.number(row.run, key) is not None
+    return row.run.single_values[key] if is_number else varied_keys.text(row.run, key)
 
 
 def measures_csv(comparisons: Sequence[Comparison]) -> str:
@@ -117,7 +125,7 @@ def measures_csv(comparisons: Sequence[Comparison]) -> str:
         for member in members.values():
             start = [number, member.run.name, member.results.seed]
             lines += [[*start, *cells, member.results.step] for cells in _measures(member)]
-    return _csv(lines)
+    return as_csv(lines)
 
 
 def _measures(member: Member) -> Iterator[list[Any]]:
@@ -137,10 +145,10 @@ def tests_csv(comparisons: Sequence[Comparison]) -> str:
             lines.append(
                 [number, first.label, second.label, first.worst_case - second.worst_case, p, p < statistics.LEVEL]
             )
-    return _csv(lines)
+    return as_csv(lines)
 
 
-def _csv(lines: list[list[Any]]) -> str:
+def as_csv(lines: list[list[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([csv_value(value) for value in line] for line in lines)
     return text.getvalue()
