@@ -111,6 +111,7 @@ class TorchClassifier:
         matmul = backends.cuda.matmul
         with contextlib.ExitStack() as undo:
             for old, new in ((matmul, matmul), (backends.cudnn, backends.cudnn.conv)) if applies else ():
+                value: bool | str
                 # PyTorch has two sets of switches, and refuses to read the older once the newer disagrees with it.
                 try:
                     switch, name, earlier, value = old, "allow_tf32", old.allow_tf32, False

@@ -85,7 +85,7 @@ def _attacked(name: str, driver: Driver, eps: float) -> tuple[np.ndarray, np.nda
         for rows in driver.batches():
             padded = np.resize(rows, driver.batch_size)
             labels = driver.labels[padded]
-            trials = devices.put(Trial(driver.pixels(padded), labels, labels, padded), devices.batched(driver.mesh))
+            trials = Trial(*devices.put((driver.pixels(padded), labels, labels, padded), devices.batched(driver.mesh)))
             states, is_sound = start(attack, trials)
             for _ in range(STEPS):
                 if isinstance(driver.classifier, TorchClassifier):

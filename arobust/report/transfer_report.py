@@ -26,7 +26,7 @@ def table(found: Transfer) -> Table:
     title = f"Transfer at Linf {format_radius('linf', found.eps)}, on {found.clean.shape[1]:,} test images"
     note = (
         "Accuracy in percent of each target (column) on the images that MI-FGSM made for each source (row), with its "
-        "95% interval. All images count. The diagonal is the white-box attack, which is weaker than the suite `fast`."
+        "95% interval. All images count. The diagonal is the white-box attack, which is weaker than the fast suite."
     )
     return Table(title, [Cell("Source"), *(Cell(str(n)) for n in numbers)], rows, [note])
 

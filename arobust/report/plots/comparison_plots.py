@@ -137,7 +137,7 @@ def weight_distributions(comparison: Comparison) -> Figure | None:
 
 @embedded
 def training_curves(comparison: Comparison) -> Figure | None:
-    rows = [row for row in comparison.rows if row.run.metrics]
+    rows = [row for row in comparison.rows if row.monitored("loss")]
     if not rows:
         return None
     figure = _with_line_legend(comparison, rows)
@@ -146,7 +146,8 @@ def training_curves(comparison: Comparison) -> Figure | None:
         "train_robust_accuracy": "Robust accuracy, training",
         "test_robust_accuracy": "Robust accuracy, test",
     }
-    for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+    titles = {name: title for name, title in titles.items() if any(row.monitored(name) for row in rows)}
+    for axes, (name, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
         for row in rows:
             points = row.monitored(name)
             axes.plot(list(points), list(points.values()), marker="o" * (len(points) < 12), **_line(comparison, row))

@@ -74,7 +74,7 @@ def _draw_shares(axes: Any, shares: np.ndarray, darkness: np.ndarray) -> None:
 def _number_the_rows(axes: Any, names: list[str]) -> None:
     """Labels a square matrix: its rows by name and number, and its columns by number."""
     places = np.arange(len(names)) + 0.5
-    axes.set_yticks(places, [f"{shorten(name)}  {n}" for n, name in enumerate(names, start=1)])
+    axes.set_yticks(places, [f"{shorten(name)} ({n})" for n, name in enumerate(names, start=1)])
     axes.set_xticks(places, map(str, range(1, len(names) + 1)))
     _as_matrix(axes)
 
