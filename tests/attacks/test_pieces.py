@@ -8,7 +8,7 @@ from arobust import attacks
 from arobust.attacks import pieces
 from tests.helpers import random_linear
 
-pytestmark = pytest.mark.on_cpu
+pytestmark = [pytest.mark.on_cpu, pytest.mark.slow]
 
 LINEAR, IMAGES, LABELS, _ = random_linear(shape=(32, 32, 3), examples=64)
 OFFSETS = np.random.default_rng(0).normal(size=(64, 5))

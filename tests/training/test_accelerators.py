@@ -124,6 +124,7 @@ def test_fused_attention_traces_through_the_cudnn_wrapper(name, monkeypatch):
     assert jax.eval_shape(gradient, images, modules.as_classifier(model)).shape == images.shape and calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "keys"), [(5, 5), (4, 3), (1, 4)])
 def test_the_token_that_evens_out_a_length_changes_nothing(queries, keys):
     rng = np.random.default_rng(0)
