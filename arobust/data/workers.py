@@ -1,5 +1,6 @@
 """Makes batches ahead of time in grain's worker processes, since threads would share one interpreter lock."""
 
+import atexit
 import contextlib
 import functools
 import itertools
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import types
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
@@ -32,6 +34,8 @@ _LEAST_SHARED_BYTES = 2**12
 _LEAST_PIXELS = 2**22  # Less work than this does not repay the seconds that a process takes to start.
 _SMALL_IMAGE_SIZE = 64
 
+_streams: weakref.WeakSet[Generator] = weakref.WeakSet()
+
 
 def choose_count(images: int, image_size: int, *, feeds_accelerator: bool) -> int:
     """Returns how many worker processes to start for this many images. With 0, a thread does their work."""
@@ -44,6 +48,19 @@ def choose_count(images: int, image_size: int, *, feeds_accelerator: bool) -> in
 
 def stream(make: Callable[[int], T], indices: range, workers: int) -> Generator[T, None, None]:
     """Yields `make(index)` for each index in order, and works ahead until the generator is closed."""
+    batches = _stream(make, indices, workers)
+    _streams.add(batches)
+    return batches
+
+
+@atexit.register
+def _close_streams() -> None:
+    """Closes those that a program left open, while Python still has the modules that closing needs."""
+    for batches in list(_streams):
+        batches.close()
+
+
+def _stream(make: Callable[[int], T], indices: range, workers: int) -> Generator[T, None, None]:
     import grain
 
     def dataset(function: Callable[[int], T], threads: int) -> Any:

@@ -55,7 +55,7 @@ def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, 
     monkeypatch.setattr(evaluator, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(Ledger, "record", die_now_and_then)
     assert [main(["eval", f"--workdir={run}"]) for _ in range(3)] == [130, 130, 0]
-    assert recorded[89] == "screen" and "survey" not in recorded[89:]
+    assert recorded[89] == "glance" and "survey" not in recorded[89:]
     np.testing.assert_equal(verdicts(run), verdicts(evaluated))
     assert main(["verify", f"--workdir={run}"]) == 0
     assert not (results_and_folder(run)[1] / "progress").exists()
