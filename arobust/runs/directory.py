@@ -85,10 +85,6 @@ class RunDirectory:
             needed = self._config, self._facts, self.checkpoints, *((self.metrics,) if weights_only else self._products)
             self._bucket.fetch([path.name for path in needed], self.checkpoints.name)
 
-    @property
-    def is_in_bucket(self) -> bool:
-        return self._bucket is not None
-
     def __str__(self) -> str:
         return self._bucket.url if self._bucket else str(self.path)
 

@@ -4,6 +4,7 @@ With weight averaging, `weights` is the average, and the weights that training m
 An objective's own state is there too, under "objective".
 """
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,13 +17,15 @@ from arobust.runs.directory import RunDirectory
 from arobust.runtime import devices, hosts, modules, tuning
 from arobust.training.step import TrainState
 
+_SLOW_UPLOAD_SECONDS = 5
+
 
 class Checkpoints:
     """Saves a run's state in the background, on the leading host, and keeps the newest `keep` and the best."""
 
     def __init__(self, run: RunDirectory, keep: int) -> None:
         self._directory, self._keep, self._after_save = run.checkpoints, keep, run.publish
-        self._is_in_bucket = run.is_in_bucket
+        self._upload_seconds = 0.0  # of the last save
         self._writer = ThreadPoolExecutor(1, "arobust-checkpoint")
         self._writing: Future | None = None
         self.latest_step: int | None = None
@@ -61,9 +64,9 @@ class Checkpoints:
         self.latest_step = step
 
     @property
-    def is_uploading(self) -> bool:
-        """Whether the last save is still on its way to a bucket."""
-        return self._is_in_bucket and self._writing is not None and not self._writing.done()
+    def is_behind(self) -> bool:
+        """Whether uploads to a bucket are slow, and the last save is still on its way."""
+        return self._upload_seconds > _SLOW_UPLOAD_SECONDS and self._writing is not None and not self._writing.done()
 
     def check(self, *, wait: bool = False) -> None:
         """Re-raises any exception from the background save. With `wait`, it first lets that save end."""
@@ -90,7 +93,9 @@ class Checkpoints:
         checkpoint_files.write(self._directory, step, tables, progress)
         checkpoint_files.keep_newest(self._directory, self._keep, partial(checkpoint_choice.best_step, log))
         tuning.return_free_memory()
+        start = time.monotonic()
         self._after_save()
+        self._upload_seconds = time.monotonic() - start
 
 
 def _for_resuming(state: TrainState) -> dict[str, jax.Array]:

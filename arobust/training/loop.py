@@ -164,7 +164,7 @@ class _Trainer:
         is_overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
         signal, is_overdue = self.rendezvous.meet(is_overdue and hosts.is_leader(), now=is_logged)
         # With short epochs, waiting for each upload would set the pace of training.
-        is_routine = self.is_due(step, settings.checkpoint_every_epochs) and not self.checkpoints.is_uploading
+        is_routine = self.is_due(step, settings.checkpoint_every_epochs) and not self.checkpoints.is_behind
         if signal or is_overdue or is_best or is_routine or step == self.plan.total_steps:
             self.save(state, step)
         if signal:

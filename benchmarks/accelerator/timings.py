@@ -16,6 +16,7 @@ import numpy as np
 
 import arobust
 from arobust.models import zoo
+from arobust.runtime import modules
 from benchmarks import jax_work, timing
 from benchmarks.accelerator import turns
 
@@ -43,7 +44,7 @@ def _modes(scale: str) -> tuple[str, ...]:
 
 def _pair(name: str) -> tuple[Any, Any]:
     """Returns our network, and its PyTorch twin or None."""
-    if not _has_pytorch():
+    if not (_has_pytorch() and zoo.find(name).twin_names):
         return arobust.create_model(name, num_classes=10, image_size=zoo.find(name).image_size), None
     from benchmarks import twins
 
@@ -85,17 +86,17 @@ def training(scale: str, name: str, dtype: str) -> Iterator[str]:
 
 
 def suite(scale: str, name: str) -> Iterator[str]:
-    """Times a suite on a ResNet-18 with random weights, at a radius so small that every image takes the full budget.
+    """Times a suite on a ResNet-18 with random weights, at a radius that every image withstands.
 
     PyTorch's side is `pyautoattack` for `autoattack`, and arobust with the live module for `fast`.
     """
-    count, eps = 2 if scale == "small" else 256 if name == "fast" else 32, 1e-5
+    network, count = ("small_cnn", 2) if scale == "small" else ("resnet18_cifar", 256 if name == "fast" else 32)
     images = np.random.default_rng(0).random((count, 32, 32, 3), np.float32)
     with turns.preparing():
-        model, twin = _pair("resnet18_cifar")
-        labels = np.asarray(model(images)).argmax(-1)
+        model, twin = _pair(network)
+        labels, eps = _labels_and_safe_radius(model, images)
         work = {"arobust": partial(_evaluate, model, images, labels, name)}
-        for mode in _modes(scale):
+        for mode in _modes(scale) if twin else ():
             if name == "fast" or importlib.util.find_spec("pyautoattack"):
                 work[mode] = _in_pytorch(twin, images, labels, name, compiled=mode == "compiled")
         if scale == "full":
@@ -104,7 +105,21 @@ def suite(scale: str, name: str) -> Iterator[str]:
                 work[mode](0.5)  # At this radius the first attack breaks everything.
     with turns.measuring():
         seconds = {who: timing.time_once(partial(each, eps)) / count for who, each in work.items()}
-        yield _compared(f"{name} on resnet18_cifar, for each of {count} images", seconds)
+        yield _compared(f"{name} on {network}, for each of {count} images", seconds)
+
+
+def _labels_and_safe_radius(model: Any, images: np.ndarray) -> tuple[np.ndarray, float]:
+    """Returns the model's own answers, and a quarter of the least radius at which one would change if it were linear.
+
+    At a far smaller radius, rounding would hide the gradient from `fast`, which would then run all of AutoAttack.
+    """
+
+    def margins(images: jax.Array, classifier: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        best, classes = jax.lax.top_k(classifier(images), 2)
+        return (margin := best[:, 0] - best[:, 1]).sum(), (margin, classes[:, 0])
+
+    gradient, (margin, labels) = jax.jit(jax.grad(margins, has_aux=True))(images, modules.as_classifier(model))
+    return np.asarray(labels), min(float((margin / jnp.abs(gradient).sum((1, 2, 3))).min()) / 4, 8 / 255)
 
 
 def _evaluate(model: Any, images: Any, labels: Any, name: str, eps: float) -> object:

@@ -19,6 +19,7 @@ from arobust.cli import main
 from arobust.runs import buckets, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import modules
+from arobust.training import checkpoints
 from tests.helpers import final_state, tiny_config, tiny_flags
 
 URL = "gs://bucket/runs/one"
@@ -172,6 +173,7 @@ def test_training_does_not_wait_for_each_epochs_upload(monkeypatch):
         send(self)
 
     monkeypatch.setattr(buckets.LocalCopy, "send", send_slowly)
+    monkeypatch.setattr(checkpoints, "_SLOW_UPLOAD_SECONDS", -1)
     config = tiny_config(train__epochs=4, train__checkpoint_every_epochs=1, train__keep_checkpoints=9)
     arobust.train(config, URL, callback=lambda record: record["step"] == 12 and ended.set())
     run = RunDirectory.open(URL)

@@ -33,9 +33,9 @@ def slow_down_saving(seconds):
 
     write, leave = checkpoint_files.write, hosts.leave
 
-    def slow_write(*arguments):
-        time.sleep(seconds)
-        write(*arguments)
+    def slow_write(directory, step, *arguments):
+        time.sleep(seconds * bool(step))  # Step 0 only tries whether the folder can be written.
+        write(directory, step, *arguments)
         print("Saved at", time.time())
 
     def timed_leave(status):

@@ -112,10 +112,8 @@ def test_no_host_leaves_before_a_slow_save_has_ended(on_two_hosts, tmp_path, sec
     options = {"SAVE_SECONDS": "8", "SECOND_LEADS": second_leads}  # longer than a failed host waits for the others
     statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("2:SIGTERM", ""), **options)
     assert statuses == [143, 143] and final_state(tmp_path / "run")["step"] == 2
-    saved, *left = map(
-        float, re.findall(r"Saved at (\S+)", "".join(outputs)) + re.findall(r"Left at (\S+)", "".join(outputs))
-    )
-    assert len(left) == 2 and min(left) > saved
+    saved, left = (list(map(float, re.findall(rf"{word} at (\S+)", "".join(outputs)))) for word in ("Saved", "Left"))
+    assert len(left) == 2 and min(left) > max(saved)
     assert all("Compilation cache: False" in output for output in outputs)
 
 
