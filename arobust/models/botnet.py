@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from arobust.kernels.products import contract
 from arobust.models import layers, resnet
 from arobust.models.layers import Chain, ConvNorm, init
 
@@ -34,7 +35,7 @@ class Attention(nnx.Module):
         queries, keys, values = (layers.split_heads(part, HEADS) for part in jnp.split(self.qkv(x), 3, axis=-1))
         positions = layers.split_heads((self.rows[...] + self.columns[...])[None], HEADS)[0]
         # The source computes position_i . query_j, where Srinivas et al. have query_i . position_j.
-        bias = jnp.einsum("hid,bhjd->bhij", positions, queries)
+        bias = contract("hid,bhjd->bhij", positions.astype(x.dtype), queries, unrounded=True)
         x = layers.merge_heads(layers.attend(queries, keys, values, scale=1.0, bias=bias)).reshape(x.shape)
         return jax.nn.relu(self.norm(layers.halve(x) if self.stride == 2 else x))
 

@@ -17,6 +17,7 @@ def signal_after_step(wanted, number):
 
     def signal_first(self, state, step, metrics):
         if step == wanted:
+            metrics["loss"].block_until_ready()  # A host that dies in mid-step may go unnoticed for 100 s.
             self.checkpoints.check(wait=True)
             os.kill(os.getpid(), number)
         after_step(self, state, step, metrics)
