@@ -48,6 +48,10 @@ def slow_down_saving(seconds):
 
 def let_the_second_process_lead():
     """On a TPU pod the leader is often not the process that holds JAX's coordinator."""
+    from orbax.checkpoint._src.multihost import multihost
+    from orbax.checkpoint.options import MultiprocessingOptions
+
+    from arobust.runs import checkpoint_files
     from arobust.runtime import hosts
 
     hosts.is_leader = lambda: hosts.index() == 1
@@ -56,6 +60,9 @@ def let_the_second_process_lead():
         return hosts.gather(hosts.on_each(function if hosts.is_leader() else lambda: None))[1]
 
     hosts.from_leader = from_second
+    # A real leader has JAX's process index 0, and Orbax writes NumPy arrays only there.
+    multihost.process_index = lambda: 0
+    checkpoint_files._alone = lambda: {"multiprocessing_options": MultiprocessingOptions(0, active_processes={0})}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+"""Fine-tunes the run of `laptop_strong` for Linf, L2 and L1 together, with E-AT. It is not in the paper."""
+
+from typing import Any
+
+import arobust
+
+
+def get_config() -> Any:
+    config = arobust.recipe("cifar10")
+    config.model.name = "laptop_cnn"
+    config.model.weights = "./runs/laptop_strong"
+    config.data.augmentation = ("pad_crop", "flip")
+    config.data.validation_examples = 500  # the same images that `laptop_strong` holds out
+    config.train.method = "eat"
+    config.train.epochs = 2
+    config.train.batch_size = 256
+    config.train.monitor_every_epochs = 0
+    config.optimizer.name = "muon"
+    config.optimizer.learning_rate = 2e-3
+    config.optimizer.weight_decay = 0.1
+    config.attack.steps = 5
+    config.eval.suite = "fast"
+    config.eval.eps.l2 = 0.5
+    config.eval.eps.l1 = 12.0
+    config.eval.examples = 1000
+    return config
