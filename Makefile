@@ -5,7 +5,7 @@ EXTRAS ?= dev
 
 # Those that lean hardest on JAX, Flax and Orbax.
 CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compatibility/test_stored_runs.py \
-	tests/evaluation/test_evaluate.py tests/kernels/test_convolution.py tests/models/test_layers.py \
+	tests/evaluation/test_evaluate.py tests/kernels tests/models/test_layers.py \
 	tests/runtime/test_storage.py tests/training/test_loop.py tests/training/test_step.py
 
 comma := ,
