@@ -1,7 +1,6 @@
 """Offers attacks as plain functions, for use in one's own training loop."""
 
 import functools
-import weakref
 from typing import Any
 
 import jax
@@ -17,13 +16,11 @@ from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import threat_model
-from arobust.attacks.tracing import Token, as_traced_now, token_of
+from arobust.attacks.tracing import as_traced_now, token_of
 from arobust.errors import UserError
 from arobust.kernels.substitution import with_fast_convolutions
 from arobust.runtime import devices
 from arobust.runtime.modules import Classifier, as_classifier
-
-_splittable: weakref.WeakSet[Token] = weakref.WeakSet()  # the models that were seen to treat each image by itself
 
 
 def pgd(
@@ -76,12 +73,14 @@ def pgd(
     images, classifier = images.astype(jnp.float32), as_classifier(model)
     if not isinstance(images, jax.core.Tracer):
         inputs.check_pixels(np.asarray(images))
+    classifier = as_traced_now(classifier, images.shape)
     if not isinstance(labels, jax.core.Tracer):
-        inputs.check_labels(np.asarray(labels), inputs.count_classes(classifier, images.shape))
+        token = token_of(classifier)
+        token.classes = token.classes or inputs.count_classes(classifier, images.shape)
+        inputs.check_labels(np.asarray(labels), token.classes)
     for name, value in (("steps", steps), ("step_size", step_size)):
         if not isinstance(value, jax.core.Tracer) and not float(value) >= 0:
             raise UserError(f"{name} must be at least 0, not {value}.")
-    classifier = as_traced_now(classifier, images.shape)
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
     attack = in_32_bits(Pgd(threat, steps, step_size))
     with mistakes.explained_gradient():
@@ -95,9 +94,10 @@ def _attack(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
         return _nested(classifier, attack, trials)
     mesh = devices.data_mesh(list(images.devices()))
     count, token = pieces.count_pieces(images.shape, mesh), token_of(classifier)
-    if count == 1 or not (token in _splittable or pieces.treats_images_apart(classifier, images, count)):
+    if count > 1 and not token.treats_images_apart:
+        token.treats_images_apart = pieces.treats_images_apart(classifier, images, count)
+    if not token.treats_images_apart:
         return _nested(classifier, attack, trials)
-    _splittable.add(token)
     return pieces.in_threads(_outermost(mesh), (classifier, attack), trials, count)
 
 

@@ -3,6 +3,10 @@
 `jit` recognises a function by its identity. So it misses a change in anything that the function reads besides its
 arguments: a global, a closure, a mutated attribute, a patched method. Here the model is traced again at each use,
 which costs far less than compiling, and is recognised by the operations and constants that the trace recorded.
+
+Tracing the gradient costs four times as much as tracing the logits, and shows nothing more unless the model has
+derivative rules of its own. Such a rule is a new object in every trace, except inside a `jit` that JAX has traced
+before. So the zoo's layers keep their rules under `jit`.
 """
 
 import dataclasses
@@ -17,13 +21,14 @@ import numpy as np
 from jax.extend import core
 from jax.tree_util import Partial
 
-# The derivative rules of these operations are new Python objects in every trace. What they compute is in the trace
-# already, since it includes the gradient.
 _WITH_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Token:
-    """Stands for what a classifier computes."""
+    """Stands for what a classifier computes, and keeps what callers have found out about it."""
+
+    classes: int | None = None
+    treats_images_apart: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +50,21 @@ def as_traced_now(classifier: Partial, shape: tuple[int, ...]) -> Partial:
     """
     leaves, structure = jax.tree.flatten(classifier)
 
+    def logits(leaves: list[Any], images: jax.Array) -> Any:
+        return jax.tree.unflatten(structure, leaves)(images)
+
     def logits_and_gradient(leaves: list[Any], images: jax.Array) -> Any:
-        logits, pull_back = jax.vjp(jax.tree.unflatten(structure, leaves), images)
-        return logits, pull_back(logits)
+        outputs, pull_back = jax.vjp(lambda images: core.jaxpr_as_fun(forward)(*leaves, images), images)
+        return outputs, pull_back(outputs)
 
     try:
-        program = jax.make_jaxpr(logits_and_gradient)(leaves, jax.ShapeDtypeStruct(shape, jnp.float32))
-        token = _token(_describe(program, {}))
+        arguments = leaves, jax.ShapeDtypeStruct(shape, jnp.float32)
+        forward = jax.make_jaxpr(logits)(*arguments)
+        known = _tokens_of_forward(_Describer(with_rules=True).describe(forward))
+        if not known:
+            whole = jax.make_jaxpr(logits_and_gradient)(*arguments)
+            known.append(_token(_Describer(with_rules=False).describe(whole)))
+        token = known[0]
     except Exception:
         # The model has no gradient, or holds something that cannot be compared, such as an outer trace's value. It
         # then shares nothing, which is always safe. A real error comes up again when the model is used.
@@ -70,42 +83,58 @@ def _token(description: Hashable) -> Token:
     return Token()
 
 
-def _describe(value: Any, seen: dict[int, Hashable]) -> Hashable:
-    """Returns a value that is equal only for equal programs, arrays or parameters. `seen` holds programs by `id`."""
-    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        if id(value) not in seen:
-            seen[id(value)] = _describe_program(value, seen)
-        return seen[id(value)]
-    if isinstance(value, tuple | list):
-        return tuple(_describe(item, seen) for item in value)
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value.dtype, _describe(jax.random.key_data(value), seen)
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value)
-        return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-    # With the type, since 1 == 1.0 == True, and as text, since 0.0 == -0.0.
-    return type(value).__name__, repr(value) if isinstance(value, float) else value
+@functools.lru_cache(maxsize=16)
+def _tokens_of_forward(description: Hashable) -> list[Token]:
+    """Returns the same list for equal descriptions of the logits and their rules. The caller adds the token."""
+    return []
 
 
-def _describe_program(program: Any, seen: dict[int, Hashable]) -> Hashable:
-    """Lists a jaxpr's constants and equations, with its variables numbered in the order of their first use."""
-    jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+@dataclasses.dataclass
+class _Describer:
+    """Turns a traced program into a value that is equal only for equal programs.
 
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Literal):
-            return atom.aval, _describe(atom.val, seen)
-        return atom.aval, numbers.setdefault(atom, len(numbers))
+    Attributes:
+        with_rules: Whether derivative rules count, by their equation's identity. A gradient's trace needs none.
+    """
 
-    def describe_equation(equation: Any) -> Hashable:
-        parameters = equation.params
-        if equation.primitive.name in _WITH_DERIVATIVE_RULES:
-            parameters = {"call_jaxpr": parameters["call_jaxpr"]}
-        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
-        return equation.primitive, atoms, _describe(sorted(parameters.items()), seen)
+    with_rules: bool
+    _by_id: dict[int, Hashable] = dataclasses.field(default_factory=dict)
 
-    return (
-        _describe(getattr(program, "consts", ()), seen),
-        tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
-        tuple(map(describe_equation, jaxpr.eqns)),
-        tuple(map(name, jaxpr.outvars)),
-    )
+    def describe(self, value: Any) -> Hashable:
+        """Describes a program, an array or a parameter of an operation."""
+        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            if id(value) not in self._by_id:
+                self._by_id[id(value)] = self._program(value)
+            return self._by_id[id(value)]
+        if isinstance(value, tuple | list):
+            return tuple(map(self.describe, value))
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return value.dtype, self.describe(jax.random.key_data(value))
+        if hasattr(value, "__array__") and not isinstance(value, type):
+            array = np.asarray(value)
+            return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        # With the type, since 1 == 1.0 == True, and as text, since 0.0 == -0.0.
+        return type(value).__name__, repr(value) if isinstance(value, float) else value
+
+    def _program(self, program: Any) -> Hashable:
+        """Lists a jaxpr's constants and equations, with its variables numbered in the order of their first use."""
+        jaxpr, numbers = getattr(program, "jaxpr", program), dict[Any, int]()
+
+        def name(atom: Any) -> Hashable:
+            if isinstance(atom, core.Literal):
+                return atom.aval, self.describe(atom.val)
+            return atom.aval, numbers.setdefault(atom, len(numbers))
+
+        def describe_equation(equation: Any) -> Hashable:
+            parameters = equation.params
+            if equation.primitive.name in _WITH_DERIVATIVE_RULES:
+                parameters = {"call_jaxpr": parameters["call_jaxpr"], "rules": equation if self.with_rules else None}
+            atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+            return equation.primitive, atoms, self.describe(sorted(parameters.items()))
+
+        return (
+            self.describe(getattr(program, "consts", ())),
+            tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
+            tuple(map(describe_equation, jaxpr.eqns)),
+            tuple(map(name, jaxpr.outvars)),
+        )

@@ -14,6 +14,7 @@ from arobust.kernels.geometry import Geometry, native, native_input_gradient, na
 from arobust.kernels.products import matmul
 
 
+@partial(jax.jit, static_argnames="geometry")
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
     """Computes what `geometry.native` does, in less time. Only reverse-mode differentiation is supported."""
     kernel, geometry = _drop_idle_taps(x, kernel, geometry)

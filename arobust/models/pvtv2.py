@@ -100,7 +100,7 @@ class ConvMlp(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.expand(x)
-        return self.project(layers.gelu(self.depthwise(jax.nn.relu(x) if self.relu else x)))
+        return self.project(layers.gelu(self.depthwise(layers.relu(x) if self.relu else x)))
 
 
 def _context(stage: int, *, linear: bool, rngs: nnx.Rngs) -> PooledContext | StridedContext | None:

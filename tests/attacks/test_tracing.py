@@ -87,6 +87,18 @@ def test_a_change_in_the_backward_pass_alone_is_seen(monkeypatch):
     assert logits_and_gradient(traced(model)) == pytest.approx((0.35, 3))
 
 
+@pytest.mark.slow
+def test_the_gradient_is_not_traced_again_for_the_flagship(monkeypatch):
+    model = arobust.create_model("pvtv2_b1_cifar", num_classes=10, image_size=32)
+
+    def structure():
+        return jax.tree.structure(as_traced_now(modules.as_classifier(model), (2, 32, 32, 3)))
+
+    first = structure()
+    monkeypatch.delattr(jax, "vjp")
+    assert structure() == first
+
+
 @pytest.mark.parametrize("nest", [lambda f: f, lambda f: jax.jit(lambda x: f(x))], ids=["plain", "in a new jit"])
 def test_one_changed_entry_of_a_closed_over_array_is_seen(nest):
     factors = np.ones(5000, np.float32)  # too long for NumPy or JAX to print in full
@@ -149,6 +161,7 @@ def test_evaluate_and_pgd_follow_a_changed_global(monkeypatch):
 @pytest.mark.slow
 def test_evaluate_and_pgd_do_not_compile_again_for_new_weights(caplog):
     assert (evaluate(Linear())["worst_case"], pgd(Linear())) == pytest.approx((1, 0.6))
+    evaluate(Linear(bias=3.54))  # Reading out a success is a program too.
     nearer = Linear(bias=3.55)
     with jax.log_compiles():
         assert (evaluate(nearer)["worst_case"], pgd(nearer)) == pytest.approx((0, 0.6))

@@ -14,7 +14,7 @@ from arobust.models.layers.attention import (
     offsets,
     split_heads,
 )
-from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu
+from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu, relu
 from arobust.models.layers.containers import Chain, Level
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.fast_paths import HasFastPath, plain_form
@@ -56,6 +56,7 @@ __all__ = [
     "merge_heads",
     "offsets",
     "plain_form",
+    "relu",
     "rematerialize_blocks",
     "rising_rates",
     "split_heads",

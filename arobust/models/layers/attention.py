@@ -44,7 +44,7 @@ def attend(
     logits = logits if bias is None else logits + bias
     if dropout is not None and drops:
         return _mix(dropout(jax.nn.softmax(logits)), values).astype(values.dtype)
-    return _mix_by_softmax(logits, values).astype(values.dtype)
+    return jax.jit(_mix_by_softmax)(logits, values).astype(values.dtype)
 
 
 def _mix(weights: jax.Array, values: jax.Array) -> jax.Array:

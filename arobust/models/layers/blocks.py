@@ -15,18 +15,26 @@ from arobust.models.layers.norms import BatchNorm, LayerNorm
 Layer = Callable[[jax.Array], jax.Array]
 
 
-@jax.custom_jvp
+relu = jax.jit(jax.nn.relu)  # Under `jit`, a derivative rule is traced only once; see attacks/tracing.py.
+
+
+@jax.jit
 def gelu(x: jax.Array) -> jax.Array:
     """Computes the exact GELU. `jax.nn.gelu` is the tanh form by default, and otherwise calls the slower `erfc`."""
+    return _gelu(x)
+
+
+@jax.custom_jvp
+def _gelu(x: jax.Array) -> jax.Array:
     return (x * _normal_cdf(x.astype(jnp.float32))).astype(x.dtype)
 
 
-@gelu.defjvp
+@_gelu.defjvp
 def _gelu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     # One array is kept for the backward pass, where automatic differentiation keeps three.
     x = primals[0].astype(jnp.float32)
     slope = _normal_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return gelu(primals[0]), tangents[0] * slope.astype(primals[0].dtype)
+    return _gelu(primals[0]), tangents[0] * slope.astype(primals[0].dtype)
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:

@@ -64,14 +64,19 @@ class MapNorm(LayerNorm):
         return standardize_rows(x.reshape(len(x), -1), self.eps).reshape(x.shape)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
+@partial(jax.jit, static_argnums=1)
 def standardize_rows(rows: jax.Array, eps: float) -> jax.Array:
     """Brings each row of a matrix to mean 0 and variance 1. `eps` is added to the variance."""
+    return _standardize(rows, eps)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardize(rows: jax.Array, eps: float) -> jax.Array:
     mean, var = _moments(rows, axis=1)
     return (rows - mean) * jax.lax.rsqrt(var + eps)
 
 
-@standardize_rows.defjvp
+@_standardize.defjvp
 def _standardize_jvp(eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     # The closed form makes fewer passes over the data than differentiating mean and variance one by one.
     (rows,), (change,) = primals, tangents
