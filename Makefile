@@ -26,7 +26,7 @@ test: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
 
 test-core: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m 'not exhaustive' $(CORE_TESTS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(CORE_TESTS)
 
 test-slow: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m slow

@@ -154,7 +154,7 @@ def test_other_peoples_files_are_left_alone(tmp_path, name, capsys):
     assert snapshot(tmp_path) == {tmp_path / name: b"{}"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_list(capsys):
     assert main(["list"]) == 0
     listed = capsys.readouterr().out

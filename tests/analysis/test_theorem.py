@@ -57,7 +57,7 @@ def test_the_complexity_term_of_a_worked_example():
     assert found == pytest.approx((0.004 + 0.6 * math.log(100) * math.log(16) * 10 * 5**1.5 * 7 + 1.6) / 2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_autoattack_breaks_no_certified_image(tmp_path, one_device, capsys):
     assert main(["--config=digits_two_block", f"--workdir={tmp_path}"]) == 0
     found, results = (json.loads((tmp_path / name).read_text()) for name in ("analysis.json", "results.json"))

@@ -158,7 +158,7 @@ def undisturbed(tmp_path_factory):
     return workdir
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_sweep_and_two_at_once_end_as_an_undisturbed_one(undisturbed, tmp_path):
     for seed, number, status in ((0, signal.SIGTERM, 143), (1, signal.SIGKILL, -9)):
         killed = start(tmp_path / "killed", THREE)

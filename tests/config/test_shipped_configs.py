@@ -38,7 +38,7 @@ def test_every_architecture_lowers_its_loss(run, name, method):
     ("name", "classes"),
     [
         pytest.param("imagenette_ceit:autoaugment", 10, marks=pytest.mark.exhaustive),
-        pytest.param("cifar100_vit", 100, marks=pytest.mark.slow),
+        pytest.param("cifar100_vit", 100, marks=pytest.mark.exhaustive),
         pytest.param("cifar10_fast", 10, marks=pytest.mark.slow),
     ],
 )

@@ -49,6 +49,7 @@ def test_masked_images_are_found_behind_honest_ones(honest, masked):
     assert found.forward_passes < 1000 * honest + 10_000 * masked  # Square alone takes 5,000 for a survivor
 
 
+@pytest.mark.slow
 def test_a_false_gradient_is_reported_even_where_nothing_breaks():
     honest, masked = (evaluate(Linear(gradient=gradient), eps=0.02) for gradient in (1, -1))
     assert honest.robust[0] and honest.warnings == []

@@ -79,10 +79,11 @@ def smallest_size(name):
 
 # The other families have no softmax attention, or add a bias to its logits.
 FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2", "metaformer")
-FAMILIES_AT_32_PX = frozenset(name for name in zoo.MODELS if name.endswith("_cifar") and name not in BASELINES)
+# Between them, these use most kinds of layer. The rest take too long to compile for CI.
+SAMPLE = ("vgg16_cifar", "resnext29_cifar", "cct7_cifar", "levit128s_cifar", "pvtv2_b1_cifar", "metaformer")
 
 
-def cases(quick, in_ci=FAMILIES_AT_32_PX):
+def cases(quick, in_ci=SAMPLE):
     """Lists every network as a test case: `quick` ones run by default, and CI adds those of `in_ci`."""
 
     def marks(name):

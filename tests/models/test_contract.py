@@ -10,10 +10,9 @@ from arobust.models import zoo
 from arobust.models.layers import plain_form
 from arobust.runtime import modules
 from tests.helpers import relative_error
-from tests.models.expected import FAMILIES_AT_32_PX, cases, gradient_tolerance, smallest_size
+from tests.models.expected import cases, gradient_tolerance, smallest_size
 
 QUICK = ("small_cnn", "small_vit")
-LEFT_TO_THEIR_TWINS = {"densenet_cifar", "resnet50_cifar", "preactresnet50_cifar", "poolformer_s12_cifar"}  # in CI
 
 
 def randomised(name, size, dtype):
@@ -32,7 +31,7 @@ def logits_and_gradient(classifier, images):
     return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
 
 
-@pytest.mark.parametrize("name", cases(QUICK, FAMILIES_AT_32_PX - LEFT_TO_THEIR_TWINS | {"metaformer"}))
+@pytest.mark.parametrize("name", cases(QUICK))
 def test_contract(name, quick_compilation):
     entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)

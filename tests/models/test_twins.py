@@ -10,7 +10,7 @@ from tests.models.expected import gradient_tolerance
 TWINNED = [name for name, entry in zoo.MODELS.items() if entry.twin_names]
 # These are larger sizes of networks that CI compares.
 LARGER = ("resnet18", "resnet50", "resnet101", "wide_resnet50", "vit_b16", "vgg16", "poolformer_s24", "levit256")
-MARKS = dict.fromkeys(LARGER, pytest.mark.exhaustive)
+MARKS = dict.fromkeys((*LARGER, "densenet201", "pvtv2_b2"), pytest.mark.exhaustive)
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def test_two_hosts_train_and_evaluate_as_one(on_two_hosts, alone, tmp_path):
     assert main(["verify", f"--workdir={tmp_path / 'run'}"]) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_resume_an_evaluation_with_curves_and_corruptions(on_two_hosts, alone, tmp_path, monkeypatch):
     flags = ["eval", "--config.eval.suite=fast", "--config.eval.curves", "--config.eval.corruptions"]
     one, two = (shutil.copytree(alone, tmp_path / name) for name in ("one", "two"))
@@ -117,7 +117,7 @@ def test_no_host_leaves_before_a_slow_save_has_ended(on_two_hosts, tmp_path, sec
     assert all("Compilation cache: False" in output for output in outputs)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_killing_either_host_leaves_a_run_that_resumes(on_two_hosts, alone, tmp_path):
     flags = [*FLAGS, "--config.train.checkpoint_every_minutes=1e-9"]
     statuses, outputs = on_two_hosts(flags, tmp_path / "run", signals=("", "2:SIGKILL"))

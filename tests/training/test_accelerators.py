@@ -19,10 +19,8 @@ from arobust.runtime import devices, modules
 from arobust.training.step import compile_step, first_state, initial_state
 from arobust.weights import networks
 from tests.helpers import TinyNet, relative_error, tiny_config
-from tests.models.expected import FAMILIES_AT_32_PX, FUSING_FAMILIES, cases, smallest_size
+from tests.models.expected import FUSING_FAMILIES, cases, smallest_size
 from tests.training.helpers import BATCH, IMAGES, LABELS, make_plan, take_steps
-
-LARGE_CNNS = {"densenet_cifar", "preactresnet50_cifar", "resnet50_cifar", "wrn40_10_cifar"}  # too slow to trace in CI
 
 
 def build(name, **options):
@@ -93,7 +91,7 @@ def lowered_step(name, plan):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("name", cases(quick=("small_vit",), in_ci=FAMILIES_AT_32_PX - LARGE_CNNS))
+@pytest.mark.parametrize("name", cases(quick=("small_vit",)))
 def test_a_bfloat16_step_has_no_float32_product(name):
     products = re.findall(
         r"stablehlo.(?:dot_general|convolution).* : \(tensor<(\w+)>, tensor<(\w+)>\)", lowered_step(name, make_plan())
