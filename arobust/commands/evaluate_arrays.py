@@ -36,8 +36,9 @@ def evaluate(
         eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
         suite: The attacks to run. "autoattack" is the standard for publishing, and "fast" aims at the same verdicts
             for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"
-            reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too. "rand" is for randomised
-            models, and calls a JAX function as `model(images, key)`. It may also be your own subclass of `Attack`.
+            reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too, and "paper_pgd" is its
+            PGD alone. "rand" is for randomised models, and calls a JAX function as `model(images, key)`. It may also
+            be your own subclass of `Attack`.
         batch_size: How many images go through the model at once. None chooses by the device and the image size.
         seed: The seed of the attacks' randomness. `batch_size` and the devices change only rounding, which on a GPU
             can turn a few close verdicts. Under "rand", a PyTorch module's draws also depend on `batch_size`.

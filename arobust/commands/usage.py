@@ -108,7 +108,7 @@ _TEXT_FLAGS = {
     "checkpoint": "Which weights: last (the default), best (by validation accuracy), or a kept step's number.",
     "output": "The file to write. For a report, a folder will do. For `transfer`, the folder.",
     "configs": "Config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'.",
-    "study": "The runs behind a table of the paper: table1 to table8, figure1, or quickstart.",
+    "study": "The runs behind a table of the paper (table1 to table8, figure1), or ours: quickstart, mixers.",
     "methods": "Values of train.method, as in pgd,trades,mart. By default, each config's own.",
     "seeds": "As in 0,1 or 0-4. By default, each config's own.",
     "coordinator_address": "For several hosts: the first one and a free port, as in node0:1234.",

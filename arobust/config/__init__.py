@@ -1,1 +1,1 @@
-"""Config keys and their ranges, config files, each data set's recipe, and the paper's studies."""
+"""Config keys and their ranges, config files, each data set's recipe, the paper's experiments, and the studies."""

@@ -34,29 +34,23 @@ class Counterpart(NamedTuple):
     test_examples: int = 0
 
 
-class Study(NamedTuple):
-    """The configs behind one table or figure, and the keys that are overridden in all of them."""
-
-    experiments: tuple[str, ...]
-    overrides: dict[str, Any]
+def experiments(dataset: str, architectures: tuple[str, ...], variations: str) -> tuple[str, ...]:
+    """Returns the config of each architecture under each of the `variations`, which are separated by spaces."""
+    return tuple(f"{dataset}_{name}:{each}" for name in architectures for each in variations.split())
 
 
-def _study(dataset: str, architectures: tuple[str, ...], variations: str, **evaluation: Any) -> Study:
-    experiments = tuple(f"{dataset}_{name}:{each}" for name in architectures for each in variations.split())
-    return Study(experiments, {f"eval.{key}": value for key, value in evaluation.items()})
-
-
-STUDIES = {
-    "table1": _study("imagenette", ARCHITECTURES, "vanilla pgd"),
-    "table2": _study("imagenet", ("vit", "resnet"), "pgd"),
-    "table3": _study("cifar100", ("pvtv2", "coatnet", "vit", "resnet", "wideresnet", "cvt"), "pgd"),
-    "table4": _study("cifar10", ARCHITECTURES, "vanilla trades"),
-    "table5": _study("imagenette", ("pvtv2", "coatnet", "resnet", "wideresnet"), "vanilla+autoaugment pgd+autoaugment"),
-    "table6": _study("imagenette", ARCHITECTURES, "vanilla pgd", corruptions=True),
-    "table7": _study("cifar10", ("pvtv2", "coatnet"), "pgd pgd+nodecay"),
-    "table8": _study("cifar10", ("wideresnet", "botnet"), "pgd"),
-    "figure1": _study("cifar10", ARCHITECTURES, "pgd"),
-    "quickstart": _study("digits", ("cnn", "vit"), "vanilla pgd trades", suite="fast", examples=250, curves=True),
+EXPERIMENTS = {
+    "table1": experiments("imagenette", ARCHITECTURES, "vanilla pgd"),
+    "table2": experiments("imagenet", ("vit", "resnet"), "pgd"),
+    "table3": experiments("cifar100", ("pvtv2", "coatnet", "vit", "resnet", "wideresnet", "cvt"), "pgd"),
+    "table4": experiments("cifar10", ARCHITECTURES, "vanilla trades"),
+    "table5": experiments(
+        "imagenette", ("pvtv2", "coatnet", "resnet", "wideresnet"), "vanilla+autoaugment pgd+autoaugment"
+    ),
+    "table6": experiments("imagenette", ARCHITECTURES, "vanilla pgd"),
+    "table7": experiments("cifar10", ("pvtv2", "coatnet"), "pgd pgd+nodecay"),
+    "table8": experiments("cifar10", ("wideresnet", "botnet"), "pgd"),
+    "figure1": experiments("cifar10", ARCHITECTURES, "pgd"),
 }
 
 
@@ -73,7 +67,7 @@ def counterpart(settings: Settings) -> Counterpart:
     ours, dataset = training_values(settings), settings.data.name
     candidates = {
         experiment: theirs
-        for experiment, theirs in (_experiments(dataset) if dataset in _TEST_EXAMPLES else {}).items()
+        for experiment, theirs in (_settings_by_experiment(dataset) if dataset in _TEST_EXAMPLES else {}).items()
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
     if not candidates or not settings.train.epochs:
@@ -90,8 +84,8 @@ def counterpart(settings: Settings) -> Counterpart:
 
 
 @functools.cache
-def _experiments(dataset: str) -> dict[str, Settings]:
-    names = [name for study in STUDIES.values() for name in study.experiments if name.startswith(f"{dataset}_")]
+def _settings_by_experiment(dataset: str) -> dict[str, Settings]:
+    names = [name for table in EXPERIMENTS.values() for name in table if name.startswith(f"{dataset}_")]
     return {name: config_files.load_settings(name) for name in dict.fromkeys(names)}
 
 

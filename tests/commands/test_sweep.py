@@ -13,7 +13,7 @@ import arobust
 from arobust.cli import main
 from arobust.commands.sweep import receipts, selection
 from arobust.commands.train_and_evaluate import train_and_evaluate
-from arobust.config import paper, parsing
+from arobust.config import paper, parsing, studies
 from arobust.report import published
 from tests.commands.helpers import UNTRAINED, write_digits
 from tests.helpers import ROOT, TINY_RUN, tiny_config
@@ -38,15 +38,19 @@ def dry_run(capsys, *flags):
     return [os.path.basename(line) for line in capsys.readouterr().out.splitlines()]  # noqa: PTH119
 
 
+def select_study(study, workdir, **flags):
+    unset = {"patterns": None, "methods": None, "seeds": None, "overrides": {}, "grid": {}}
+    return selection.select_runs(study=study, workdir=workdir, **unset | flags).rounds
+
+
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_study_names_the_runs_behind_its_table(study, tmp_path, capsys):
     dataset, architectures, kinds = STUDIES[study]
     expected = [f"{dataset}_{architecture}-{kind}-seed0" for architecture in architectures for kind in kinds]
     assert sorted(dry_run(capsys, f"--study={study}", f"--workdir={tmp_path / 'new'}")) == sorted(expected)
     assert not (tmp_path / "new").exists()
-    for name, settings in selection.select_runs(
-        patterns=None, study=study, methods=None, seeds=None, overrides={}, grid={}, workdir=tmp_path
-    ).items():
+    [runs] = select_study(study, tmp_path)
+    for name, settings in runs.items():
         assert (settings.eval.corruptions, settings.optimizer.weight_decay == 0) == (
             study == "table6",
             "nodecay" in name,
@@ -55,10 +59,38 @@ def test_each_study_names_the_runs_behind_its_table(study, tmp_path, capsys):
         assert not found.departures and bool(found.experiment) == (study != "quickstart")
 
 
+def test_the_mixers_are_trained_alike_and_meet_both_sets_of_attacks(tmp_path):
+    rounds = select_study("mixers", tmp_path)
+    mixers = ("attention", "convolution", "pooling", "mlp", "identity")
+    names = [f"laptop_mixers-pgd-model.options.mixer={mixer}-seed{seed}" for seed in (0, 1) for mixer in mixers]
+    assert all(list(runs) == names for runs in rounds)
+    assert (
+        len({repr((run.data, run.train, run.optimizer, run.attack)) for runs in rounds for run in runs.values()}) == 1
+    )
+    assert [
+        (options.suite, options.radii, options.examples) for options in (runs[names[0]].eval for runs in rounds)
+    ] == [
+        ("paper_pgd", {"linf": 8 / 255, "l2": 1.5, "l1": 40}, 1000),
+        ("fast", {"l1": 40}, 1000),
+        ("fast", {"linf": 8 / 255, "l2": 0.5, "l1": 12}, 1000),
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"seeds": "3", "grid": {"model.options.mixer": ["mlp"]}},
+        {"overrides": {"seed": "3", "model.options.mixer": "mlp"}},
+    ],
+)
+def test_flags_replace_a_studys_seeds_and_grid_and_keep_its_folders(flags, tmp_path):
+    assert list(select_study("mixers", tmp_path, **flags)[0]) == ["laptop_mixers-pgd-model.options.mixer=mlp-seed3"]
+
+
 def test_the_published_figures_are_those_of_the_studies():
     for number in "123457":
         listed = {name for name, row in published.table_rows().items() if row["table"] == number}
-        assert listed == set(paper.STUDIES[f"table{number}"].experiments)
+        assert listed == set(paper.EXPERIMENTS[f"table{number}"])
     assert published.figure("imagenette_densenet:pgd", "corruptions") == 66.49
     assert published.by_epoch("cifar10_botnet:pgd")[100] == (43.79, 47.64)
 
@@ -124,6 +156,24 @@ def test_a_sweep_follows_its_test_images(tmp_path, capsys):
         lines = csv.DictReader((tmp_path / "sweep/report.csv").open())
         clean += [float(line["accuracy"]) for line in lines if line["column"] == "clean"]
     assert len(clean) == 2 and clean[0] > 0.7 > 0.2 > clean[1]
+
+
+@pytest.mark.slow
+def test_a_study_gives_its_runs_every_evaluation(tmp_path, capsys, monkeypatch):
+    flags = [flag for flag in UNTRAINED[1:] if "eval.eps" not in flag]
+    words = ["sweep", "--study=two", *flags, *write_digits(tmp_path / "d.npz"), f"--workdir={tmp_path / 'sweep'}"]
+    evaluations = ({"eval.eps.linf": 0.01}, {"eval.eps.linf": 0.5})
+    monkeypatch.setitem(studies.STUDIES, "two", studies.Study(("quickstart",), evaluations))
+    assert main(words) == 0
+    lines = [line for line in csv.DictReader((tmp_path / "sweep/report.csv").open()) if line["column"] == "pgd_linf"]
+    accuracy = {float(line["eps"]): float(line["accuracy"]) for line in lines}
+    assert accuracy[0.01] > 0.7 and accuracy[0.5] == 0
+
+    monkeypatch.setitem(studies.STUDIES, "three", studies.Study(("quickstart",), (*evaluations, {"eval.examples": 9})))
+    for study, status in (("two", "finished"), ("three", "started")):
+        capsys.readouterr()
+        assert main(["sweep", f"--study={study}", *words[2:], "--dry_run"]) == 0
+        assert capsys.readouterr().out.startswith(status)
 
 
 def start(workdir, *flags, platform="cpu"):

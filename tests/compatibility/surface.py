@@ -13,7 +13,7 @@ from flax import nnx
 import arobust
 from arobust import cli, data
 from arobust.commands import usage
-from arobust.config import keys, paper, recipes
+from arobust.config import keys, recipes, studies
 from arobust.config.schema import Settings
 from arobust.evaluation import suites
 from arobust.models import zoo
@@ -65,7 +65,7 @@ def commands_and_choices():
         "augmentation": data.AUGMENTATIONS,
         "objective": OBJECTIVES,
         "suite": suites.SUITES,
-        "study": paper.STUDIES,
+        "study": studies.STUDIES,
     }
     yield from (f"{kind} {name}" for kind, names in choices.items() for name in names)
 

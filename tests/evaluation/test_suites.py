@@ -49,16 +49,10 @@ def test_pgd_on_a_linear_model(norm):
 
 
 @pytest.mark.slow
-def test_the_papers_l1_attack_is_weak_and_says_so():
-    found = arobust.evaluate(Linear(), GRAY, ZERO, eps={"linf": 0.1, "l2": 0.14, "l1": 0.12}, suite="paper")
-    assert found.accuracy == {
-        "clean": 1,
-        "pgd_linf": 0,
-        "autoattack_linf": 0,
-        "pgd_l2": 0,
-        "dense_pgd_l1": 1,
-        "worst_case": 0,
-    }
+@pytest.mark.parametrize(("suite", "more"), [("paper", {"autoattack_linf": 0}), ("paper_pgd", {})])
+def test_the_papers_l1_attack_is_weak_and_says_so(suite, more):
+    found = arobust.evaluate(Linear(), GRAY, ZERO, eps={"linf": 0.1, "l2": 0.14, "l1": 0.12}, suite=suite)
+    assert found.accuracy == {"clean": 1, "pgd_linf": 0, "pgd_l2": 0, "dense_pgd_l1": 1, "worst_case": 0} | more
     [note] = found.warnings
     assert note.startswith("dense_pgd_l1") and "weak" in note
 

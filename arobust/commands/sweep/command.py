@@ -20,14 +20,20 @@ def main(
     overrides: Mapping[str, str],
 ) -> None:
     path, axes = Path(workdir or Path("runs", study or "sweep")).expanduser(), selection.parse_grid(grid or ())
-    runs = selection.select_runs(
+    rounds, overridden = selection.select_runs(
         patterns=configs, study=study, methods=methods, seeds=seeds, overrides=overrides, grid=axes, workdir=path
     )
+    runs = rounds[0]
     sweep = Sweep.check(workdir or path, runs, needs_data=not dry_run)
     if dry_run:
-        print("\n".join(f"{sweep.status(name):10}{sweep.path / name}" for name in runs))
+        for name in runs:
+            statuses = [Sweep(path, each, sweep.refused).status(name) for each in rounds]
+            print(f"{next((each for each in statuses if each != 'finished'), 'finished'):10}{path / name}")
         return
-    failed, elsewhere, finished = sweep.run([*overrides, *axes, *["train.method"] * bool(methods)])
+    failed, elsewhere, finished = sweep.run(overridden)
+    for later in rounds[1:]:
+        outcome = Sweep(path, {name: later[name] for name in finished}, {}).run(overridden)
+        failed, elsewhere = failed | outcome.failed, sorted({*elsewhere, *outcome.elsewhere})
     if finished:
         with sweep.reporting():
             report.compare_and_show([sweep.path], sweep.path)

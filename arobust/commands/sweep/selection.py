@@ -7,12 +7,25 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from arobust.commands.sweep import folders
-from arobust.config import config_files, paper, parsing
+from arobust.config import config_files, parsing, studies
 from arobust.config.schema import Settings
-from arobust.errors import UserError, unknown
+from arobust.errors import UserError
+
+
+class Selection(NamedTuple):
+    """The runs of a sweep.
+
+    Attributes:
+        rounds: For each evaluation that the runs get, the settings of each run by the name of its folder. All runs of
+            one seed come before the next seed's.
+        overridden: The keys that flags have set.
+    """
+
+    rounds: list[dict[str, Settings]]
+    overridden: list[str]
 
 
 def select_runs(
@@ -22,10 +35,10 @@ def select_runs(
     methods: str | None,
     seeds: str | None,
     overrides: Mapping[str, Any],
-    grid: Mapping[str, list[str]],
+    grid: Mapping[str, Sequence[str]],
     workdir: Path,
-) -> dict[str, Settings]:
-    """Returns the settings of each run, by the name of its folder. All runs of one seed come before the next seed's."""
+) -> Selection:
+    """Returns the runs that the flags ask for. Where a flag and the study set the same key, the flag holds."""
     if bool(patterns) == bool(study):
         raise UserError(
             "`arobust sweep` needs either --configs=PATTERN,... or --study=NAME, such as --study=quickstart."
@@ -35,19 +48,28 @@ def select_runs(
     for (first, key), (second, other) in itertools.combinations(setters, 2):
         if key == other:
             raise UserError(f"{second} and {first} disagree about {key}. Keep one of them.")
-    if study and study.lower() not in paper.STUDIES:
-        raise unknown("study", study, paper.STUDIES)
-    names, preset = paper.STUDIES[study.lower()] if study else (_expand(patterns or ""), {})
-    loaded = {name: config_files.load_settings(name) for name in names}
-    choices = _choices("seed", _seeds(seeds)), names, _choices("train.method", _items(methods))
-    runs: dict[str, Settings] = {}
-    for seed, name, method, *point in itertools.product(*choices, *itertools.starmap(_choices, grid.items())):
-        typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
-        settings = parsing.override(loaded[name], {**preset, **typed, **seed, **method})
-        folder = folders.name(name, settings, grid, workdir)
-        if runs.setdefault(folder, settings) != settings:
-            raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
-    return runs
+    overridden = [key for _, key in setters]
+    chosen = studies.find(study) if study else studies.Study(_expand(patterns or ""))
+    loaded = {name: config_files.load_settings(name) for name in chosen.experiments}
+    axes = {**{key: values for key, values in chosen.grid.items() if key not in overridden}, **grid}
+    choices = (
+        _choices("seed", _seeds(seeds) if "seed" in overridden else chosen.seeds),
+        chosen.experiments,
+        _choices("train.method", _items(methods)),
+        list(itertools.product(*itertools.starmap(_choices, axes.items()))),
+    )
+
+    def runs(evaluation: Mapping[str, Any]) -> dict[str, Settings]:
+        found: dict[str, Settings] = {}
+        for seed, name, method, point in itertools.product(*choices):
+            typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
+            settings = parsing.override(loaded[name], {**evaluation, **typed, **seed, **method})
+            folder = folders.name(name, settings, {*chosen.grid, *grid}, workdir)
+            if found.setdefault(folder, settings) != settings:
+                raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
+        return found
+
+    return Selection([runs(evaluation) for evaluation in chosen.evaluations], overridden)
 
 
 def parse_grid(flags: Sequence[str]) -> dict[str, list[str]]:
@@ -68,7 +90,7 @@ def _items(text: str | None) -> list[str]:
     return [item.strip() for item in (text or "").split(",") if item.strip()]
 
 
-def _choices(key: str, values: list[Any]) -> list[dict[str, Any]]:
+def _choices(key: str, values: Sequence[Any]) -> list[dict[str, Any]]:
     return [{key: value} for value in values] or [{}]
 
 

@@ -42,6 +42,7 @@ class Suite(NamedTuple):
 SUITES = {
     "pgd": Suite("pgd", pgd.columns),
     "paper": Suite("paper", paper.columns),
+    "paper_pgd": Suite("paper_pgd", paper.pgd_columns),
     "autoattack": Suite("autoattack", autoattack.columns),
     "fast": Suite("fast", fast.columns, fast.REVISION),
     "rand": Suite("rand", rand.columns, randomised=True),

@@ -1,6 +1,7 @@
 """The `paper` suite runs the attacks behind the paper's tables, which are RobustART's.
 
 Only Linf gets AutoAttack. L2 and L1 get PGD alone, so their accuracies are upper bounds on the robust ones.
+The `paper_pgd` suite leaves AutoAttack out, which is nearly all of the cost.
 """
 
 from arobust.attacks.projected_gradient import DenseL1Pgd
@@ -19,14 +20,15 @@ def _dense_pgd(threat: ThreatModel, classes: int) -> list[Column]:
     return [Column("dense_pgd", threat, (Stage("pgd", attack),), (WEAK_L1,))]
 
 
-_COLUMNS = {
-    "linf": (pgd.columns, autoattack.columns),
-    "l2": (pgd.columns,),
-    "l1": (_dense_pgd,),
-}
+_PGD_BY_NORM = {"linf": pgd.columns, "l2": pgd.columns, "l1": _dense_pgd}
+
+
+def pgd_columns(threat: ThreatModel, classes: int) -> list[Column]:
+    """Returns `pgd_linf`, `pgd_l2` or `dense_pgd_l1`."""
+    require_norm(threat, _PGD_BY_NORM, "Each of the paper's attacks")
+    return _PGD_BY_NORM[threat.name](threat, classes)
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
     """Returns `pgd_linf` and `autoattack_linf`, or `pgd_l2`, or `dense_pgd_l1`."""
-    require_norm(threat, _COLUMNS, "The suite 'paper'")
-    return [column for build in _COLUMNS[threat.name] for column in build(threat, classes)]
+    return pgd_columns(threat, classes) + (autoattack.columns(threat, classes) if threat.name == "linf" else [])

@@ -1,0 +1,49 @@
+"""The sweeps that `--study` names: the paper's tables, and two of our own that fit a laptop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from arobust.config import paper
+from arobust.errors import unknown
+
+
+class Study(NamedTuple):
+    """Some configs, and how a sweep varies and evaluates them.
+
+    Attributes:
+        experiments: The configs, such as "cifar10_pvtv2:trades".
+        evaluations: The `eval.*` keys of each evaluation that every run gets, in order.
+        grid: The values of each key that is varied.
+        seeds: The seeds of every run. Without any, each config keeps its own.
+    """
+
+    experiments: tuple[str, ...]
+    evaluations: tuple[Mapping[str, Any], ...] = ({},)
+    grid: Mapping[str, Sequence[str]] = {}
+    seeds: tuple[int, ...] = ()
+
+
+STUDIES = {
+    **{name: Study(experiments) for name, experiments in paper.EXPERIMENTS.items()},
+    "table6": Study(paper.EXPERIMENTS["table6"], evaluations=({"eval.corruptions": True},)),
+    "quickstart": Study(
+        paper.experiments("digits", ("cnn", "vit"), "vanilla pgd trades"),
+        evaluations=({"eval.suite": "fast", "eval.examples": 250, "eval.curves": True},),
+    ),
+    "mixers": Study(
+        ("laptop_mixers",),
+        evaluations=(
+            {"eval.suite": "paper_pgd"},
+            {"eval.suite": "fast", "eval.norms": ("l1",)},  # a sound attack at the radius of the paper's weak one
+            {"eval.suite": "fast", "eval.eps.l2": 0.5, "eval.eps.l1": 12.0},
+        ),
+        grid={"model.options.mixer": ("attention", "convolution", "pooling", "mlp", "identity")},
+        seeds=(0, 1),
+    ),
+}
+
+
+def find(name: str) -> Study:
+    if name.lower() not in STUDIES:
+        raise unknown("study", name, STUDIES)
+    return STUDIES[name.lower()]
