@@ -116,10 +116,14 @@ class Row:
 
 @dataclasses.dataclass
 class Comparison:
-    """One table: rows that met the same attacks, at the same radii, on the same images. The most robust is first."""
+    """One table: rows that met the same attacks, at the same radii, on the same images. The most robust is first.
+
+    `is_first_sight` is false if an earlier table has the same rows, and so has already shown how they were trained.
+    """
 
     rows: list[Row]
     title: str
+    is_first_sight: bool = True
 
     @property
     def first_results(self) -> Results:
@@ -179,7 +183,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
-    """Groups the evaluations of each run's newest and best weights into tables. The one with the most rows is first."""
+    """Groups the evaluations of each run's newest and best weights into tables, with the most telling one first."""
     tables: dict[str, list[Member]] = defaultdict(list)
     for run in runs:
         newest = max(each.results.step for each in run.evaluations)
@@ -192,7 +196,18 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
     tables = {key: members for key, members in tables.items() if members}
     titles = captions.distinct_titles([(first.results, first.run.settings) for first, *_ in tables.values()])
     found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables.values(), titles, strict=True)]
-    return sorted(found, key=lambda comparison: -len(comparison.rows))
+    found.sort(key=_precedence)
+    shown = [{(each.run.name, each.results.step) for row in table.rows for each in row.members} for table in found]
+    return [
+        dataclasses.replace(table, is_first_sight=shown[place] not in shown[:place])
+        for place, table in enumerate(found)
+    ]
+
+
+def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
+    """Orders tables by the most rows, then the most norms, and then sound attacks before upper bounds."""
+    results = comparison.first_results
+    return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
 
 
 def _table_key(run: StoredRun, results: Results) -> str:

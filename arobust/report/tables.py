@@ -48,7 +48,8 @@ def finding(comparison: Comparison) -> str:
 
 
 def all_tables(comparison: Comparison) -> list[Table]:
-    found = [ranking(comparison), *corruptions(comparison), sparsity(comparison), by_epoch(comparison)]
+    found = [ranking(comparison), *corruptions(comparison), sparsity(comparison)]
+    found += [by_epoch(comparison)] if comparison.is_first_sight else []
     return [table for table in found if table.rows]
 
 

@@ -1,5 +1,8 @@
 """Turns the verdicts of `transfer` into a table, lines of CSV and warnings."""
 
+import os
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,15 @@ from arobust.attacks.threats import format_radius
 from arobust.report import statistics
 from arobust.report.tables import Cell, Table
 from arobust.runs.records import Transfer
+
+_LONGEST_WHOLE_NAME = 24
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Returns long names without the leading words that they all share, as those of one sweep do."""
+    shared = re.match(r".*[-./](?=[A-Za-z])", os.path.commonprefix(list(names)))
+    is_long = max(map(len, names)) > _LONGEST_WHOLE_NAME
+    return [name[shared.end() :] if shared and is_long else name for name in names]
 
 
 def table(found: Transfer) -> Table:
@@ -21,7 +33,7 @@ def table(found: Transfer) -> Table:
     rows = [[Cell("None (clean)"), *map(cell, found.clean)]]
     rows += [
         [Cell(f"{n}: {name}"), *map(cell, row)]
-        for n, name, row in zip(numbers, found.names, found.correct, strict=True)
+        for n, name, row in zip(numbers, short_names(found.names), found.correct, strict=True)
     ]
     title = f"Transfer at Linf {format_radius('linf', found.eps)}, on {found.clean.shape[1]:,} test images"
     note = (

@@ -15,6 +15,7 @@ from arobust.attacks.momentum import MomentumFgsm
 from arobust.attacks.threats import Linf
 from arobust.cli import main
 from arobust.evaluation import transfer
+from arobust.report import transfer_report
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -65,6 +66,19 @@ def test_momentum_sums_gradients_over_their_mean_magnitude():
     for gradient in ([3.0, -1.0], [-1.0, -1.0]):
         state = attack.update(state, trial, Feedback(None, None, jnp.array(gradient).reshape(1, 2, 1)))
     np.testing.assert_allclose([state.momentum.ravel(), state.point.ravel()], [[0.5, -1.5], [0.7, 0.3]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("start", "ends", "shown"),
+    [
+        ("laptop-pgd-model.options.mixer=", ["mlp-seed0", "pooling-seed0"], "mixer="),
+        ("quickstart-pgd-attack.eps=0.", ["1-seed0", "2-seed0"], "eps=0."),
+        ("quickstart-optimizer.learning_rate=1e-", ["05", "06"], "learning_rate=1e-"),
+        ("my-net", ["1", "2"], "my-net"),
+    ],
+)
+def test_long_names_lose_what_they_share_but_no_part_of_a_value(start, ends, shown):
+    assert transfer_report.short_names([start + end for end in ends]) == [shown + end for end in ends]
 
 
 def test_the_matrix_of_two_linear_models_is_its_closed_form(runs, tmp_path, capsys):

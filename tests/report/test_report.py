@@ -4,6 +4,7 @@ import base64
 import csv
 import dataclasses
 import html.parser
+import json
 import re
 import shutil
 import subprocess
@@ -120,6 +121,23 @@ def test_unlike_tables_never_share_a_title(add_run, tmp_path):
     report(tmp_path)
     titles = re.findall(r"^## .*", (tmp_path / "runs/report.md").read_text(), re.MULTILINE)
     assert sorted(title.rpartition("(")[2] for title in titles) == ["at 32 px)", "at 64 px)"]
+
+
+def test_a_second_evaluation_gets_a_later_table_without_the_training_again(add_run, tmp_path):
+    [folder] = add_run("twice", 10).glob("evaluations/*")
+    monitored = {"format_version": 1, "step": 6, "epoch": 2, "train_robust_accuracy": 0.5, "test_robust_accuracy": 0.4}
+    (tmp_path / "runs/twice/metrics.jsonl").write_text(json.dumps(monitored) + "\n")
+    unattacked = shutil.copytree(folder, folder.with_name("a-first-by-name"))
+    verdicts = files.read_arrays(folder / "verdicts.npz")
+    files.write_arrays(unattacked / "verdicts.npz", {name: verdicts[name] for name in ("label", "clean")})
+    accuracy = {"clean": 0.8, "worst_case": 0.8}
+    figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "eps": {}}
+    edit(unattacked / "results.json", evaluation=unattacked.name, **figures)
+    report(tmp_path)
+    first, second = re.split(r"^## ", (tmp_path / "runs/report.md").read_text(), flags=re.MULTILINE)[1:]
+    assert "the paper suite" in first and "no attack" in second
+    assert "by epoch" in first and "by epoch" not in second
+    assert Page((tmp_path / "runs/report.html").read_text()).texts.count("Weight distributions") == 1
 
 
 def test_a_repeated_seed_is_not_taken_for_a_second_one(add_run, tmp_path):

@@ -17,6 +17,7 @@ from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
 
+_PALETTE = (BLUE, ORANGE, GREEN, PURPLE, GRAY)
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
 _MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X", "mart": "P", "max": "^", "eat": "v", "ramp": "<"}
 _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
@@ -36,13 +37,13 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
     for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         for place, row in enumerate(rows):
             value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
-            axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(row))
+            axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(comparison, row))
         axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), [shorten(row.label) for row in rows])
         axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
         axes.set_xlim(np.clip(axes.get_xlim(), 0, 1))
         as_percent(axes, "x")
-    _point_legend(figure, rows)
+    _point_legend(figure, comparison, rows)
     return figure
 
 
@@ -54,7 +55,7 @@ def accuracy_against_keys(comparison: Comparison) -> Figure | None:
         return None
     figure = Figure(figsize=(WIDTH if len(panels) > 1 else 0.6 * WIDTH, 3.6))
     for axes, (key, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for (name, rows), color in zip(lines.items(), itertools.cycle((BLUE, ORANGE, GREEN, PURPLE, GRAY))):
+        for (name, rows), color in zip(lines.items(), itertools.cycle(_PALETTE)):
             value, low, high = np.array([statistics.accuracy(row.correct["worst_case"]) for row in rows.values()]).T
             axes.errorbar(
                 list(rows), value, [value - low, high - value], color=color, marker="o", label=f" {shorten(name, 44)}"
@@ -105,13 +106,13 @@ def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     axes = figure.subplots()
     for row in rows:
         (value, low, high), gini = statistics.accuracy(row.correct["worst_case"]), row.sparsity("gini") or 0.0
-        axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(row))
+        axes.errorbar(gini, value, yerr=[[value - low], [high - value]], **_point(comparison, row))
         name = shorten(row.label)
         axes.annotate(name, (gini, value), (6, 2), textcoords="offset points", size=7.5, color="#5b6472")
     axes.set_title("\n".join(tables.correlations(comparison)), size=9)
     axes.set(xlabel="Gini index of the weights (higher is sparser)", ylabel="worst-case accuracy", xmargin=0.12)
     as_percent(axes)
-    _point_legend(figure, rows)
+    _point_legend(figure, comparison, rows)
     return figure
 
 
@@ -158,26 +159,41 @@ def training_curves(comparison: Comparison) -> Figure | None:
     return figure
 
 
-def _point(row: Row) -> dict[str, Any]:
-    color = _FAMILY_COLORS[row.run.family]
+def _point(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """Returns a row's marker, which shows the method. Its colour shows the family, if the table has several."""
+    color = _FAMILY_COLORS[row.run.family] if _has_families(comparison) else _color(comparison, row)
     return {"color": color, "marker": _MARKERS.get(row.method, "s"), "markersize": 5.5, "linewidth": 1.2}
 
 
-def _point_legend(figure: Figure, rows: Sequence[Row]) -> None:
-    entries: dict[str, Any] = {row.run.family: {"color": _point(row)["color"], "linewidth": 5} for row in rows}
-    entries |= {method_name(row.run.settings.train): _point(row) | {"color": "#5b6472", "linewidth": 0} for row in rows}
-    _legend(figure, entries)
+def _has_families(comparison: Comparison) -> bool:
+    return len({row.run.family for row in comparison.rows}) > 1
 
 
-def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
-    """Returns a row's line style: its colour shows the network, or the row if need be, and its dash the method."""
+def _point_legend(figure: Figure, comparison: Comparison, rows: Sequence[Row]) -> None:
+    """Explains the families' colours and the methods' markers, each only if it tells rows apart."""
+    families = {row.run.family: {"color": _FAMILY_COLORS[row.run.family], "linewidth": 5} for row in rows}
+    methods = {
+        method_name(row.run.settings.train): _point(comparison, row) | {"color": "#5b6472", "linewidth": 0}
+        for row in rows
+    }
+    if entries := (families if _has_families(comparison) else {}) | (methods if len(methods) > 1 else {}):
+        _legend(figure, entries)
+
+
+def _color(comparison: Comparison, row: Row) -> Any:
+    """Returns the colour of a row's network, or of the row itself if network and method do not tell all apart."""
     rows = comparison.rows
     keys = [each.run.settings.model.name for each in rows]
     if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
         keys = [each.label for each in rows]
     place = sorted(set(keys)).index(keys[rows.index(row)])
-    palette = (BLUE, ORANGE, GREEN, PURPLE) if len(set(keys)) <= 4 else matplotlib.colormaps["tab20"](range(20))
-    return {"color": palette[place % len(palette)], "linestyle": _LINES.get(row.method, "-."), "linewidth": 1.4}
+    palette = _PALETTE if len(set(keys)) <= len(_PALETTE) else matplotlib.colormaps["tab20"](range(20))
+    return palette[place % len(palette)]
+
+
+def _line(comparison: Comparison, row: Row) -> dict[str, Any]:
+    """Returns a row's line style, whose dash shows the method."""
+    return {"color": _color(comparison, row), "linestyle": _LINES.get(row.method, "-."), "linewidth": 1.4}
 
 
 def _with_line_legend(comparison: Comparison, rows: Sequence[Row]) -> Figure:

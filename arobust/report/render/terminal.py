@@ -58,6 +58,7 @@ def _print(
     for row in rows:
         table.add_row(*row)
     console = Console(markup=False, highlight=False, emoji=False)
+    console.width = max(console.width, 24 + 8 * len(headings))  # or many columns would fold names to a few letters
     console.print(f"\n{title}", soft_wrap=True)
     console.print(table)
     for note in notes:
