@@ -25,15 +25,19 @@ def main(
     )
     runs = rounds[0]
     sweep = Sweep.check(workdir or path, runs, needs_data=not dry_run)
+
+    def status(name: str) -> str:
+        statuses = (Sweep(path, each, sweep.refused).status(name) for each in rounds)
+        return next((each for each in statuses if each != "finished"), "finished")
+
     if dry_run:
-        for name in runs:
-            statuses = [Sweep(path, each, sweep.refused).status(name) for each in rounds]
-            print(f"{next((each for each in statuses if each != 'finished'), 'finished'):10}{path / name}")
+        print("\n".join(f"{status(name):10}{path / name}" for name in runs))
         return
     failed, elsewhere, finished = sweep.run(overridden)
     for later in rounds[1:]:
         outcome = Sweep(path, {name: later[name] for name in finished}, {}).run(overridden)
-        failed, elsewhere = failed | outcome.failed, sorted({*elsewhere, *outcome.elsewhere})
+        failed |= outcome.failed
+        elsewhere = sorted({*(name for name in elsewhere if status(name) != "finished"), *outcome.elsewhere})
     if finished:
         with sweep.reporting():
             report.compare_and_show([sweep.path], sweep.path)
