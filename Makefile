@@ -11,7 +11,7 @@ CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compa
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: quickstart fast study test test-core test-slow lint install
+.PHONY: quickstart fast study mixers test test-core test-slow lint install
 
 quickstart: install
 	$(VENV)/bin/python launch.py --config=configs/quickstart.py --config.eval.suite=fast
@@ -21,6 +21,10 @@ fast: install
 
 study: install
 	$(VENV)/bin/python launch.py sweep --study=quickstart --config.eval.corruptions --workdir=runs/study
+
+mixers: install
+	$(VENV)/bin/python launch.py sweep --study=mixers
+	$(VENV)/bin/python launch.py transfer runs/mixers --output=runs/mixers-transfer
 
 test: install
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
