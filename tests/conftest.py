@@ -14,6 +14,9 @@ import pytest
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
+# The search for doctests imports every module, and this one needs PyTorch, which is optional.
+collect_ignore = ["weights/torch_networks.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--platform", default="cpu", help="JAX's name for where the tests compute: cpu, cuda or tpu")

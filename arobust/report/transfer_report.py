@@ -17,7 +17,7 @@ _LONGEST_WHOLE_NAME = 24
 
 def short_names(names: Sequence[str]) -> list[str]:
     """Returns long names without the leading words that they all share, as those of one sweep do."""
-    shared = re.match(r".*[-./](?=[A-Za-z])", os.path.commonprefix(list(names)))
+    shared = re.match(r".*[-./](?=[A-Za-z])", os.path.commonprefix(list(names)))  # noqa: RUF071 (not paths)
     is_long = max(map(len, names)) > _LONGEST_WHOLE_NAME
     return [name[shared.end() :] if shared and is_long else name for name in names]
 
