@@ -31,43 +31,52 @@ logger = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    """How a sweep ended: why each failed run failed, which runs other copies still hold, and which are finished."""
+    """How a sweep ended: why each failed run failed, which runs other copies still hold, and which have results."""
 
     failed: dict[str, str]
     elsewhere: list[str]
-    finished: list[str]
+    evaluated: list[str]
 
 
 class Sweep:
-    """The runs of a sweep, by the names of their folders in `path`. `refused` says why some of them cannot run."""
+    """The runs of a sweep, each in a folder of `path`.
 
-    def __init__(self, path: Path, runs: dict[str, Settings], refused: dict[str, str]) -> None:
-        self.path, self.runs, self.refused = path, runs, refused
+    Attributes:
+        rounds: For each evaluation that the runs get, the settings of each run by its folder's name. The first trains.
+        refused: Why some of the runs cannot start.
+    """
+
+    def __init__(self, path: Path, rounds: list[dict[str, Settings]], refused: dict[str, str]) -> None:
+        self.path, self.rounds, self.refused = path, rounds, refused
+        self.names = list(rounds[0])
         self._claims = path / ".sweep"
 
     @classmethod
-    def check(cls, workdir: str | os.PathLike[str], runs: dict[str, Settings], *, needs_data: bool) -> Self:
+    def check(cls, workdir: str | os.PathLike[str], rounds: list[dict[str, Settings]], *, needs_data: bool) -> Self:
         """Checks the workdir and every run's settings, and returns the sweep. It raises if no run can start."""
         buckets.refuse_bucket(workdir, "A sweep's --workdir")
         path = Path(workdir).expanduser()
         if path.is_file() or RunDirectory(path).is_started():
             raise UserError(f"{path} is a file or a single run. Give the sweep a --workdir of its own.")
         report.check_output(path / REPORT_NAME)
-        refused = {name: why for name in runs if (why := _refusal(RunDirectory(path / name), runs[name], needs_data))}
-        if len(refused) == len(runs):
+        refused: dict[str, str] = {}
+        for runs in rounds:
+            for name, settings in runs.items():
+                if name not in refused and (why := _refusal(RunDirectory(path / name), settings, needs_data)):
+                    refused[name] = why
+        if len(refused) == len(rounds[0]):
             raise UserError(next(iter(refused.values())))
         for name, why in refused.items():
             logger.warning("%s cannot run: %s", name, why)
-        return cls(path, runs, refused)
+        return cls(path, rounds, refused)
 
     def status(self, name: str) -> str:
         """Returns "refused", "new", "started" or "finished", from the run's files alone."""
-        run = RunDirectory(self.path / name)
         if name in self.refused:
             return "refused"
-        if receipts.finished_results(run, self.runs[name]):
+        if all(self._is_done(name, runs[name]) for runs in self.rounds):
             return "finished"
-        return "started" if run.is_started() else "new"
+        return "started" if RunDirectory(self.path / name).is_started() else "new"
 
     def run(self, overridden: Collection[str]) -> Outcome:
         """Does every run that is neither finished nor held by another copy of the sweep.
@@ -75,10 +84,27 @@ class Sweep:
         `overridden` are the keys that flags have set, so that each run can say if one of them has no effect.
         """
         self._claims.mkdir(parents=True, exist_ok=True)
-        failed, earlier = dict(self.refused), {name: self._failure(name) for name in self.runs}
-        waiting = [name for name in self.runs if self.status(name) in ("new", "started")]
-        logger.info("%d of %d runs remain.", len(waiting), len(self.runs))
-        if doubtful := self._finished_but_doubtful():
+        allowed = {name: settings for name, settings in self.rounds[0].items() if name not in self.refused}
+        failed, elsewhere = self._run_round(allowed, overridden)
+        trained = [name for name, settings in allowed.items() if self._is_done(name, settings)]
+        for runs in self.rounds[1:]:
+            failed_now, elsewhere_now = self._run_round({name: runs[name] for name in trained}, overridden)
+            failed |= failed_now
+            elsewhere = sorted({*(name for name in elsewhere if self.status(name) != "finished"), *elsewhere_now})
+        return Outcome(self.refused | failed, elsewhere, trained)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Lets one copy write the report at a time, so that the last report to be written has seen every run."""
+        with filelock.FileLock(self._claims / "report.lock"):
+            yield
+
+    def _run_round(self, runs: dict[str, Settings], overridden: Collection[str]) -> tuple[dict[str, str], list[str]]:
+        """Gives the runs one evaluation. Returns why each failed run failed, and which runs other copies hold."""
+        failed, earlier = {}, {name: self._failure(name) for name in runs}
+        waiting = [name for name, settings in runs.items() if not self._is_done(name, settings)]
+        logger.info("%d of %d runs remain.", len(waiting), len(self.names))
+        if doubtful := self._done_but_doubtful(runs):
             logger.info(
                 "%d finished runs are checked again, in case their code, weights or data changed.", len(doubtful)
             )
@@ -90,28 +116,25 @@ class Sweep:
                 with self._claim(name) as claimed:
                     if not claimed:
                         elsewhere.append(name)
-                    elif name in doubtful or self.status(name) != "finished":
+                    elif name in doubtful or not self._is_done(name, runs[name]):
                         # A failure from before this sweep began is tried again. Another copy's fresh one is not.
                         if self._failure(name) == earlier[name]:
-                            self._run_one(name, overridden)
+                            self._run_one(name, runs[name], overridden)
                         if failure := self._failure(name):
                             failed[name] = failure["reason"]
             if elsewhere == waiting or not elsewhere:
-                return Outcome(failed, elsewhere, [name for name in self.runs if self.status(name) == "finished"])
+                return failed, elsewhere
             waiting = elsewhere
 
-    @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Lets one copy write the report at a time, so that the last report to be written has seen every run."""
-        with filelock.FileLock(self._claims / "report.lock"):
-            yield
+    def _is_done(self, name: str, settings: Settings) -> bool:
+        return receipts.finished_results(RunDirectory(self.path / name), settings) is not None
 
-    def _finished_but_doubtful(self) -> list[str]:
+    def _done_but_doubtful(self, runs: dict[str, Settings]) -> list[str]:
         data_hash = functools.cache(receipts.hash_data)
         return [
             name
-            for name, settings in self.runs.items()
-            if self.status(name) == "finished"
+            for name, settings in runs.items()
+            if self._is_done(name, settings)
             and receipts.needs_another_look(RunDirectory(self.path / name), settings, data_hash)
         ]
 
@@ -126,10 +149,10 @@ class Sweep:
         finally:
             lock.release()
 
-    def _run_one(self, name: str, overridden: Collection[str]) -> None:
-        logger.info("\nRun %d of %d: %s", list(self.runs).index(name) + 1, len(self.runs), name)
+    def _run_one(self, name: str, settings: Settings, overridden: Collection[str]) -> None:
+        logger.info("\nRun %d of %d: %s", self.names.index(name) + 1, len(self.names), name)
         record = self._claims / f"{name}.failure.json"
-        if reason := worker.run_in_new_process(self.path / name, self.runs[name], overridden):
+        if reason := worker.run_in_new_process(self.path / name, settings, overridden):
             logger.warning("%s failed: %s", name, reason)
             files.write_json(record, {"reason": reason, "attempt": os.urandom(8).hex()})
         else:
