@@ -69,7 +69,7 @@ def load_settings(name: str) -> Settings:
     if not isinstance(config, ConfigDict | dict):
         raise UserError(f"get_config() in {path} must return the config. It returned {config!r}.")
     settings, changes = parsing.to_settings(config), _changes(variations)
-    if "data.augmentation" in changes and "random_resized_crop" not in settings.data.augmentation:
+    if "random_resized_crop" in set(changes.get("data.augmentation", ())) - set(settings.data.augmentation):
         raise UserError(
             "The variation 'autoaugment' is for the 224 px recipes. The CIFAR ones already use AutoAugment."
         )

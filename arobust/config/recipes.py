@@ -55,6 +55,23 @@ VARIATIONS: dict[str, dict[str, Any]] = {
         "data.augmentation": ("random_resized_crop", "flip", "autoaugment_imagenet", "color_jitter"),
         "attack.warmup_epochs": 20.0,
     },
+    # As much as two cores can teach a network of the paper's size in about an hour.
+    "short": {
+        "data.augmentation": ("flip",),
+        "data.validation_examples": 500,
+        "train.epochs": 3,
+        "train.batch_size": 192,  # Muon's update costs the same for any batch.
+        "train.average_decay": 0.99,
+        "train.monitor_every_epochs": 0,
+        "optimizer.name": "muon",
+        "optimizer.learning_rate": 2.5e-3,
+        "attack.steps": 1,
+        "attack.relative_step_size": 1.25,
+        "attack.warmup_epochs": 0.5,
+        "eval.suite": "fast",
+        "eval.norms": ("linf",),
+        "eval.examples": 1000,
+    },
 }
 
 

@@ -47,6 +47,12 @@ def test_the_224_px_recipes():
         arobust.get_config("cifar10_vit:autoaugment")
 
 
+def test_short_keeps_the_network_and_the_radius_and_combines_with_a_method():
+    paper, short = arobust.get_config("cifar10_pvtv2"), arobust.get_config("cifar10_pvtv2:short+trades")
+    assert (short.model, short.attack.eps) == (paper.model, paper.attack.eps)
+    assert (short.train.method, short.train.epochs, short.data.augmentation) == ("trades", 3, ("flip",))
+
+
 def test_the_flagship_is_the_papers_recipe():
     config = arobust.get_config("cifar10_pvtv2")
     assert (config.train.method, config.train.epochs, config.train.batch_size) == ("pgd", 100, 128)

@@ -13,6 +13,7 @@ from arobust.errors import unknown
 Augmentation = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 _PADDING = 4
+_SHIFT = 2
 
 
 def pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -25,6 +26,13 @@ def pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return padded[top : top + height, left : left + width]
 
 
+def shift(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Moves the image by up to 2 pixels along each axis, and repeats its edge where that leaves a gap."""
+    for axis, offset in enumerate(rng.integers(-_SHIFT, _SHIFT + 1, size=2)):
+        image = image.take(np.arange(image.shape[axis]) + offset, axis, mode="clip")
+    return image
+
+
 def flip(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Mirrors the image left to right with probability 1/2."""
     return image[:, ::-1] if rng.random() < 0.5 else image
@@ -32,8 +40,8 @@ def flip(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _turn_hue(picture: Image.Image, turns: float) -> Image.Image:
     hue, saturation, value = picture.convert("HSV").split()
-    shift = int(255 * turns)
-    hue = hue.point([(level + shift) % 256 for level in range(256)])
+    offset = int(255 * turns)
+    hue = hue.point([(level + offset) % 256 for level in range(256)])
     return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
 
 
@@ -59,6 +67,7 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "autoaugment_cifar10": functools.partial(autoaugment, CIFAR10_POLICY),
     "autoaugment_imagenet": functools.partial(autoaugment, IMAGENET_POLICY),
     "pad_crop": pad_crop,
+    "shift": shift,
     "random_resized_crop": random_resized_crop,
     "flip": flip,
     "color_jitter": color_jitter,

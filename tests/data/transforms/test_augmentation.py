@@ -74,6 +74,12 @@ def test_pad_crop_gives_exactly_the_81_shifts():
     assert set(outcomes(AUGMENTATIONS["pad_crop"], 1000)) == shifts
 
 
+def test_shift_gives_exactly_the_25_shifts_with_the_edge_repeated():
+    padded = np.pad(IMAGE, ((2, 2), (2, 2), (0, 0)), mode="edge")
+    shifts = {padded[top : top + 32, left : left + 40].tobytes() for top in range(5) for left in range(5)}
+    assert set(outcomes(AUGMENTATIONS["shift"], 400)) == shifts
+
+
 def test_flip_mirrors_half_of_the_images():
     seen = outcomes(AUGMENTATIONS["flip"], 400)
     assert set(seen) == {IMAGE.tobytes(), np.fliplr(IMAGE).tobytes()}
