@@ -7,9 +7,12 @@ smooth, which gives a few-step attack better gradients (Xie et al., "Smooth Adve
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from arobust.models import layers
+from arobust.models import layers, options
+
+OPTIONS = {"mirror": options.switch(default=False)}
 
 
 class Block(nnx.Module):
@@ -38,11 +41,24 @@ class Halving(nnx.Module):
 
 
 class LaptopCnn(nnx.Module):
-    """Classifies with a stage for each of `widths`, which halves the map and then applies `depths` residual blocks."""
+    """Classifies with a stage for each of `widths`, which halves the map and then applies `depths` residual blocks.
+
+    With `mirror`, evaluation mode averages the logits of each image and of its mirror image, at twice the cost
+    (Pérez et al., "Enhancing Adversarial Robustness via Test-time Transformation Ensembling", 2021).
+    """
 
     def __init__(
-        self, widths: tuple[int, ...], depths: tuple[int, ...], *, num_classes: int, image_size: int, rngs: nnx.Rngs
+        self,
+        widths: tuple[int, ...],
+        depths: tuple[int, ...],
+        *,
+        mirror: bool,
+        num_classes: int,
+        image_size: int,
+        rngs: nnx.Rngs,
     ) -> None:
+        self.mirror = mirror
+        self.deterministic = False  # Flax sets this in evaluation mode.
         self.stages = layers.Chain(
             layers.Level(
                 Halving(inputs, width, 4 if inputs == 3 else 2, rngs=rngs),
@@ -53,7 +69,13 @@ class LaptopCnn(nnx.Module):
         self.head = layers.Dense(widths[-1] * (image_size >> len(widths)) ** 2, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.head(self.stages(x).reshape(len(x), -1))
+        views = (x, x[:, :, ::-1]) if self.mirror and self.deterministic else (x,)
+        return jnp.stack([self.head(self.stages(view).reshape(len(x), -1)) for view in views]).mean(0)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` choose the mode."""
+        if deterministic is not None:
+            self.deterministic = deterministic
 
 
 laptop_cnn = partial(LaptopCnn, (48, 96, 192), (0, 1, 1))

@@ -74,7 +74,7 @@ MODELS = {
     # For quick runs.
     "small_cnn": Entry(small.SmallCnn, "cnn", 32),
     "small_vit": Entry(vit.small_vit, "vit", 32, 4, options=vit.SMALL_OPTIONS),
-    "laptop_cnn": Entry(laptop.laptop_cnn, "cnn", 32, 8),
+    "laptop_cnn": Entry(laptop.laptop_cnn, "cnn", 32, 8, options=laptop.OPTIONS),
     # For ablations.
     "metaformer": Entry(metaformer.MetaFormer, "metaformer", 32, 4, options=metaformer.OPTIONS),
     # The model of Theorem 1.

@@ -1,4 +1,4 @@
-"""The options that ablations vary: ViT's dimensions, and the metaformer's mixers."""
+"""The options that ablations vary: ViT's dimensions, the metaformer's mixers, and the laptop CNN's mirror."""
 
 import jax
 import numpy as np
@@ -61,3 +61,15 @@ def test_only_the_mixer_differs_and_it_reaches_as_far_as_it_should(mixer, reache
     tokens = np.random.default_rng(0).normal(size=(1, 4, 4, 16)).astype(np.float32)
     gradient = nnx.jit(lambda blocks: jax.grad(lambda x: (blocks(x)[0, 0, 0] ** 2).sum())(tokens))(model.network.blocks)
     assert (gradient != 0).any(-1).sum() == reached
+
+
+def test_mirror_averages_two_views_in_evaluation_mode_only():
+    plain, mirrored = (
+        arobust.create_model("laptop_cnn", num_classes=3, image_size=8, mirror=mirror) for mirror in (False, True)
+    )
+    images = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+    logits = nnx.jit(lambda model, images: model(images))
+    straight, flipped = logits(plain, images), logits(plain, images[:, :, ::-1])
+    assert not np.allclose(straight, flipped, atol=1e-3)
+    np.testing.assert_allclose(logits(mirrored, images), (straight + flipped) / 2, atol=1e-5)
+    np.testing.assert_array_equal(*(logits(modules.in_mode(m, training=True), images) for m in (plain, mirrored)))
