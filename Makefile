@@ -8,6 +8,9 @@ CORE_TESTS = tests/attacks/test_pgd.py tests/attacks/test_pytrees.py tests/compa
 	tests/evaluation/test_evaluate.py tests/kernels tests/models/test_layers.py \
 	tests/runtime/test_storage.py tests/training/test_loop.py tests/training/test_step.py
 
+# By default xdist starts last the files with the fewest tests, which are among the longest.
+PYTEST = $(VENV)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
@@ -27,13 +30,13 @@ mixers: install
 	$(VENV)/bin/python launch.py transfer runs/mixers --output=runs/mixers-transfer
 
 test: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 test-core: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(CORE_TESTS)
+	$(PYTEST) $(CORE_TESTS)
 
 test-slow: install
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m slow
+	$(PYTEST) -m slow
 
 lint: install
 	$(VENV)/bin/ruff check .

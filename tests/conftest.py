@@ -26,6 +26,8 @@ def pytest_configure(config):
     platform = config.getoption("--platform")
     jax.config.update("jax_platforms", ",".join(dict.fromkeys([platform, "cpu"])))
     jax.config.update("jax_num_cpu_devices", 4)
+    # Most tests spend far longer compiling a program than running it.
+    _optimise_programs(False)
     if platform != "cpu":
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the device.
     if platform == "cuda":  # Many tests compare two runs bit for bit.
@@ -76,13 +78,17 @@ def _log_to_pytest():
     logger.handlers, logger.propagate = [], True
 
 
+def _optimise_programs(is_on):
+    jax.config.update("jax_disable_most_optimizations", not is_on)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not is_on)  # for the commands that tests start
+
+
 @pytest.fixture
-def quick_compilation():
-    """For large programs that run once, where optimising them takes longer than it saves."""
-    jax.config.update("jax_disable_most_optimizations", True)
+def optimised():
+    """Compiles as the product does: for long computations, and for tests of the compiled code itself."""
+    _optimise_programs(True)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
-    jax.clear_caches()
+    _optimise_programs(False)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import arobust
 
 torch = pytest.importorskip("torch", reason="needs the `torch` extra")
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("optimised")]
 
 IMAGENETTE_IN_IMAGENET = np.array([0, 217, 482, 491, 497, 566, 569, 571, 574, 701])
 

@@ -58,6 +58,7 @@ def test_the_complexity_term_of_a_worked_example():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimised")
 def test_autoattack_breaks_no_certified_image(tmp_path, one_device, capsys):
     assert main(["--config=digits_two_block", f"--workdir={tmp_path}"]) == 0
     found, results = (json.loads((tmp_path / name).read_text()) for name in ("analysis.json", "results.json"))

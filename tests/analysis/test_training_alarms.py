@@ -28,6 +28,7 @@ def test_a_sudden_or_a_slow_fall_raises_the_alarm_and_sound_training_does_not():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_one_long_step_on_the_digits_is_not_silent(tmp_path, capsys, one_device):
     attack = ["--config.attack.steps=1", "--config.attack.relative_step_size=2", "--config.attack.eps=0.5"]
     evaluation = ["--config.eval.norms=linf", "--config.eval.eps.linf=0.5", "--config.eval.examples=32"]

@@ -12,7 +12,7 @@ from arobust.runtime import files
 
 
 @pytest.fixture
-def run(real_data, tmp_path, one_device, quick_compilation):
+def run(real_data, tmp_path, one_device):
     def run(*words, **overrides):
         overrides |= {"data__dir": real_data, "attack__steps": 1, "attack__relative_step_size": 1}
         overrides |= {"train__monitor_every_epochs": 0, "train__checkpoint_every_epochs": 100}
@@ -56,9 +56,7 @@ def test_other_recipes_run_end_to_end(run, name, classes):
 @pytest.mark.parametrize(
     "is_whole", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.exhaustive)]
 )
-def test_each_baseline_takes_a_few_steps(
-    name, is_whole, real_data, one_device, quick_compilation, tmp_path, monkeypatch
-):
+def test_each_baseline_takes_a_few_steps(name, is_whole, real_data, one_device, tmp_path, monkeypatch):
     """Unless `is_whole`, a tiny network stands in for the config's own."""
     monkeypatch.chdir(tmp_path)
     config = arobust.get_config(name)

@@ -56,6 +56,7 @@ def their_survivors(norm, attack):
         for attack, norm in itertools.product(ALLOWANCES, RADII)
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_each_attack_leaves_the_survivors_that_its_authors_code_leaves(attack, norm):
     theirs = their_survivors(norm, attack)
     evaluator = Evaluator.start(Partial(network, WEIGHTS), IMAGES, LABELS, batch_size=64, seed=0)

@@ -101,6 +101,7 @@ def test_the_check_picks_out_the_flawed_images_of_the_hard_models(name, norm):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("norm", hard_models.RADII)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("optimised")
 def test_fast_matches_autoattack_and_warns_of_the_hard_models_only(name, norm):
     found = compare(MODELS[name], norm, shuffle=1)
     assert found.fast <= found.autoattack + hard_models.EXAMPLES // 100

@@ -56,6 +56,7 @@ def test_a_model_that_ignores_its_input_scores_its_odds():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("norm", "dual", "reach"), [("linf", 1, 1), ("l2", 2, 1), ("l1", np.inf, 5 / 6)])
+@pytest.mark.usefixtures("optimised")
 def test_a_noisy_linear_model_breaks_at_its_closed_form_radius(norm, dual, reach):
     """The accuracy is the chance that the noise does not use up what the best attack leaves of the margin of 0.35.
 

@@ -21,6 +21,7 @@ def test_the_ports_give_the_published_logits(name, shared_data, real_data):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.usefixtures("optimised")
 def test_the_survivors_are_the_references(suite, shared_data, real_data):
     cases = [case for case in robust_models.reference_cases(shared_data / "models") if case["model"] == "cnn_a_pgd_2px"]
     model, eps = (

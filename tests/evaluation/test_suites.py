@@ -74,6 +74,7 @@ def test_five_classes_have_four_targets():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.usefixtures("optimised")
 def test_random_linear_models_break_at_their_closed_form_radii(suite):
     model, images, labels, weights = random_linear(classes=12)
     radii = {norm: breaking_radii(model(images), weights, norm) for norm in NORMS}
@@ -137,6 +138,7 @@ def test_autoattack_overcomes_and_reports_masked_gradients():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimised")
 def test_the_curve_of_a_linear_model_is_its_closed_form():
     model, images, labels, weights = random_linear()
     radii = breaking_radii(model(images), weights, "l2")

@@ -45,6 +45,7 @@ SLOW_CASES = [
 @pytest.mark.parametrize(
     "case", [*QUICK_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)], ids=str
 )
+@pytest.mark.usefixtures("optimised")
 def test_values_and_gradients_are_those_of_xla(case):
     height, width, inputs, outputs, size, stride, padding, dilation, groups = case
     geometry, rng = Geometry(((padding, padding),) * 2, stride, dilation, groups), np.random.default_rng(0)

@@ -32,7 +32,7 @@ def logits_and_gradient(classifier, images):
 
 
 @pytest.mark.parametrize("name", cases(QUICK))
-def test_contract(name, quick_compilation):
+def test_contract(name):
     entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)
     half = randomised(name, size, "bfloat16")

@@ -48,7 +48,7 @@ def test_every_block_that_is_counted_is_computed_again(name):
 
 
 @pytest.mark.slow
-def test_rematerialisation_changes_neither_results_nor_layer_names(quick_compilation):
+def test_rematerialisation_changes_neither_results_nor_layer_names():
     def gradients(model):
         return nnx.jit(nnx.grad(lambda model: (model(IMAGES) ** 2).sum()))(model)
 

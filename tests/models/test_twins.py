@@ -25,7 +25,7 @@ def test_every_twin_belongs_to_a_network_that_claims_one(twins):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in TWINNED])
-def test_logits_and_input_gradients_are_the_twins(name, twins, quick_compilation):
+def test_logits_and_input_gradients_are_the_twins(name, twins):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
     images = np.random.default_rng(0).random((2, size, size, 3), np.float32)

@@ -80,7 +80,7 @@ def logits_and_gradient(classifier):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_format_and_wrapping_gives_pytorchs_logits_and_gradients(case, theirs, tmp_path, quick_compilation):
+def test_every_format_and_wrapping_gives_pytorchs_logits_and_gradients(case, theirs, tmp_path):
     build, name, options, usual = CASES[case]
     network = theirs.randomised(lambda: build(theirs))
     model = arobust.create_model(name, num_classes=10, image_size=16, **options)

@@ -83,6 +83,7 @@ def test_training_radii_do_not_follow_the_evaluations(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimised")
 def test_on_the_digits_several_norms_beat_linf_in_the_worst_case(tmp_path, one_device):
     def worst_case(method):
         flags = [f"--config=quickstart:{method}", "--config.eval.suite=fast", "--config.train.monitor_every_epochs=0"]
