@@ -1,4 +1,7 @@
-"""Trains the network of `cifar10_fast` for over twice as long, against a stronger attack. It is not in the paper."""
+"""Trains the network of `cifar10_fast` for longer, against a stronger attack, and lets it judge two views of an image.
+
+It is not in the paper.
+"""
 
 from typing import Any
 
@@ -7,10 +10,15 @@ import arobust
 
 def get_config() -> Any:
     config = arobust.get_config("cifar10_fast")
-    config.data.augmentation = ("pad_crop", "flip")  # With flips alone, it overfits from the seventh epoch on.
+    config.model.options.mirror = True
+    config.data.augmentation = ("shift", "flip")  # With flips alone it overfits, and with `pad_crop` it learns slowly.
     config.data.validation_examples = 500
     config.train.epochs = 15
+    config.train.batch_size = 128
+    config.train.average_decay = 0.999
     config.train.monitor_every_epochs = 15
+    config.optimizer.learning_rate = 5e-3
+    config.attack.mode = "train"  # In evaluation mode, `mirror` would double the attack's cost.
     config.attack.steps = 2
     config.attack.relative_step_size = 1.0
     return config

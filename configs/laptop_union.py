@@ -8,8 +8,9 @@ import arobust
 def get_config() -> Any:
     config = arobust.recipe("cifar10")
     config.model.name = "laptop_cnn"
+    config.model.options.mirror = True
     config.model.weights = "./runs/laptop_strong"
-    config.data.augmentation = ("pad_crop", "flip")
+    config.data.augmentation = ("shift", "flip")
     config.data.validation_examples = 500  # the same images that `laptop_strong` holds out
     config.train.method = "eat"
     config.train.epochs = 2
@@ -18,6 +19,7 @@ def get_config() -> Any:
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 2e-3
     config.optimizer.weight_decay = 0.1
+    config.attack.mode = "train"
     config.attack.steps = 5
     config.eval.suite = "fast"
     config.eval.eps.l2 = 0.5
