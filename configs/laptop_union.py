@@ -19,7 +19,7 @@ def get_config() -> Any:
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 2e-3
     config.optimizer.weight_decay = 0.1
-    config.attack.mode = "train"
+    config.attack.mode = "train"  # In evaluation mode, `mirror` would double the attack's cost.
     config.attack.steps = 5
     config.eval.suite = "fast"
     config.eval.eps.l2 = 0.5

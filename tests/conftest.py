@@ -26,8 +26,8 @@ def pytest_configure(config):
     platform = config.getoption("--platform")
     jax.config.update("jax_platforms", ",".join(dict.fromkeys([platform, "cpu"])))
     jax.config.update("jax_num_cpu_devices", 4)
-    # Most tests spend far longer compiling a program than running it.
-    _optimise_programs(False)
+    # Most tests spend far longer compiling a program than running it. On an accelerator, its compiler is under test.
+    _optimise_programs(platform != "cpu")
     if platform != "cpu":
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the device.
     if platform == "cuda":  # Many tests compare two runs bit for bit.
@@ -84,11 +84,11 @@ def _optimise_programs(is_on):
 
 
 @pytest.fixture
-def optimised():
+def optimised(pytestconfig):
     """Compiles as the product does: for long computations, and for tests of the compiled code itself."""
     _optimise_programs(True)
     yield
-    _optimise_programs(False)
+    _optimise_programs(pytestconfig.getoption("--platform") != "cpu")
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ VARIATIONS: dict[str, dict[str, Any]] = {
         "data.augmentation": ("random_resized_crop", "flip", "autoaugment_imagenet", "color_jitter"),
         "attack.warmup_epochs": 20.0,
     },
-    # As much as two cores can teach a network of the paper's size in about an hour.
+    # Trains `cifar10_pvtv2` in about an hour on a CPU. Larger networks take longer.
     "short": {
         "data.augmentation": ("flip",),
         "data.validation_examples": 500,
