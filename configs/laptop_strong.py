@@ -19,6 +19,7 @@ def get_config() -> Any:
     config.train.monitor_every_epochs = 15
     config.optimizer.learning_rate = 5e-3
     config.attack.mode = "train"  # In evaluation mode, `mirror` would double the attack's cost.
+    config.attack.eps = 7 / 255  # It is evaluated at 8/255. Training at that radius costs 2 points of clean accuracy.
     config.attack.steps = 2
     config.attack.relative_step_size = 1.0
     return config
