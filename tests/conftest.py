@@ -84,11 +84,12 @@ def _optimise_programs(is_on):
 
 
 @pytest.fixture
-def optimised(pytestconfig):
+def optimised():
     """Compiles as the product does: for long computations, and for tests of the compiled code itself."""
+    was_on = not jax.config.read("jax_disable_most_optimizations")
     _optimise_programs(True)
     yield
-    _optimise_programs(pytestconfig.getoption("--platform") != "cpu")
+    _optimise_programs(was_on)
 
 
 @pytest.fixture
