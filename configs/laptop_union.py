@@ -11,11 +11,11 @@ def get_config() -> Any:
     config.model.options.mirror = True
     config.model.weights = "./runs/laptop_strong"
     config.data.augmentation = ("shift", "flip")
-    config.data.validation_examples = 500  # the same images that `laptop_strong` holds out
     config.train.method = "eat"
     config.train.epochs = 2
     config.train.batch_size = 256
-    config.train.monitor_every_epochs = 0
+    config.train.monitor_every_epochs = 2
+    config.train.monitor_examples = 256
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 2e-3
     config.optimizer.weight_decay = 0.1
