@@ -68,7 +68,7 @@ def _parse(words: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str,
     """Returns the flags, the command's name followed by the other plain words, and the config overrides."""
     parsed = usage.define_flags()
     try:
-        rest, overrides = _take_overrides(_with_flagfiles(parsed, words))
+        rest, overrides = take_overrides(_with_flagfiles(parsed, words))
         plain = parsed(["arobust", *rest])[1:]
     except flags.UnrecognizedFlagError as error:
         known = [f"--{flag}" for flag in parsed if len(flag) > 1]
@@ -94,7 +94,7 @@ def _with_flagfiles(parsed: flags.FlagValues, words: Sequence[str]) -> list[str]
     return expanded
 
 
-def _take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Splits off `--config.key=value`, `--config.key value`, and the switches `--config.key` and `--noconfig.key`."""
     rest, overrides, waiting = [], {}, list(words)
     while waiting:

@@ -20,7 +20,7 @@ from arobust.attacks.tracing import as_traced_now, token_of
 from arobust.errors import UserError
 from arobust.kernels.substitution import with_fast_convolutions
 from arobust.runtime import devices
-from arobust.runtime.modules import Classifier, as_classifier
+from arobust.runtime.modules import Classifier, as_classifier, is_built_in
 
 
 def pgd(
@@ -84,21 +84,21 @@ def pgd(
     trials = Trial(images, labels, labels, example_keys(key, jnp.arange(len(images))))
     attack = in_32_bits(Pgd(threat, steps, step_size))
     with mistakes.explained_gradient():
-        return jax.lax.stop_gradient(_attack(*jax.lax.stop_gradient((classifier, attack, trials))))
+        return jax.lax.stop_gradient(_attack(*jax.lax.stop_gradient((classifier, attack, trials)), is_built_in(model)))
 
 
-def _attack(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
+def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> jax.Array:
     """Runs the attack: in pieces if it is outside `jit`, on one CPU device, and the model allows that."""
     leaves, images = jax.tree.leaves((classifier, attack, trials)), trials.image
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or len(images.devices()) > 1:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return _nested(classifier, attack, trials)
     mesh = devices.data_mesh(list(images.devices()))
-    count, token = pieces.count_pieces(images.shape, mesh), token_of(classifier)
+    count, token = pieces.count_pieces(images.shape, mesh) if mesh.size == 1 else 1, token_of(classifier)
     if count > 1 and not token.treats_images_apart:
         token.treats_images_apart = pieces.treats_images_apart(classifier, images, count)
-    if not token.treats_images_apart:
-        return _nested(classifier, attack, trials)
-    return pieces.in_threads(_outermost(mesh), (classifier, attack), trials, count)
+    if count == 1 or not token.treats_images_apart:
+        return _outermost(mesh, built_in)(classifier, attack, trials)
+    return pieces.in_threads(_outermost(mesh, built_in), (classifier, attack), trials, count)
 
 
 def _run_steps(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
@@ -109,5 +109,5 @@ _nested = jax.jit(_run_steps)
 
 
 @functools.cache
-def _outermost(mesh: Mesh) -> jax.stages.Wrapped:
-    return jax.jit(_run_steps, compiler_options=devices.compiler_options(mesh))
+def _outermost(mesh: Mesh, built_in: bool) -> jax.stages.Wrapped:
+    return jax.jit(_run_steps, compiler_options=devices.compiler_options(mesh, built_in=built_in))

@@ -15,8 +15,11 @@ from jaxtyping import Array, Float
 from arobust.attacks.losses import without_infinity
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel, require_norm
+from arobust.kernels.hoisting import hoisted
 
 T = TypeVar("T")
+
+ITERATION_SCOPE = "attack"  # names an attack's loop in profiles and in compiled programs
 
 
 class Trial(NamedTuple):
@@ -164,6 +167,7 @@ def run_steps(
     An example that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
     `allow_infinity` is as for `query`.
     """
+    classifier = hoisted(classifier, trials.image)
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         states, finite = carry
@@ -172,7 +176,8 @@ def run_steps(
         return jax.vmap(attack.update)(states, trials, feedback), finite
 
     start = jax.vmap(attack.init)(trials), jnp.ones(len(trials.image), bool)
-    states, finite = jax.lax.fori_loop(0, attack.steps, step, start)
+    with jax.named_scope(ITERATION_SCOPE):
+        states, finite = jax.lax.fori_loop(0, attack.steps, step, start)
     return jax.vmap(jnp.where, (0, 0, None))(finite, states.point, jnp.nan)
 
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, ApgdState, L1Apgd, L1ApgdState, no_visit
-from arobust.attacks.base import Attack, Trial, choose, query
+from arobust.attacks.base import ITERATION_SCOPE, Attack, Trial, choose, query
 from arobust.attacks.threats import L1, ThreatModel
+from arobust.kernels.hoisting import hoisted
 
 _FIRST_SHARE_IN_L1 = 0.05
 
@@ -60,6 +61,7 @@ def strongest(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
 
     An image that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
     """
+    classifier = hoisted(classifier, trials.image)
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, jax.Array, jax.Array]:
         states, survived, finite = carry
@@ -69,9 +71,9 @@ def strongest(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
         return jax.vmap(attack.update)(states, trials, feedback), survived, finite
 
     everyone = jnp.ones(len(trials.image), bool)
-    states, survived, finite = jax.lax.fori_loop(
-        0, attack.steps, step, (jax.vmap(attack.init)(trials), everyone, everyone)
-    )
+    start = jax.vmap(attack.init)(trials), everyone, everyone
+    with jax.named_scope(ITERATION_SCOPE):
+        states, survived, finite = jax.lax.fori_loop(0, attack.steps, step, start)
     last = query(classifier, attack, states.point, trials, with_gradient=False)
     found = stronger(
         Strongest(states.best.point, states.best.loss, survived),

@@ -17,7 +17,7 @@ from arobust.adapters import jax_models, mistakes
 from arobust.adapters.pytorch import TorchClassifier
 from arobust.adapters.pytorch_network import unwrap
 from arobust.runs.evaluation_folder import Signature
-from arobust.runtime import modules
+from arobust.runtime import devices, modules
 
 # How much noise each image gets. Noise moves pixels off the 8-bit grid, where rounding would go unseen.
 _NOISE = np.concatenate([np.zeros(4), np.geomspace(1 / 255, 0.25, 20)])
@@ -55,9 +55,9 @@ class Signer:
             return functools.partial(_respond_in_pytorch, TorchClassifier(module))
         classifier = (jax_models.with_fixed_key if self._takes_key else jax_models.for_evaluation)(self._model)
         # The decorator makes a new function, for which `jit` has no programs from before an edit.
-        return functools.partial(
-            jax.jit(jax.default_matmul_precision("highest")(_respond), static_argnums=2), classifier
-        )
+        respond = jax.default_matmul_precision("highest")(_respond)
+        options = devices.compiler_options(devices.data_mesh())
+        return functools.partial(jax.jit(respond, static_argnums=2, compiler_options=options), classifier)
 
     def sign(self, images: np.ndarray, *, with_gradients: bool) -> Signature:
         """Returns the signature on these images. An evaluation with no attack takes no gradients, as none may exist."""

@@ -14,16 +14,44 @@ from arobust.kernels.geometry import Geometry, native, native_input_gradient, na
 from arobust.kernels.products import matmul
 
 
-@partial(jax.jit, static_argnames="geometry")
-def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """Computes what `geometry.native` does, in less time. Only reverse-mode differentiation is supported."""
-    kernel, geometry = _drop_idle_taps(x, kernel, geometry)
+def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, *, to_fuse: bool = False) -> jax.Array:
+    """Computes what `geometry.native` does, in less time. Only reverse-mode differentiation is supported.
+
+    `to_fuse` says that a bias follows, and perhaps a shortcut and a ReLU, all of which cuDNN can do in the same kernel.
+    """
+    return _by_shape(x, *_drop_idle_taps(x, kernel, geometry), to_fuse)  # Outside `jit`, the slices can be hoisted.
+
+
+@partial(jax.jit, static_argnames=("geometry", "to_fuse"))
+def _by_shape(x: jax.Array, kernel: jax.Array, geometry: Geometry, to_fuse: bool) -> jax.Array:
     if kernel.shape[:2] == (1, 1) and geometry.groups == 1 and all(pad[0] == 0 for pad in geometry.padding):
         rows, columns = (geometry.output_size(x.shape[1 + axis], 1, axis) for axis in (0, 1))
         pixels = x[:, :: geometry.stride, :: geometry.stride]
         if pixels.shape[1:3] == (rows, columns):
-            return matmul(pixels, kernel[0, 0])
+            if not to_fuse:
+                return _pointwise(x, kernel, geometry)
+            forms = {"cuda": _pointwise_by_cudnn, "default": _pointwise}
+            return lax.platform_dependent(
+                x, kernel, **{name: partial(form, geometry=geometry) for name, form in forms.items()}
+            )
     return _convolve(x, kernel, geometry)
+
+
+def _pointwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Computes an unpadded 1x1 convolution as a matrix product."""
+    return matmul(x[:, :: geometry.stride, :: geometry.stride], kernel[0, 0])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _pointwise_by_cudnn(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
+    """Computes the same as a convolution. The gradient stays a product, for which no kernel has to be transposed."""
+    return native(x, kernel, geometry)
+
+
+_pointwise_by_cudnn.defvjp(
+    lambda x, kernel, geometry: (native(x, kernel, geometry), (x, kernel)),
+    lambda geometry, inputs, dy: jax.vjp(partial(_pointwise, geometry=geometry), *inputs)[1](dy),
+)
 
 
 def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:

@@ -1,6 +1,7 @@
 """Gives any JAX function the zoo's convolutions on CPU, by tracing it and running the trace with those in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,8 +20,6 @@ def with_fast_convolutions(function: Callable[[jax.Array], jax.Array], images: j
 
     Convolutions in a loop, a branch or a function with its own derivative stay as they are.
     """
-    if jax.default_backend() != "cpu":
-        return function(images)
     # A new function, since JAX would reuse the trace of one that it knows, even if that has changed.
     return _run(jax.make_jaxpr(lambda images: function(images))(images), images)[0]
 
@@ -53,18 +52,23 @@ def _substitute(equation: Any) -> _PythonCall | None:
         and all(arrays[1].shape[axis] <= _MOST_TAPS for axis in options["dimension_numbers"].rhs_spec[2:])
         and all(len(set(options[name])) == 1 for name in ("window_strides", "rhs_dilation"))
     )
-    return _PythonCall(_convolve) if is_usual else None
+    return _PythonCall(_by_platform) if is_usual else None
 
 
 def _inline(*arrays: Any, jaxpr: Any, **_: Any) -> list[jax.Array]:
     return _run(jaxpr, *arrays)
 
 
-def _convolve(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> list[jax.Array]:
+def _by_platform(x: Any, kernel: Any, **options: Any) -> list[jax.Array]:
+    as_written = partial(lax.conv_general_dilated_p.bind, **options)
+    return [lax.platform_dependent(x, kernel, cpu=partial(_convolve, **options), default=as_written)]
+
+
+def _convolve(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> jax.Array:
     """Does what XLA's convolution does with these options, in any order of the axes."""
     (batch, channels, *image_axes), (outputs, inputs, *taps), result_axes = dimension_numbers
     rows, columns = (tuple(map(int, pair)) for pair in options["padding"])
     stride, dilation = options["window_strides"][0], options["rhs_dilation"][0]
     geometry = Geometry((rows, columns), stride, dilation, options["feature_group_count"])  # type: ignore[arg-type]
     x, kernel = jnp.transpose(x, (batch, *image_axes, channels)), jnp.transpose(kernel, (*taps, inputs, outputs))
-    return [jnp.moveaxis(convolve(x, kernel, geometry), (0, 3, 1, 2), result_axes)]
+    return jnp.moveaxis(convolve(x, kernel, geometry), (0, 3, 1, 2), result_axes)

@@ -37,7 +37,7 @@ class Attention(nnx.Module):
         # The source computes position_i . query_j, where Srinivas et al. have query_i . position_j.
         bias = contract("hid,bhjd->bhij", positions.astype(x.dtype), queries, unrounded=True)
         x = layers.merge_heads(layers.attend(queries, keys, values, scale=1.0, bias=bias)).reshape(x.shape)
-        return jax.nn.relu(self.norm(layers.halve(x) if self.stride == 2 else x))
+        return layers.relu(self.norm(layers.halve(x) if self.stride == 2 else x))
 
 
 class BoTNet(nnx.Module):
@@ -48,7 +48,7 @@ class BoTNet(nnx.Module):
 
         def block(inputs: int, outputs: int, stride: int) -> resnet.Block:
             if outputs == last_width:
-                narrow = ConvNorm(inputs, outputs // 4, 1, activation=jax.nn.relu, rngs=rngs)
+                narrow = ConvNorm(inputs, outputs // 4, 1, activation=layers.relu, rngs=rngs)
                 attention = Attention(outputs // 4, last_side * stride, stride, rngs=rngs)
                 branch = Chain([narrow, attention, ConvNorm(outputs // 4, outputs, 1, rngs=rngs)])
             else:

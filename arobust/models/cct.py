@@ -57,7 +57,7 @@ class CCT(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for conv in self.tokenizer:
-            x = layers.max_pool(jax.nn.relu(conv(x)), 3, 2, 1)
+            x = layers.max_pool(layers.relu(conv(x)), 3, 2, 1)
         x = self.norm(self.blocks(x.reshape(len(x), -1, x.shape[-1]) + self.positions[...].astype(x.dtype)))
         return self.head((jax.nn.softmax(self.score(x), axis=1) * x).sum(axis=1))
 

@@ -20,8 +20,8 @@ HEAD_WIDTH = 64
 class DeviationNorm(LayerNorm):
     """Adds its epsilon to the deviation and not to the variance, as the layer norm of the source for CIFAR does."""
 
-    def standardize(self, x: jax.Array) -> jax.Array:
-        centred = x - x.mean(axis=-1, keepdims=True)
+    def standardize(self, rows: jax.Array) -> jax.Array:
+        centred = rows - rows.mean(axis=-1, keepdims=True)
         var = jnp.square(centred).mean(axis=-1, keepdims=True)
         # The square root's gradient is infinite at zero, so a zero variance must not reach it.
         return centred / (jnp.where(var > 0, jnp.sqrt(jnp.where(var > 0, var, 1)), 0) + self.eps)

@@ -20,7 +20,8 @@ class DenseLayer(layers.HasFastPath):
         self.new_first = new_first
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = jnp.concatenate([self.branch(x), x] if self.new_first else [x, self.branch(x)], axis=-1)
+        new = layers.apply_activated(self.branch, self.branch[0].activate(x))
+        x = jnp.concatenate([new, x] if self.new_first else [x, new], axis=-1)
         # Without the fence, XLA on CPU fuses the concatenations, and each layer's code repeats that of all later ones.
         return layers.fence(x, self.branch[0].norm.scale[...]) if self.fast_path else x
 
@@ -57,7 +58,7 @@ class DenseNet(nnx.Module):
         x = self.stages[0](self.stem(x))
         for index, transition in enumerate(self.transitions):
             x = self.stages[index + 1](transition(x))
-        return self.head(layers.global_average(jax.nn.relu(self.norm(x))))
+        return self.head(layers.global_average(layers.relu(self.norm(x))))
 
 
 densenet201 = partial(DenseNet, (6, 12, 48, 32), 32, small=False)

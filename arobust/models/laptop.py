@@ -37,7 +37,7 @@ class Halving(nnx.Module):
         self.norm = layers.BatchNorm(outputs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.nn.silu(self.norm(self.conv(x)))
+        return jax.nn.silu(self.conv.with_norm(x, self.norm))
 
 
 class LaptopCnn(nnx.Module):

@@ -22,11 +22,8 @@ class Block(nnx.Module):
         self.branch, self.shortcut, self.raw = branch, shortcut, raw
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        first, *rest = self.branch
-        activated = first.activate(x)
-        y = first.conv(activated)
-        for layer in rest:
-            y = layer(y)
+        activated = self.branch[0].activate(x)
+        y = layers.apply_activated(self.branch, activated)
         return y + (x if self.shortcut is None else self.shortcut(x if self.raw else activated))
 
 
@@ -40,7 +37,8 @@ class RawBlock(nnx.Module):
         self.branch, self.raw_shortcut = branch, shortcut
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.branch(x) + (x if self.raw_shortcut is None else self.raw_shortcut(x))
+        y = layers.apply_activated(self.branch, self.branch[0].activate(x))
+        return y + (x if self.raw_shortcut is None else self.raw_shortcut(x))
 
 
 def projection(
@@ -90,7 +88,7 @@ class PreActResNet(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.stem(x)
         x = self.stages(x if self.small else layers.max_pool(x, 3, 2, 1))
-        return self.head(layers.global_average(x if self.norm is None else jax.nn.relu(self.norm(x))))
+        return self.head(layers.global_average(x if self.norm is None else layers.relu(self.norm(x))))
 
 
 def preactresnet_cifar(*, depth: int, width: float, final_norm: bool, shortcut: str, **arguments: Any) -> PreActResNet:

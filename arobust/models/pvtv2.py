@@ -55,7 +55,7 @@ class PooledContext(layers.HasFastPath):
         enlarges = matrix.shape[0] > matrix.shape[1]
         x = pool(self.conv(x)) if self.fast_path and enlarges else self.conv(pool(x))
         counts = np.kron(row_counts, column_counts)
-        return layers.gelu(self.norm(x)), jnp.asarray(np.log(counts)) if counts.max() > 1 else None
+        return self.norm(x, layers.gelu), jnp.asarray(np.log(counts)) if counts.max() > 1 else None
 
 
 class StridedContext(nnx.Module):

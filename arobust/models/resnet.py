@@ -47,7 +47,7 @@ class Stem(ConvNorm):
 
     def __init__(self, size: int, *, width: int = 64, init: Scheme = pytorch_default, rngs: nnx.Rngs) -> None:
         self.pools = size == 7
-        super().__init__(3, width, size, stride=2 if self.pools else 1, activation=jax.nn.relu, init=init, rngs=rngs)
+        super().__init__(3, width, size, stride=2 if self.pools else 1, activation=layers.relu, init=init, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = super().__call__(x)
@@ -84,13 +84,13 @@ class Block(nnx.Module):
         self.shortcut = project() if stride != 1 or inputs != outputs else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.nn.relu(self.branch(x) + (x if self.shortcut is None else self.shortcut(x)))
+        return layers.relu(self.branch(x) + (x if self.shortcut is None else self.shortcut(x)))
 
 
 def basic_branch(inputs: int, outputs: int, stride: int, *, init: Scheme, rngs: nnx.Rngs) -> Chain:
     """Builds the residual branch of ResNet-18, which has two 3x3 convolutions."""
     conv = partial(ConvNorm, init=init, rngs=rngs)
-    return Chain([conv(inputs, outputs, 3, stride=stride, activation=jax.nn.relu), conv(outputs, outputs, 3)])
+    return Chain([conv(inputs, outputs, 3, stride=stride, activation=layers.relu), conv(outputs, outputs, 3)])
 
 
 def bottleneck_branch(
@@ -100,8 +100,8 @@ def bottleneck_branch(
     conv, inner = partial(ConvNorm, init=init, rngs=rngs), outputs // narrowing
     return Chain(
         [
-            conv(inputs, inner, 1, activation=jax.nn.relu),
-            conv(inner, inner, 3, stride=stride, groups=groups, activation=jax.nn.relu),
+            conv(inputs, inner, 1, activation=layers.relu),
+            conv(inner, inner, 3, stride=stride, groups=groups, activation=layers.relu),
             conv(inner, outputs, 1),
         ]
     )

@@ -19,7 +19,7 @@ class VGG(nnx.Module):
 
     def __init__(self, *, small: bool, num_classes: int, image_size: int, rngs: nnx.Rngs) -> None:
         conv_init, dense_init = (pytorch_default, pytorch_default) if small else (he_out, gaussian(0.01))
-        conv = partial(layers.ConvNorm, size=3, bias=True, activation=jax.nn.relu, init=conv_init, rngs=rngs)
+        conv = partial(layers.ConvNorm, size=3, bias=True, activation=layers.relu, init=conv_init, rngs=rngs)
         self.stages = nnx.List(
             Chain(conv(width if index else inputs, width) for index in range(depth))
             for depth, inputs, width in zip(DEPTHS, (3, *WIDTHS), WIDTHS, strict=False)
@@ -35,7 +35,7 @@ class VGG(nnx.Module):
             x = layers.max_pool(stage(x), 2, 2, 0)
         x = x.transpose(0, 3, 1, 2).reshape(len(x), -1)  # PyTorch's order, so that its weights fit
         for dense in self.hidden:
-            x = self.dropout(jax.nn.relu(dense(x)))
+            x = self.dropout(layers.relu(dense(x)))
         return self.head(x)
 
 

@@ -45,7 +45,7 @@ class WideResNet(nnx.Module):
         self.head = layers.Dense(widths[-1], num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.head(layers.global_average(jax.nn.relu(self.norm(self.stages(self.stem(x))))))
+        return self.head(layers.global_average(layers.relu(self.norm(self.stages(self.stem(x))))))
 
 
 wrn_cifar = partial(WideResNet, papers=False)

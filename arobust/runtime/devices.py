@@ -92,6 +92,10 @@ def is_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 
+def is_gpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "gpu"
+
+
 def least_memory(mesh: Mesh) -> int:
     """Returns the bytes that JAX may use on the smallest device of the mesh. Every host must call it."""
     # Some accelerators do not say, and few have less than this.
@@ -104,8 +108,15 @@ def describe(mesh: Mesh) -> str:
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
 
 
-def compiler_options(mesh: Mesh, *, alone: bool = False) -> dict[str, Any]:
-    """Returns XLA's options for a program on this mesh. With `alone`, one CPU device spreads it over all cores."""
+def compiler_options(mesh: Mesh, *, alone: bool = False, built_in: bool = False) -> dict[str, Any]:
+    """Returns XLA's options for a program on this mesh.
+
+    With `alone`, one CPU device spreads it over all cores. `built_in` says that the network is one of arobust's own.
+    """
+    if is_gpu(mesh) and not built_in:
+        # This pass makes one kernel of a norm. Fusing those takes the compiler hours unless each stands between
+        # fences, as the zoo's do.
+        return {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
     if not is_cpu(mesh):
         return {}
     # XLA uses only half of an AVX-512 register unless asked. Other processors ignore this.

@@ -104,6 +104,14 @@ def has_random_state(model: nnx.Module) -> bool:
     return bool(_variables(model, nnx.RngKey))
 
 
+def is_built_in(model: Any) -> bool:
+    """Returns whether `model` is made of arobust's own layers alone, as the zoo's networks are."""
+    return isinstance(model, nnx.Module) and all(
+        type(module) in (nnx.List, nnx.Rngs, nnx.RngStream) or type(module).__module__.startswith("arobust.models.")
+        for _, module in nnx.iter_modules(model)
+    )
+
+
 def reseed(model: nnx.Module, key: jax.Array) -> None:
     """Makes all of the model's later draws, such as dropout masks, a function of `key` alone."""
     for index, stream in enumerate(_variables(model, nnx.RngKey).values()):

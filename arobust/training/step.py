@@ -10,7 +10,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from arobust.attacks.base import Trial, example_keys
-from arobust.runtime import devices
+from arobust.kernels import gpu
+from arobust.runtime import devices, modules
 from arobust.runtime.modules import Weights
 from arobust.training import schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
@@ -86,12 +87,15 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
         if (perturbed := plan.objective._perturb_weights(at, found.gradients, taker.epoch)) is not None:
             at, found = perturbed, taker.take(perturbed, state.buffers, state.objective, found)
 
-        updates, optimizer_state = optimizer.update(found.gradients, state.optimizer, subject_to_decay(plan, at))
+        gradients, gradient_norm = found.gradients, optax.tree.norm(found.gradients)
+        if devices.is_gpu(mesh):
+            gradients, gradient_norm = gpu.arrange_for_update(gradients)
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, subject_to_decay(plan, at))
         params, buffers = optax.apply_updates(state.params, updates), found.buffers
         average = state.average and schedules.update_average(plan, state.step, state.average, params | buffers)
         new_state = TrainState(state.step + 1, params, buffers, optimizer_state, average, found.objective)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
-        metrics = found.metrics | {"gradient_norm": optax.tree.norm(found.gradients)}
+        metrics = found.metrics | {"gradient_norm": gradient_norm}
         return new_state, metrics | {"learning_rate": jnp.asarray(schedules.learning_rate(plan)(state.step))}
 
     whole, split = devices.replicated(mesh), devices.batched(mesh)
@@ -100,5 +104,5 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
         in_shardings=(whole, split, split),
         out_shardings=whole,
         donate_argnums=0,
-        compiler_options=devices.compiler_options(mesh),
+        compiler_options=devices.compiler_options(mesh, built_in=modules.is_built_in(model)),
     )

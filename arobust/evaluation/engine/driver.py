@@ -29,27 +29,30 @@ from arobust.runtime import devices
 class Programs(NamedTuple):
     """Holds the compiled functions through which the driver does all of its work on the devices."""
 
-    predict: Callable
-    refill: Callable
-    advance: Callable
+    predict: jax.stages.Wrapped
+    refill: jax.stages.Wrapped
+    advance: jax.stages.Wrapped
 
 
-def compile_for(mesh: Mesh, function: Callable, *, at_highest: bool = True, **options: Any) -> Callable:
+def compile_for(
+    mesh: Mesh, function: Callable, *, at_highest: bool = True, built_in: bool = False, **options: Any
+) -> jax.stages.Wrapped:
     """Jits a function of batches. With `at_highest`, it multiplies at full float32 precision whatever is set.
 
     Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster.
     """
     function = jax.default_matmul_precision("highest")(function) if at_highest else function
-    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh, alone=True)
+    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh, alone=True, built_in=built_in)
     return jax.jit(function, out_shardings=sharding, compiler_options=compiler_options, **options)
 
 
 @functools.cache
-def programs(mesh: Mesh, searches_at_highest: bool = False) -> Programs:
+def programs(mesh: Mesh, searches_at_highest: bool = False, built_in: bool = False) -> Programs:
+    """Returns the programs for a mesh. With `built_in`, they are only for models that `modules.is_built_in` accepts."""
     return Programs(
-        compile_for(mesh, lambda classifier, images: classifier(images).astype(jnp.float32)),
+        compile_for(mesh, lambda classifier, images: classifier(images).astype(jnp.float32), built_in=built_in),
         compile_for(mesh, device.refill, donate_argnames="slots"),
-        compile_for(mesh, device.advance, at_highest=searches_at_highest, donate_argnames="slots"),
+        compile_for(mesh, device.advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
     )
 
 
@@ -65,9 +68,10 @@ class Driver:
         mesh: The devices over which a batch is split.
         predictions: How many images `predict` has put through the model, padding included.
         searches_at_highest: Whether attacks multiply at full float32 precision, as every verdict does.
+        is_built_in: Whether the model has only arobust's own layers, which a GPU's compiler may optimise further.
     """
 
-    searches_at_highest = False
+    searches_at_highest = is_built_in = False
 
     def __init__(
         self, classifier: Any, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
@@ -80,7 +84,7 @@ class Driver:
 
     @property
     def _programs(self) -> Programs:
-        return programs(self.mesh, self.searches_at_highest)
+        return programs(self.mesh, self.searches_at_highest, self.is_built_in)
 
     def batches(self) -> list[np.ndarray]:
         """Returns the indices of all examples, cut into batches."""

@@ -15,7 +15,7 @@ from arobust.evaluation.engine import batch_size as batch_sizes
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.random_driver import RandomDriver
-from arobust.runtime import devices
+from arobust.runtime import devices, modules
 
 
 def make_driver(
@@ -34,7 +34,9 @@ def make_driver(
     size = batch_sizes.choose(batch_size, images.shape, mesh.size, memory)
     classifier = jax_models.with_key(model) if randomised else as_traced_now(classifier, (size, *shape[1:]))
     kind, on_devices = RandomDriver if randomised else Driver, devices.put(classifier, devices.replicated(mesh))
-    return kind(on_devices, images, labels, batch_size=size, seed=seed, mesh=mesh), classes
+    driver = kind(on_devices, images, labels, batch_size=size, seed=seed, mesh=mesh)
+    driver.is_built_in = modules.is_built_in(model)
+    return driver, classes
 
 
 def _for_pytorch(

@@ -14,7 +14,7 @@ from arobust.models.layers.attention import (
     offsets,
     split_heads,
 )
-from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, gelu, relu
+from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, apply_activated, gelu, relu
 from arobust.models.layers.containers import Chain, Level
 from arobust.models.layers.dropout import Dropout, DropPath, rising_rates
 from arobust.models.layers.fast_paths import HasFastPath, plain_form
@@ -44,6 +44,7 @@ __all__ = [
     "SelfAttention",
     "TransformerBlock",
     "add_to_patches",
+    "apply_activated",
     "attend",
     "fence",
     "fused_attention",

@@ -1,7 +1,8 @@
 """Defines the small combinations of layers that several families of networks use."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,20 @@ from arobust.models.layers.norms import BatchNorm, LayerNorm
 Layer = Callable[[jax.Array], jax.Array]
 
 
-relu = jax.jit(jax.nn.relu)  # Under `jit`, a derivative rule is traced only once; see attacks/tracing.py.
+@jax.jit  # Under `jit`, a derivative rule is traced only once; see attacks/tracing.py.
+def relu(x: jax.Array) -> jax.Array:
+    """Computes `jax.nn.relu`, with the same gradient."""
+    return _relu(x)
+
+
+@jax.custom_jvp
+def _relu(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, 0)
+
+
+# The slope is read from the result, so that the input has no second reader and cuDNN can fuse the ReLU into a
+# convolution. XLA would turn `result > 0` back into a test of the input.
+_relu.defjvps(lambda change, result, _: jnp.where(result == 0, 0, change))
 
 
 @jax.jit
@@ -63,7 +77,7 @@ class ConvNorm(nnx.Module):
         self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.norm(self.conv(x))
+        x = self.conv.with_norm(x, self.norm)
         return x if self.activation is None else self.activation(x)
 
 
@@ -79,7 +93,7 @@ class NormConv(nnx.Module):
         stride: int = 1,
         padding: tuple[int, int] | None = None,
         bias: bool = False,
-        activation: Layer = jax.nn.relu,
+        activation: Layer = relu,
         dropout: float = 0.0,
         init: Scheme = pytorch_default,
         rngs: nnx.Rngs,
@@ -95,6 +109,13 @@ class NormConv(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.conv(self.activate(x))
+
+
+def apply_activated(branch: Sequence[NormConv], activated: jax.Array) -> jax.Array:
+    """Applies a branch to what its first layer's `activate` gave. Each norm may fold into the convolution before it."""
+    for before, layer in itertools.pairwise(branch):
+        activated = layer.dropout(layer.activation(before.conv.with_norm(activated, layer.norm)))
+    return branch[-1].conv(activated)
 
 
 class Mlp(nnx.Module):
@@ -143,5 +164,7 @@ class TransformerBlock(nnx.Module):
         self.drop = drop
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.drop(self.attention(self.attention_norm(x)))
-        return x + self.drop(self.mlp(self.mlp_norm(x)))
+        for norm, branch in ((self.attention_norm, self.attention), (self.mlp_norm, self.mlp)):
+            x, normalized = norm.fork(x)
+            x = x + self.drop(branch(normalized))
+        return x

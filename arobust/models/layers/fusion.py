@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,15 +44,32 @@ def attend_if_fused(queries: jax.Array, keys: jax.Array, values: jax.Array, scal
         return None
     fusion.used = True
     lengths = {"query_seq_lengths": queries.shape[2], "key_value_seq_lengths": keys.shape[2]}
-    options: dict[str, Any] = {"scale": scale, "implementation": "cudnn" if jax.default_backend() == "gpu" else "xla"}
+    options: dict[str, Any] = {"scale": scale}
     if any(length % 2 for length in lengths.values()):
         # JAX's cuDNN wrapper differentiates only even lengths. The true lengths mask the token that is added.
         options |= {name: jnp.full(len(queries), length, jnp.int32) for name, length in lengths.items()}
-    by_token = (
+    by_token = [
         jnp.pad(part.swapaxes(1, 2), ((0, 0), (0, part.shape[2] % 2), (0, 0), (0, 0)))
         for part in (queries, keys, values)
-    )
-    return jax.nn.dot_product_attention(*by_token, **options)[:, : queries.shape[2]].swapaxes(1, 2)
+    ]
+    by_xla, by_cudnn = (functools.partial(_attend, implementation, **options) for implementation in ("xla", "cudnn"))
+    mixed = jax.lax.platform_dependent(*by_token, cuda=by_cudnn, default=by_xla) if has_cudnn() else by_xla(*by_token)
+    return mixed[:, : queries.shape[2]].swapaxes(1, 2)
+
+
+def _attend(implementation: Any, *parts: jax.Array, **options: Any) -> jax.Array:
+    return jax.nn.dot_product_attention(*parts, implementation=implementation, **options)
+
+
+def has_cudnn() -> bool:
+    """Returns whether cuDNN is installed. Without it, JAX can neither trace its attention nor use an NVIDIA GPU."""
+    try:
+        jax.eval_shape(functools.partial(_attend, "cudnn"), *[jax.ShapeDtypeStruct((1, 2, 1, 8), jnp.bfloat16)] * 3)
+    except NotImplementedError:  # It is too old for the card, which the user must be told.
+        raise
+    except (RuntimeError, SystemError):
+        return False
+    return True
 
 
 def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:

@@ -3,11 +3,13 @@
 import jax
 from flax import nnx
 
+from arobust.kernels import hoisting
 from arobust.kernels.convolution import convolve
 from arobust.kernels.geometry import Geometry, native
 from arobust.kernels.products import matmul
 from arobust.models.layers.fast_paths import HasFastPath
 from arobust.models.layers.init import Scheme, pytorch_default
+from arobust.models.layers.norms import BatchNorm
 
 
 class Dense(nnx.Module):
@@ -53,6 +55,15 @@ class Conv(HasFastPath):
     def __call__(self, x: jax.Array) -> jax.Array:
         apply = convolve if self.fast_path else native
         return _add_bias(apply(x, self.kernel[...].astype(x.dtype), self.geometry), self.bias)
+
+    def with_norm(self, x: jax.Array, norm: BatchNorm) -> jax.Array:
+        """Returns `norm(self(x))`. For an attack's loop, running statistics are folded into the kernel and the bias."""
+        if not (self.fast_path and norm.use_running_average and hoisting.is_on()):
+            return norm(self(x))
+        gain = norm.running_gain()
+        bias = norm.bias[...] + gain * _add_bias(-norm.mean[...], self.bias)
+        kernel = (self.kernel[...] * gain).astype(x.dtype)
+        return convolve(x, kernel, self.geometry, to_fuse=True) + bias.astype(x.dtype)
 
 
 def _add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:

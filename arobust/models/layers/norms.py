@@ -1,12 +1,16 @@
 """Defines the normalisation layers. They compute their statistics in float32, whatever the input's dtype."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from arobust.kernels import gpu
 from arobust.models.layers import init
+
+Activation = Callable[[jax.Array], jax.Array]
 
 
 class BatchNorm(nnx.Module):
@@ -26,14 +30,17 @@ class BatchNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         values = x.astype(jnp.float32)
         if self.use_running_average:
-            gain = self.scale[...] * jax.lax.rsqrt(self.var[...] + self.eps)
-            return ((values - self.mean[...]) * gain + self.bias[...]).astype(x.dtype)
+            return ((values - self.mean[...]) * self.running_gain() + self.bias[...]).astype(x.dtype)
         rows = values.reshape(-1, x.shape[-1])
         mean, var = _batch_moments(*jax.lax.stop_gradient((rows, self.mean[...])))
         for running, value in ((self.mean, mean[0]), (self.var, var[0] * len(rows) / max(len(rows) - 1, 1))):
             running[...] = self.momentum * running[...] + (1 - self.momentum) * value
         scaled = _scale_columns(rows, self.scale[...], mean, jax.lax.rsqrt(var + self.eps))
         return (scaled + self.bias[...]).reshape(x.shape).astype(x.dtype)
+
+    def running_gain(self) -> jax.Array:
+        """Returns the factor by which evaluation mode multiplies each channel."""
+        return self.scale[...] * jax.lax.rsqrt(self.var[...] + self.eps)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` choose between the batch's statistics and the running ones."""
@@ -49,19 +56,33 @@ class LayerNorm(nnx.Module):
         self.bias = init.constant((width,))
         self.eps = eps
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return (self.standardize(x.astype(jnp.float32)) * self.scale[...] + self.bias[...]).astype(x.dtype)
+    def __call__(self, x: jax.Array, activation: Activation = lambda x: x) -> jax.Array:
+        return self.fork(x, activation)[1]
 
-    def standardize(self, x: jax.Array) -> jax.Array:
-        """Brings `x` to mean 0 and variance 1. Subclasses override it to normalise in another way."""
-        return standardize_rows(x.reshape(-1, x.shape[-1]), self.eps).reshape(x.shape)
+    def fork(self, x: jax.Array, activation: Activation = lambda x: x) -> tuple[jax.Array, jax.Array]:
+        """Returns `x` itself, for a residual connection, and the norm of `x` after `activation`.
+
+        On a GPU, all between the two fences is one kernel forwards and one backwards, the residual's gradient included.
+        Without them XLA tries to fuse each norm with the next across reshapes, and does not finish compiling.
+        """
+        rows = gpu.fence(x.reshape(-1, x.shape[-1]))
+        result = self._scale_and_shift(self.standardize(rows.astype(jnp.float32))).astype(x.dtype)
+        return rows.reshape(x.shape), gpu.fence(activation(result)).reshape(x.shape)
+
+    def standardize(self, rows: jax.Array) -> jax.Array:
+        """Brings each row of a matrix to mean 0 and variance 1. Subclasses override it to normalise in another way."""
+        return standardize_rows(rows, self.eps)
+
+    def _scale_and_shift(self, x: jax.Array) -> jax.Array:
+        return x * self.scale[...] + self.bias[...]
 
 
 class MapNorm(LayerNorm):
     """Normalises each example over its channels and positions together, which is group norm with one group."""
 
-    def standardize(self, x: jax.Array) -> jax.Array:
-        return standardize_rows(x.reshape(len(x), -1), self.eps).reshape(x.shape)
+    def fork(self, x: jax.Array, activation: Activation = lambda x: x) -> tuple[jax.Array, jax.Array]:
+        standard = self.standardize(x.astype(jnp.float32).reshape(len(x), -1)).reshape(x.shape)
+        return x, activation(self._scale_and_shift(standard).astype(x.dtype))
 
 
 @partial(jax.jit, static_argnums=1)
