@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -25,6 +26,21 @@ def test_a_device_that_disagrees_with_the_cpu_fails(monkeypatch, capsys):
     monkeypatch.setattr(checks, "_answer", lambda model, device: next(answers))
     assert command.work("checks", "against_the_cpu", "two_block") == 1
     assert capsys.readouterr().out.startswith("FAILED: two_block differs from the CPU by 4e-02")
+
+
+def test_libraries_for_two_editions_of_cuda_are_refused(tmp_path, monkeypatch, capsys):
+    def install(name):
+        (tmp_path / f"{name}-9.dist-info").mkdir()
+        (tmp_path / f"{name}-9.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 9\n")
+
+    monkeypatch.setattr(command.metadata, "distributions", partial(command.metadata.distributions, path=[str(tmp_path)]))
+    install("nvidia_cudnn_cu13")
+    install("nvidia_nccl_cu12")
+    assert not command.clashing_libraries()
+    install("nvidia_cudnn_cu12")
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--small"])
+    assert "files: nvidia-cudnn-cu12, nvidia-cudnn-cu13." in capsys.readouterr().err
 
 
 def test_the_full_form_checks_every_family():

@@ -19,6 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from etils import epath
+from etils.epath import backend, gpath
 
 from arobust.errors import UserError
 from arobust.runtime import failures
@@ -29,6 +30,12 @@ _LEASE, _UPLOAD = ".lease", ".upload"
 _RENEWAL_SECONDS = 20.0  # a lease that has missed three renewals is free
 # A checkpoint counts as complete once this file of it is in the bucket, so it is sent last and deleted first.
 _COMPLETION_MARKER = ("progress", "metadata")
+
+
+class _BucketPath(gpath.PosixGPath):
+    """Always goes through gcsfs. Once TensorFlow is installed, epath would use its file system, which is untested."""
+
+    _backend = backend.fsspec_backend
 
 
 def is_bucket(place: str | os.PathLike[str]) -> bool:
@@ -59,12 +66,12 @@ class LocalCopy:
     def fetch(self, names: Sequence[str], checkpoints: str) -> None:
         """Downloads those of the top-level `names` that exist, but no half-sent step of the folder `checkpoints`."""
         with self._explained("read"):
-            root = epath.Path(self.url)
+            root = _BucketPath(self.url)
             found = [file for name in names if (root / name).exists() for file in _walk(root, PurePosixPath(name))]
             for file in found:
                 is_checkpoint = file.parts[0] == checkpoints and file.parts[1].isdecimal()
                 is_unfinished = is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found
-                if is_unfinished or file.name == _UPLOAD:
+                if is_unfinished or file.name.startswith(_UPLOAD):
                     self._sent[file] = ()  # the next `send` deletes it
                     continue
                 (self.path / file).parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +81,7 @@ class LocalCopy:
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
         """Keeps other writers out, by holding a lease file that is rewritten for as long as this process lives."""
-        lease, done = epath.Path(self.url) / _LEASE, threading.Event()
+        lease, done = _BucketPath(self.url) / _LEASE, threading.Event()
 
         def renew() -> None:
             while not done.wait(_RENEWAL_SECONDS):
@@ -105,7 +112,7 @@ class LocalCopy:
     def _read_lease(self) -> str:
         try:
             with self._lease_in_use:
-                return (epath.Path(self.url) / _LEASE).read_text()
+                return (_BucketPath(self.url) / _LEASE).read_text()
         except FileNotFoundError:
             return ""
 
@@ -114,7 +121,7 @@ class LocalCopy:
 
     def send(self) -> None:
         """Uploads the files that have changed, and deletes from the bucket those that are gone."""
-        root, stamps = epath.Path(self.url), self._stamps()
+        root, stamps = _BucketPath(self.url), self._stamps()
         try:
             with self._explained("write to"):
                 if not self._holds_lease():
@@ -183,7 +190,8 @@ def _upload(source: Path, target: epath.Path) -> None:
     if re.search(r"[*?\[]", str(target)):  # fsspec would rename by pattern.
         _copy(source, target)
     else:
-        _copy(source, draft := target.with_name(_UPLOAD))
+        # A new name each time, since Cloud Storage allows only one change a second to any name.
+        _copy(source, draft := target.with_name(f"{_UPLOAD}-{uuid.uuid4().hex}"))
         draft.replace(target)
 
 

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from typing import NamedTuple
 
 from arobust.runtime import tuning
@@ -80,6 +81,13 @@ def work(module: str, function: str, *arguments: str) -> int:
     return int(has_failed)
 
 
+def clashing_libraries() -> list[str]:
+    """Returns NVIDIA's packages that are installed for both CUDA 12 and 13. Such a pair writes the same files."""
+    installed = {each.name.lower().replace("_", "-") for each in metadata.distributions()}
+    pairs = ([f"nvidia-{library}-cu{edition}" for edition in (12, 13)] for library in ("cudnn", "nccl"))
+    return [name for pair in pairs if installed.issuperset(pair) for name in pair]
+
+
 def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=sys.modules[__package__].__doc__)
     parser.add_argument("--small", action="store_true", help="tiny networks and batches, which a CPU can manage")
@@ -89,6 +97,12 @@ def main(words: Sequence[str] | None = None) -> int:
     flags, start = parser.parse_args(words), time.monotonic()
     if flags.job:
         return work(*flags.job)
+    if clashing := clashing_libraries():
+        parser.exit(
+            2,
+            f"These packages have overwritten each other's files: {', '.join(clashing)}.\n"
+            "Make a new environment, and in it run: pip install '.[cuda13,torch]'\n",
+        )
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The jobs and PyTorch share the device.
     deadline = start + 60 * flags.minutes
     passed = [run(Job("timings", "machine"), deadline)]

@@ -57,7 +57,7 @@ def bucket(monkeypatch, tmp_path):
     bucket.store.clear()
     bucket.history.clear()
     monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: bucket)
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: True)  # which must make no difference
     monkeypatch.setattr(buckets, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     monkeypatch.chdir(tmp_path)
     return bucket
@@ -162,6 +162,20 @@ def test_an_upload_that_breaks_off_leaves_the_earlier_file(bucket, monkeypatch):
         run.metrics.write_text("and later")
         monkeypatch.setattr(shutil, "copyfileobj", break_off)
     assert bucket.cat(f"{URL}/metrics.jsonl") == b"earlier"
+
+
+def test_no_draft_has_the_name_of_another_and_those_left_behind_are_deleted(bucket):
+    with RunDirectory.open_to_write(URL) as run, run.locked():
+        (run.checkpoints / "notes").mkdir(parents=True)
+        for name in "abc":
+            (run.checkpoints / "notes" / name).write_text(name)
+    drafts = {name for contents in bucket.history for name in contents if "notes/.upload" in name}
+    assert len(drafts) == 3
+    for name in (".upload", ".upload-0123"):
+        bucket.pipe(f"{URL}/checkpoints/notes/{name}", b"cut o")
+    with RunDirectory.open_to_write(URL) as run, run.locked():
+        pass
+    assert sorted(Path(name).name for name in bucket.find(f"{URL}/checkpoints")) == ["a", "b", "c"]
 
 
 @pytest.mark.slow
