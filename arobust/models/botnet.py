@@ -7,7 +7,6 @@ that the paper used.
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from arobust.kernels.products import contract
@@ -32,7 +31,7 @@ class Attention(nnx.Module):
         self.stride = stride
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        queries, keys, values = (layers.split_heads(part, HEADS) for part in jnp.split(self.qkv(x), 3, axis=-1))
+        queries, keys, values = (layers.split_heads(part, HEADS) for part in layers.split_channels(self.qkv(x), 3))
         positions = layers.split_heads((self.rows[...] + self.columns[...])[None], HEADS)[0]
         # The source computes position_i . query_j, where Srinivas et al. have query_i . position_j.
         bias = contract("hid,bhjd->bhij", positions.astype(x.dtype), queries, unrounded=True)

@@ -41,7 +41,8 @@ class ConvAttention(nnx.Module):
         self.output = Dense(inner, width, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        parts = (layers.split_heads(part, self.heads) for part in (self.query(x), *jnp.split(self.key_value(x), 2, -1)))
+        keys, values = layers.split_channels(self.key_value(x), 2)
+        parts = (layers.split_heads(part, self.heads) for part in (self.query(x), keys, values))
         return self.output(layers.merge_heads(layers.attend(*parts))).reshape(x.shape)
 
 

@@ -81,7 +81,7 @@ class Attention(layers.HasFastPath):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         context, log_counts = (x, None) if self.context is None else self.context(x)
-        keys, values = jnp.split(self.key_value(context), 2, axis=-1)
+        keys, values = layers.split_channels(self.key_value(context), 2)
         if self.fast_path and context.shape[1:3] == (1, 1):  # a softmax over one key is 1
             return jnp.broadcast_to(self.output(values), x.shape)
         parts = (layers.split_heads(part, self.heads) for part in (self.query(x), keys, values))

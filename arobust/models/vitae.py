@@ -50,7 +50,7 @@ class Performer(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         tokens = self.kqv(x).reshape(len(x), -1, 3 * CELL_WIDTH).astype(jnp.float32)  # exp needs the precision
-        keys, queries, values = jnp.split(tokens, 3, axis=-1)
+        keys, queries, values = layers.split_channels(tokens, 3)
         keys, queries = (
             jnp.exp(u @ self.features[...] - jnp.square(u).sum(-1, keepdims=True) / 2) / math.sqrt(FEATURES)
             for u in (keys, queries)

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import arobust
+from arobust.kernels.hoisting import hoisted
 from arobust.models import zoo
 from arobust.models.layers import plain_form
 from arobust.runtime import modules
@@ -31,6 +33,10 @@ def logits_and_gradient(classifier, images):
     return logits, pull_back(jnp.zeros_like(logits).at[0].set(jnp.arange(7.0) - 2))[0]
 
 
+def run_hoisted(classifier, images):
+    return hoisted(classifier, images)(images)
+
+
 @pytest.mark.parametrize("name", cases(QUICK))
 def test_contract(name):
     entry, size = zoo.find(name), smallest_size(name)
@@ -48,6 +54,11 @@ def test_contract(name):
     alone, plain_gradient = logits_and_gradient(modules.as_classifier(plain_form(model)), images[:1])
     assert relative_error(logits[:1], alone) < 1e-4
     assert relative_error(gradient[:1], plain_gradient) < gradient_tolerance(entry.family)
+
+    # As an attack runs it, with the work on its weights done beforehand and its norms folded.
+    in_attack = logits_and_gradient(Partial(run_hoisted, modules.as_classifier(model)), images[:1])
+    assert relative_error(in_attack[0], alone) < 1e-4
+    assert relative_error(in_attack[1], plain_gradient) < gradient_tolerance(entry.family)
 
     rough = jax.jit(lambda classifier, images: classifier(images))(modules.as_classifier(half), images)
     assert rough.dtype == np.float32

@@ -19,6 +19,11 @@ def test_gelu_is_the_exact_one():
     np.testing.assert_allclose(slope, stats.norm.cdf(X) + X * stats.norm.pdf(X), atol=1e-6)
 
 
+def test_relu_is_jaxs_also_at_zero():
+    x = np.float32([-1, -0.0, 0, 1e-30, 2])
+    np.testing.assert_array_equal(jax.jvp(layers.relu, (x,), (x + 3,)), jax.jvp(jax.nn.relu, (x,), (x + 3,)))
+
+
 def test_layer_norm_and_its_gradient():
     norm = layers.LayerNorm(5, eps=0.1)
     expected = (X - X.mean(-1, keepdims=True)) / np.sqrt(X.var(-1, keepdims=True) + 0.1)

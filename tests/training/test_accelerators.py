@@ -115,13 +115,13 @@ def test_fused_attention_traces_through_the_cudnn_wrapper(name, monkeypatch):
     size, calls = zoo.find(name).image_size, []
     model = nnx.eval_shape(lambda: arobust.create_model(name, num_classes=10, image_size=size, dtype="bfloat16"))
     model.fused_attention, check = True, cudnn.check_is_flash_attention
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *a, **k: calls.append(a) or check(*a, **k))
     jax.clear_caches()
     gradient = jax.grad(lambda images, classifier: classifier(images).sum())
     images = jax.ShapeDtypeStruct((2, size, size, 3), np.float32)
-    assert jax.eval_shape(gradient, images, modules.as_classifier(model)).shape == images.shape and calls
+    assert jax.eval_shape(gradient, images, modules.as_classifier(model)).shape == images.shape
+    assert any(len(queries) == 2 for queries, *_ in calls)
 
 
 @pytest.mark.slow

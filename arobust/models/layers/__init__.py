@@ -12,6 +12,7 @@ from arobust.models.layers.attention import (
     attend,
     merge_heads,
     offsets,
+    split_channels,
     split_heads,
 )
 from arobust.models.layers.blocks import ConvNorm, Mlp, NormConv, TransformerBlock, apply_activated, gelu, relu
@@ -60,5 +61,6 @@ __all__ = [
     "relu",
     "rematerialize_blocks",
     "rising_rates",
+    "split_channels",
     "split_heads",
 ]

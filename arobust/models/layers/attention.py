@@ -13,6 +13,12 @@ from arobust.models.layers.init import Scheme, normal, pytorch_default
 from arobust.models.layers.linear import Dense
 
 
+def split_channels(x: jax.Array, parts: int) -> list[jax.Array]:
+    """Cuts the last axis into equal parts, such as queries, keys and values."""
+    # As a matrix, since jax 0.10 fails to compile a GPU's product of a concatenation (the gradient) that is reshaped.
+    return [part.reshape(*x.shape[:-1], -1) for part in jnp.split(x.reshape(-1, x.shape[-1]), parts, axis=1)]
+
+
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
     """Splits the channels among `heads`. A feature map's positions become tokens, row by row."""
     return x.reshape(len(x), -1, heads, x.shape[-1] // heads).swapaxes(1, 2)
@@ -88,7 +94,7 @@ class SelfAttention(nnx.Module):
         self.output = Dense(inner, outputs or width, init=init, rngs=rngs)
 
     def __call__(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-        queries, keys, values = (split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1))
+        queries, keys, values = (split_heads(part, self.heads) for part in split_channels(self.qkv(x), 3))
         mixed = attend(queries, keys, values, scale=self.scale, bias=bias, dropout=self.dropout)
         return self.output(merge_heads(mixed).reshape(*x.shape[:-1], -1))
 

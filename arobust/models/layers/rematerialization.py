@@ -39,4 +39,5 @@ def _rematerializing(original: Any) -> type:
         return nnx.remat(lambda block, x: original.__call__(block, x, *arguments, **options))(self, x)
 
     # It keeps the original's name, by which the weight analysis tells attention from MLPs.
-    return type(original.__name__, (original,), {"__call__": call, "_rematerializes": True})
+    namespace = {"__call__": call, "__module__": original.__module__, "_rematerializes": True}
+    return type(original.__name__, (original,), namespace)
