@@ -14,6 +14,7 @@ from arobust.attacks.pieces import count_pieces, in_pieces
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
+from arobust.kernels.loops import for_attack
 from arobust.runtime import devices, modules
 from arobust.training import step
 from arobust.training.plan import TrainingPlan
@@ -39,7 +40,8 @@ def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Wo
     inputs, pieces = _inputs(model, images, labels, steps), count_pieces(images.shape, _mesh())
 
     def perturb(classifier: Any, rule: Pgd, images: jax.Array, labels: jax.Array, keys: jax.Array) -> jax.Array:
-        return in_pieces(partial(run_steps, classifier, rule), Trial(images, labels, labels, keys), pieces)
+        fast = for_attack(classifier, images, _mesh())
+        return in_pieces(partial(run_steps, fast, rule), Trial(images, labels, labels, keys), pieces)
 
     compiled = jax.jit(perturb, compiler_options=devices.compiler_options(_mesh()))
     return lambda: compiled(*inputs).block_until_ready()

@@ -18,7 +18,7 @@ from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import threat_model
 from arobust.attacks.tracing import as_traced_now, token_of
 from arobust.errors import UserError
-from arobust.kernels.substitution import with_fast_convolutions
+from arobust.kernels.loops import for_attack
 from arobust.runtime import devices
 from arobust.runtime.modules import Classifier, as_classifier, is_built_in
 
@@ -89,11 +89,11 @@ def pgd(
 
 def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> jax.Array:
     """Runs the attack: in pieces if it is outside `jit`, on one CPU device, and the model allows that."""
-    leaves, images = jax.tree.leaves((classifier, attack, trials)), trials.image
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return _nested(classifier, attack, trials)
+    leaves, images, token = jax.tree.leaves((classifier, attack, trials)), trials.image, token_of(classifier)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not token.is_self_contained:
+        return _nested(classifier, attack, trials)  # Only the outermost `jit` may have compiler options.
     mesh = devices.data_mesh(list(images.devices()))
-    count, token = pieces.count_pieces(images.shape, mesh) if mesh.size == 1 else 1, token_of(classifier)
+    count = pieces.count_pieces(images.shape, mesh) if mesh.size == 1 else 1
     if count > 1 and not token.treats_images_apart:
         token.treats_images_apart = pieces.treats_images_apart(classifier, images, count)
     if count == 1 or not token.treats_images_apart:
@@ -101,8 +101,8 @@ def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> 
     return pieces.in_threads(_outermost(mesh, built_in), (classifier, attack), trials, count)
 
 
-def _run_steps(classifier: Partial, attack: Pgd, trials: Trial) -> jax.Array:
-    return run_steps(Partial(with_fast_convolutions, classifier), attack, trials, allow_infinity=True)
+def _run_steps(classifier: Partial, attack: Pgd, trials: Trial, mesh: Mesh | None = None) -> jax.Array:
+    return run_steps(for_attack(classifier, trials.image, mesh), attack, trials, allow_infinity=True)
 
 
 _nested = jax.jit(_run_steps)
@@ -110,4 +110,5 @@ _nested = jax.jit(_run_steps)
 
 @functools.cache
 def _outermost(mesh: Mesh, built_in: bool) -> jax.stages.Wrapped:
-    return jax.jit(_run_steps, compiler_options=devices.compiler_options(mesh, built_in=built_in))
+    options = devices.compiler_options(mesh, built_in=built_in)
+    return jax.jit(functools.partial(_run_steps, mesh=mesh), compiler_options=options)

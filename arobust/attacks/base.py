@@ -15,7 +15,6 @@ from jaxtyping import Array, Float
 from arobust.attacks.losses import without_infinity
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel, require_norm
-from arobust.kernels.hoisting import hoisted
 
 T = TypeVar("T")
 
@@ -167,7 +166,6 @@ def run_steps(
     An example that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
     `allow_infinity` is as for `query`.
     """
-    classifier = hoisted(classifier, trials.image)
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         states, finite = carry

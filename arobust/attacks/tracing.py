@@ -27,6 +27,7 @@ _WITH_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 class Token:
     """Stands for what a classifier computes, and keeps what callers have found out about it."""
 
+    is_self_contained: bool = True  # False if it may read a value that an outer transformation is tracing
     classes: int | None = None
     treats_images_apart: bool = False
 
@@ -69,6 +70,7 @@ def as_traced_now(classifier: Partial, shape: tuple[int, ...]) -> Partial:
         # The model has no gradient, or holds something that cannot be compared, such as an outer trace's value. It
         # then shares nothing, which is always safe. A real error comes up again when the model is used.
         token = Token()
+        token.is_self_contained = False
     return Partial(_Computation(token, structure), leaves)
 
 

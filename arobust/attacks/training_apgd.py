@@ -14,7 +14,6 @@ from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, ApgdState, L1Apgd, L1ApgdState, no_visit
 from arobust.attacks.base import ITERATION_SCOPE, Attack, Trial, choose, query
 from arobust.attacks.threats import L1, ThreatModel
-from arobust.kernels.hoisting import hoisted
 
 _FIRST_SHARE_IN_L1 = 0.05
 
@@ -61,7 +60,6 @@ def strongest(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
 
     An image that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
     """
-    classifier = hoisted(classifier, trials.image)
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, jax.Array, jax.Array]:
         states, survived, finite = carry

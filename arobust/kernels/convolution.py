@@ -14,44 +14,60 @@ from arobust.kernels.geometry import Geometry, native, native_input_gradient, na
 from arobust.kernels.products import matmul
 
 
-def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, *, to_fuse: bool = False) -> jax.Array:
+def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, *, by_cudnn: bool = False) -> jax.Array:
     """Computes what `geometry.native` does, in less time. Only reverse-mode differentiation is supported.
 
-    `to_fuse` says that a bias follows, and perhaps a shortcut and a ReLU, all of which cuDNN can do in the same kernel.
+    A 1x1 convolution is a matrix product, unless `by_cudnn` leaves it to cuDNN on a GPU. That adds a bias, a shortcut
+    and a ReLU in the same kernel and needs no compiling, but wants the weights transposed.
     """
-    return _by_shape(x, *_drop_idle_taps(x, kernel, geometry), to_fuse)  # Outside `jit`, the slices can be hoisted.
+    # The work on the kernel stays outside `jit`, where it can be hoisted.
+    kernel, geometry = _drop_idle_taps(x, kernel, geometry)
+    by_cudnn = by_cudnn and _is_pointwise(x, kernel, geometry)
+    return _by_shape(x, kernel, lax.stop_gradient(kernel).swapaxes(2, 3) if by_cudnn else None, geometry)
 
 
-@partial(jax.jit, static_argnames=("geometry", "to_fuse"))
-def _by_shape(x: jax.Array, kernel: jax.Array, geometry: Geometry, to_fuse: bool) -> jax.Array:
-    if kernel.shape[:2] == (1, 1) and geometry.groups == 1 and all(pad[0] == 0 for pad in geometry.padding):
-        rows, columns = (geometry.output_size(x.shape[1 + axis], 1, axis) for axis in (0, 1))
-        pixels = x[:, :: geometry.stride, :: geometry.stride]
-        if pixels.shape[1:3] == (rows, columns):
-            if not to_fuse:
-                return _pointwise(x, kernel, geometry)
-            forms = {"cuda": _pointwise_by_cudnn, "default": _pointwise}
-            return lax.platform_dependent(
-                x, kernel, **{name: partial(form, geometry=geometry) for name, form in forms.items()}
-            )
-    return _convolve(x, kernel, geometry)
+@partial(jax.jit, static_argnames="geometry")
+def _by_shape(x: jax.Array, kernel: jax.Array, transposed: jax.Array | None, geometry: Geometry) -> jax.Array:
+    if transposed is not None:
+        return _pointwise_by_cudnn(x, kernel, transposed, geometry)
+    return (_pointwise if _is_pointwise(x, kernel, geometry) else _convolve)(x, kernel, geometry)
+
+
+def _is_pointwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
+    """Returns whether the convolution multiplies every `stride`-th pixel by one matrix, and meets no padding."""
+    return (kernel.shape[:2], geometry.groups) == ((1, 1), 1) and all(
+        geometry.padding[axis][0] == 0 and geometry.output_size(side, 1, axis) == -(-side // geometry.stride)
+        for axis, side in enumerate(x.shape[1:3])
+    )
 
 
 def _pointwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """Computes an unpadded 1x1 convolution as a matrix product."""
     return matmul(x[:, :: geometry.stride, :: geometry.stride], kernel[0, 0])
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _pointwise_by_cudnn(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    """Computes the same as a convolution. The gradient stays a product, for which no kernel has to be transposed."""
-    return native(x, kernel, geometry)
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _pointwise_by_cudnn(x: jax.Array, kernel: jax.Array, transposed: jax.Array, geometry: Geometry) -> jax.Array:
+    """Takes the kernel a second time, `transposed` for the input gradient, which XLA would do in every iteration."""
+    return lax.platform_dependent(
+        cuda=lambda: native(x, kernel, geometry), default=lambda: _pointwise(x, kernel, geometry)
+    )
 
 
-_pointwise_by_cudnn.defvjp(
-    lambda x, kernel, geometry: (native(x, kernel, geometry), (x, kernel)),
-    lambda geometry, inputs, dy: jax.vjp(partial(_pointwise, geometry=geometry), *inputs)[1](dy),
-)
+def _pointwise_backward_rule(geometry: Geometry, inputs: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    x, kernel, transposed = inputs
+
+    def on_gpu() -> tuple[jax.Array, jax.Array]:
+        is_strided = geometry.stride > 1
+        dx = native_input_gradient(dy, x, kernel, geometry) if is_strided else native(dy, transposed, geometry)
+        return dx, native_kernel_gradient(dy, x, kernel, geometry)
+
+    def elsewhere() -> tuple[jax.Array, jax.Array]:
+        return jax.vjp(partial(_pointwise, geometry=geometry), x, kernel)[1](dy)
+
+    return *lax.platform_dependent(cuda=on_gpu, default=elsewhere), None
+
+
+_pointwise_by_cudnn.defvjp(lambda *inputs: (_pointwise_by_cudnn(*inputs), inputs[:3]), _pointwise_backward_rule)
 
 
 def _drop_idle_taps(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:

@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from arobust.kernels import winograd
+from arobust.kernels import gpu, winograd
 from arobust.kernels.geometry import Geometry, native
 
 _FEW_GROUPS = 4
@@ -169,11 +169,11 @@ def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array
 
 @jax.custom_vjp
 def fence(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Returns `x`, and stops XLA on CPU from fusing operations across this point, forwards or backwards.
+    """Returns `x`, and stops XLA on a CPU or GPU from fusing operations across this point, forwards or backwards.
 
     `weight` is any parameter of the network. It only supplies a condition that the compiler cannot evaluate.
     """
-    return lax.platform_dependent(x, weight, cpu=functools.partial(_unfused, _first), default=_first)
+    return lax.platform_dependent(gpu.fence(x), weight, cpu=functools.partial(_unfused, _first), default=_first)
 
 
 fence.defvjp(lambda x, weight: (fence(x, weight), weight), lambda weight, dy: (fence(dy, weight), None))

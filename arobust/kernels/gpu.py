@@ -24,7 +24,7 @@ def arrange_for_update(gradients: dict[str, jax.Array]) -> tuple[dict[str, jax.A
     gradients = lax.optimization_barrier(gradients)
     # It merges the updates of arrays of one shape only if they have an operand in common, so they are given one.
     shapes = Counter((each.shape, each.dtype) for each in gradients.values() if each.size <= _SMALL)
-    ones = {kind: lax.optimization_barrier(jnp.ones(*kind)) for kind, count in shapes.items() if count > 2}
+    ones = {kind: lax.optimization_barrier(jnp.ones(*kind)) for kind, count in shapes.items() if count > 4}
     linked = {name: each * ones.get((each.shape, each.dtype), 1) for name, each in gradients.items()}
     # A large array's rows are summed inside its update. One kernel then sums all that is left.
     squares = [jnp.square(each).sum(-1 if each.size > _SMALL else ()).ravel() for each in gradients.values()]

@@ -21,7 +21,7 @@ def is_on() -> bool:
 def hoisted(function: Callable[[jax.Array], jax.Array], like: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """Computes now whatever in `function` does not depend on its argument, and returns a function for the rest.
 
-    That function takes arrays of the shape and dtype of `like`. Work inside a `jit`, loop or branch stays there.
+    Only arguments of the shape and dtype of `like` gain. Work inside a `jit`, loop or branch stays there.
     """
     token = _IS_TRACING.set(True)
     try:
@@ -40,7 +40,12 @@ def hoisted(function: Callable[[jax.Array], jax.Array], like: jax.Array) -> Call
     needed = [variable for variable in known if variable in read]
     constants = jax.core.eval_jaxpr(jaxpr.replace(eqns=once, invars=[], outvars=needed), program.consts)
     rest = jaxpr.replace(eqns=each_time, constvars=needed)
-    return lambda images: jax.core.eval_jaxpr(rest, constants, images)[0]
+
+    def call(images: jax.Array) -> jax.Array:
+        is_alike = (images.shape, images.dtype) == (like.shape, like.dtype)
+        return jax.core.eval_jaxpr(rest, constants, images)[0] if is_alike else function(images)
+
+    return call
 
 
 def _variables(atoms: list[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ class DenseLayer(layers.HasFastPath):
     def __call__(self, x: jax.Array) -> jax.Array:
         new = layers.apply_activated(self.branch, self.branch[0].activate(x))
         x = jnp.concatenate([new, x] if self.new_first else [x, new], axis=-1)
-        # Without the fence, XLA on CPU fuses the concatenations, and each layer's code repeats that of all later ones.
+        # Without the fence, XLA fuses the concatenations, and each layer's code repeats that of all later ones.
         return layers.fence(x, self.branch[0].norm.scale[...]) if self.fast_path else x
 
 

@@ -1,6 +1,5 @@
 """Takes the gradient of a step's batch: it calls the objective on each accumulation step, and sums what they give."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from arobust.attacks.base import Trial
 from arobust.attacks.pieces import count_pieces, deal
 from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
-from arobust.kernels.substitution import with_fast_convolutions
+from arobust.kernels.loops import for_attack
 from arobust.runtime import modules
 from arobust.runtime.modules import Weights
 from arobust.training import schedules, soft_labels
@@ -116,7 +115,7 @@ class GradientTaker:
 
         # In training mode batch norm ties the images together.
         pieces = 1 if training else count_pieces(trials.image.shape, self.mesh)
-        fast = functools.partial(with_fast_convolutions, classifier)
+        fast = for_attack(classifier, trials.image, self.mesh)
         return Attacker(fast, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), pieces)
 
 

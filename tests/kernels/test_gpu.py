@@ -46,7 +46,7 @@ def test_a_pointwise_convolution_for_cudnn_is_the_native_one(as_on_gpu, stride):
     geometry, kernel = Geometry(((0, 0), (0, 0)), stride), X[:1, :1].swapaxes(2, 3)
 
     def ours(x, kernel):
-        return convolve(x, kernel, geometry, to_fuse=True)
+        return convolve(x, kernel, geometry, by_cudnn=True)
 
     assert "conv_general_dilated" in str(jax.make_jaxpr(ours)(X, kernel))
     assert relative_error(answer(ours, X, kernel), answer(lambda *both: native(*both, geometry), X, kernel)) < 1e-5

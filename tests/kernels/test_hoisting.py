@@ -25,7 +25,8 @@ def test_only_what_depends_on_the_argument_or_is_a_broadcast_is_left():
 
     rest = hoisted(function, X)
     assert operations(rest, X) == ["mul", "broadcast_in_dim", "sin", "add"]
-    np.testing.assert_allclose(rest(2 * X), function(2 * X), rtol=1e-6)
+    for x in (2 * X, X[:3]):
+        np.testing.assert_allclose(rest(x), function(x), rtol=1e-6)
 
 
 def test_a_result_that_ignores_the_argument_is_still_returned():

@@ -52,6 +52,18 @@ def test_a_training_step_has_native_convolutions_and_no_host_callbacks(platform)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("method", "mode"), [("pgd", "eval"), ("trades", "train")])
+def test_a_gpus_step_computes_what_a_cpus_does(method, mode, monkeypatch):
+    model, plan = EveryConvolution(), make_plan(method, mode=mode, norm="l2", eps=1.0)
+    expected, expected_metrics = take_steps(model, plan, steps=2)
+    monkeypatch.setattr(devices, "is_cpu", lambda mesh: False)
+    monkeypatch.setattr(devices, "is_gpu", lambda mesh: True)
+    found, metrics = take_steps(model, plan, steps=2)
+    assert relative_error(found.weights, expected.weights) < 1e-4
+    np.testing.assert_allclose(jax.tree.leaves(metrics), jax.tree.leaves(expected_metrics), rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_rematerialisation_changes_no_result():
     plain, frugal = EveryConvolution(), EveryConvolution()
     assert layers.rematerialize_blocks(frugal) == 4

@@ -57,13 +57,18 @@ class Conv(HasFastPath):
         return _add_bias(apply(x, self.kernel[...].astype(x.dtype), self.geometry), self.bias)
 
     def with_norm(self, x: jax.Array, norm: BatchNorm) -> jax.Array:
-        """Returns `norm(self(x))`. For an attack's loop, running statistics are folded into the kernel and the bias."""
-        if not (self.fast_path and norm.use_running_average and hoisting.is_on()):
+        """Returns `norm(self(x))`. For an attack's loop, the running statistics are folded into kernel and bias."""
+        if not self.fast_path:
             return norm(self(x))
+
+        def apply(kernel: jax.Array) -> jax.Array:
+            return convolve(x, kernel.astype(x.dtype), self.geometry, by_cudnn=True)
+
+        if not (norm.use_running_average and hoisting.is_on()):
+            return norm(_add_bias(apply(self.kernel[...]), self.bias))
         gain = norm.running_gain()
         bias = norm.bias[...] + gain * _add_bias(-norm.mean[...], self.bias)
-        kernel = (self.kernel[...] * gain).astype(x.dtype)
-        return convolve(x, kernel, self.geometry, to_fuse=True) + bias.astype(x.dtype)
+        return apply(self.kernel[...] * gain) + bias.astype(x.dtype)
 
 
 def _add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
