@@ -14,7 +14,7 @@ PYTEST = $(VENV)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorde
 comma := ,
 INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: quickstart fast study mixers test test-core test-slow lint install
+.PHONY: quickstart fast study mixers test test-core test-slow test-gpu-compiler lint install install-gpu-compiler
 
 quickstart: install
 	$(VENV)/bin/python launch.py --config=configs/quickstart.py --config.eval.suite=fast
@@ -37,6 +37,13 @@ test-core: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-gpu-compiler: install-gpu-compiler
+	$(VENV)-gpu-compiler/bin/python -m pytest -n 2 -m gpu_compiler tests/test_compile_for_gpu.py
+
+# Apart, since JAX looks for a GPU wherever its CUDA plugin is installed.
+install-gpu-compiler:
+	$(MAKE) install VENV=$(VENV)-gpu-compiler EXTRAS=dev,gpu-compiler
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -33,7 +33,9 @@ def test_libraries_for_two_editions_of_cuda_are_refused(tmp_path, monkeypatch, c
         (tmp_path / f"{name}-9.dist-info").mkdir()
         (tmp_path / f"{name}-9.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 9\n")
 
-    monkeypatch.setattr(command.metadata, "distributions", partial(command.metadata.distributions, path=[str(tmp_path)]))
+    monkeypatch.setattr(
+        command.metadata, "distributions", partial(command.metadata.distributions, path=[str(tmp_path)])
+    )
     install("nvidia_cudnn_cu13")
     install("nvidia_nccl_cu12")
     assert not command.clashing_libraries()

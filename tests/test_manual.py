@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,6 +86,16 @@ def test_the_manuals_own_model(one_device):
     exec(blocks("docs/evaluation.md", "python")[0], names)
     assert names["adversarial"].shape == GRAY.shape
     assert 0.0125 <= np.abs(names["adversarial"] - GRAY).max() <= 8 / 255 + 1e-6
+
+
+def test_the_manuals_loop_sends_a_runs_log_to_wandb(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/compatibility/format1", "runs/quickstart")
+    sent = {}
+    wandb = SimpleNamespace(init=contextlib.nullcontext, log=lambda record, step: sent.update({step: record["loss"]}))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    exec(blocks("docs/training.md", "python")[-1], {})
+    assert list(sent) == [2, 3, 4, 6] and min(sent.values()) > 0
 
 
 def test_every_public_name_is_documented():

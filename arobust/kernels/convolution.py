@@ -64,7 +64,8 @@ def _pointwise_backward_rule(geometry: Geometry, inputs: tuple, dy: jax.Array) -
     def elsewhere() -> tuple[jax.Array, jax.Array]:
         return jax.vjp(partial(_pointwise, geometry=geometry), x, kernel)[1](dy)
 
-    return *lax.platform_dependent(cuda=on_gpu, default=elsewhere), None
+    dx, dkernel = lax.platform_dependent(cuda=on_gpu, default=elsewhere)
+    return dx, dkernel, None
 
 
 _pointwise_by_cudnn.defvjp(lambda *inputs: (_pointwise_by_cudnn(*inputs), inputs[:3]), _pointwise_backward_rule)

@@ -131,7 +131,7 @@ class LocalCopy:
                         _upload(self.path / file, root / file)
                         self._sent[file] = stamps[file]
                 for file in sorted(self._sent.keys() - stamps.keys(), key=_sending_order, reverse=True):
-                    (root / file).unlink(missing_ok=True)
+                    root.joinpath(file).unlink(missing_ok=True)
                     del self._sent[file]
         except UserError as error:
             self._clean_up.detach()
