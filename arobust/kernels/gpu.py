@@ -18,6 +18,16 @@ def fence(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cuda=lax.optimization_barrier, default=lambda x: x)
 
 
+@jax.jit
+def fence_gradient(x: jax.Array) -> jax.Array:
+    """Returns `x`, and puts a `fence` at this point of the backward pass alone."""
+    return _identity(x)
+
+
+_identity = jax.custom_jvp(lambda x: x)
+_identity.defjvps(lambda change, *_: fence(change))
+
+
 def arrange_for_update(gradients: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], jax.Array]:
     """Returns the same gradients, in a form for which an optimizer takes few kernels, and their Euclidean norm."""
     # XLA copies any weight that its update might overwrite while the backward pass still reads it.

@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from arobust.kernels import gpu
 from arobust.kernels.products import contract
 from arobust.models.layers.dropout import Dropout
 from arobust.models.layers.fusion import attend_if_fused
@@ -15,8 +16,8 @@ from arobust.models.layers.linear import Dense
 
 def split_channels(x: jax.Array, parts: int) -> list[jax.Array]:
     """Cuts the last axis into equal parts, such as queries, keys and values."""
-    # As a matrix, since jax 0.10 fails to compile a GPU's product of a concatenation (the gradient) that is reshaped.
-    return [part.reshape(*x.shape[:-1], -1) for part in jnp.split(x.reshape(-1, x.shape[-1]), parts, axis=1)]
+    # The gradient is a concatenation. With jax 0.10, a GPU's product that has absorbed one may fail to compile.
+    return jnp.split(gpu.fence_gradient(x), parts, axis=-1)
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
