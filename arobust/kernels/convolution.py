@@ -23,7 +23,7 @@ def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, *, by_cudnn: b
     # The work on the kernel stays outside `jit`, where it can be hoisted.
     kernel, geometry = _drop_idle_taps(x, kernel, geometry)
     by_cudnn = by_cudnn and _is_pointwise(x, kernel, geometry)
-    return _by_shape(x, kernel, lax.stop_gradient(kernel).swapaxes(2, 3) if by_cudnn else None, geometry)
+    return _by_shape(x, kernel, kernel.swapaxes(2, 3) if by_cudnn else None, geometry)
 
 
 @partial(jax.jit, static_argnames="geometry")

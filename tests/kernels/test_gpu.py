@@ -1,5 +1,7 @@
 """The forms that only a GPU is given, run on the CPU. `test_compile_for_gpu.py` checks what they compile to."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +52,18 @@ def test_a_pointwise_convolution_for_cudnn_is_the_native_one(as_on_gpu, stride):
 
     assert "conv_general_dilated" in str(jax.make_jaxpr(ours)(X, kernel))
     assert relative_error(answer(ours, X, kernel), answer(lambda *both: native(*both, geometry), X, kernel)) < 1e-5
+
+
+def test_a_penalty_on_its_input_gradient_reaches_its_kernel(as_on_gpu):
+    geometry = Geometry(((0, 0), (0, 0)))
+
+    def second_gradient(apply):
+        def penalty(kernel):
+            return jnp.square(jax.grad(lambda x: jnp.sin(apply(x, kernel, geometry)).sum())(X)).sum()
+
+        return jax.grad(penalty)(X[:1, :1].swapaxes(2, 3))
+
+    assert relative_error(second_gradient(partial(convolve, by_cudnn=True)), second_gradient(native)) < 1e-5
 
 
 def test_arranging_gradients_changes_none_and_gives_their_norm():
