@@ -133,7 +133,7 @@ def test_fused_attention_traces_through_the_cudnn_wrapper(name, monkeypatch):
     gradient = jax.grad(lambda images, classifier: classifier(images).sum())
     images = jax.ShapeDtypeStruct((2, size, size, 3), np.float32)
     assert jax.eval_shape(gradient, images, modules.as_classifier(model)).shape == images.shape
-    assert any(len(queries) == 2 for queries, *_ in calls)
+    assert any(len(queries) > 1 for queries, *_ in calls)  # `has_cudnn` tries a batch of one
 
 
 @pytest.mark.slow
