@@ -12,6 +12,8 @@ from flax import nnx
 
 import arobust
 from arobust import cli, data
+from arobust.attacks.base import Feedback, Trial
+from arobust.attacks.threats import Linf
 from arobust.commands import usage
 from arobust.config import keys, recipes, studies
 from arobust.config.schema import Settings
@@ -20,7 +22,7 @@ from arobust.models import zoo
 from arobust.runtime import files, modules
 from arobust.training.attacker import Attacker
 from arobust.training.objectives import OBJECTIVES
-from arobust.training.objectives.base import Batch
+from arobust.training.objectives.base import Batch, Network
 from tests.helpers import results_and_folder, tiny_flags
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -46,7 +48,20 @@ def python_names():
         yield f"method Objective.{name}({', '.join(inspect.signature(getattr(arobust.Objective, name)).parameters)})"
     for name in ("pgd", "apgd", "run", "logits"):
         yield f"method attacker.{name}({', '.join(inspect.signature(getattr(Attacker, name)).parameters)})"
-    yield from (f"attribute batch.{name}" for name in Batch._fields)
+    handed_over = {"batch": Batch, "trial": Trial, "feedback": Feedback, "network": Network}
+    yield from (f"attribute {word}.{name}" for word, kind in handed_over.items() for name in kind._fields)
+    taught = {
+        "batch": (Batch, "cross_entropy"),
+        "threat": (Linf(0.1), "eps", "name", "sample", "ascent", "project", "norm"),
+        "attacker": (Attacker, "threat"),
+        "Objective": (arobust.Objective, "radii"),
+    }
+    for word, (owner, *names) in taught.items():
+        for name in names:
+            if callable(member := getattr(owner, name)):
+                yield f"method {word}.{name}({', '.join(inspect.signature(member).parameters)})"
+            else:
+                yield f"attribute {word}.{name}"
     attributes = [*(field.name for field in dataclasses.fields(arobust.Evaluation)), *dir(arobust.Evaluation)]
     yield from (f"attribute Evaluation.{name}" for name in attributes if not name.startswith("_"))
 
