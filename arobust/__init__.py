@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arobust import attacks
-    from arobust.commands.evaluate_arrays import evaluate
-    from arobust.commands.load_data import load_data
-    from arobust.commands.report import write_report
-    from arobust.commands.train import train
     from arobust.config.config_files import get_config, list_configs
     from arobust.config.recipes import recipe
     from arobust.errors import UserError
-    from arobust.evaluation.verdicts import Evaluation
+    from arobust.evaluation.results import Evaluation
     from arobust.models.zoo import create_model, list_models
     from arobust.training.objectives.base import Objective
     from arobust.weights.loading import load_weights
     from arobust.weights.networks import load_model
+    from arobust.workflows.evaluate_arrays import evaluate
+    from arobust.workflows.load_data import load_data
+    from arobust.workflows.reporting import write_report
+    from arobust.workflows.training import train
 
 __version__ = "0.2.0"
 
@@ -40,20 +40,20 @@ __all__ = [
 
 # Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
 _HOMES = {
-    "Evaluation": "evaluation.verdicts",
+    "Evaluation": "evaluation.results",
     "Objective": "training.objectives.base",
     "UserError": "errors",
     "create_model": "models.zoo",
-    "evaluate": "commands.evaluate_arrays",
+    "evaluate": "workflows.evaluate_arrays",
     "get_config": "config.config_files",
     "list_configs": "config.config_files",
     "list_models": "models.zoo",
-    "load_data": "commands.load_data",
+    "load_data": "workflows.load_data",
     "load_model": "weights.networks",
     "load_weights": "weights.loading",
     "recipe": "config.recipes",
-    "train": "commands.train",
-    "write_report": "commands.report",
+    "train": "workflows.training",
+    "write_report": "workflows.reporting",
 }
 
 

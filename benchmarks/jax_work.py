@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from arobust.adapters import modules
+from arobust.adapters.microbatches import count_pieces, in_pieces
 from arobust.attacks.base import Trial, example_keys, query, run_steps
-from arobust.attacks.pieces import count_pieces, in_pieces
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
 from arobust.kernels.loops import for_attack
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 from arobust.training import step
 from arobust.training.plan import TrainingPlan
 

@@ -17,14 +17,14 @@ def get_ready(name: str, directory: str) -> None:
     tuning.turn_on()
     import numpy as np
 
-    from arobust.commands import train
     from arobust.config import config_files, parsing
     from arobust.runtime import devices
     from arobust.training import step
+    from arobust.workflows import training
 
     settings = parsing.override(config_files.load_settings(name), {"data.dir": directory})
-    with tempfile.TemporaryDirectory() as workdir, train.prepared(settings, workdir) as job:
-        plan, mesh, size = train.make_plan(job), devices.data_mesh(), settings.data.image_size
+    with tempfile.TemporaryDirectory() as workdir, training.prepared(settings, workdir) as job:
+        plan, mesh, size = training.make_plan(job), devices.data_mesh(), settings.data.image_size
     batch = np.zeros((plan.train.batch_size, size, size, 3), np.uint8), np.zeros(plan.train.batch_size, np.int32)
     state = step.initial_state(job.model, plan, mesh)
     step.compile_step(job.model, plan, mesh).lower(state, *devices.put_shares(batch, mesh)).compile()

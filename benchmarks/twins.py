@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torchvision import models
 
 import arobust
+from arobust.adapters import modules
 from arobust.models import zoo
-from arobust.runtime import modules
 
 nn = torch.nn
 _timm = partial(timm.create_model, num_classes=10)

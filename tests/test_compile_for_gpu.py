@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.models import layers
-from arobust.runtime import modules
 from benchmarks.compile_for_gpu import hlo
 from tests.helpers import ROOT, TinyNet
 

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from arobust.adapters import jax_models, pytorch
+from arobust.adapters import jax_models, modules, pytorch
 from arobust.adapters.pytorch_network import TorchNetwork
-from arobust.runtime import modules
 
 
 def storable(model: Any) -> Any:

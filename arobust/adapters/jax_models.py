@@ -8,7 +8,7 @@ from flax import nnx
 from jax.extend import core
 from jax.tree_util import Partial
 
-from arobust.runtime import modules
+from arobust.adapters import modules
 
 
 def for_evaluation(model: Any) -> Partial:

@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from arobust import data
+from arobust.adapters import modules
 from arobust.analysis import sparsity, theorem
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
 from arobust.config import datasets
@@ -15,7 +16,6 @@ from arobust.models.two_block import TwoBlock
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.records import Analysis, Certificate
-from arobust.runtime import modules
 
 _CHUNK = 256
 

@@ -10,17 +10,16 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float
 
-from arobust.adapters import mistakes
-from arobust.attacks import inputs, pieces
+from arobust.adapters import inputs, microbatches, mistakes
+from arobust.adapters.modules import Classifier, as_classifier, is_built_in
+from arobust.adapters.tracing import as_traced_now, token_of
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import threat_model
-from arobust.attacks.tracing import as_traced_now, token_of
 from arobust.errors import UserError
 from arobust.kernels.loops import for_attack
 from arobust.runtime import devices
-from arobust.runtime.modules import Classifier, as_classifier, is_built_in
 
 
 def pgd(
@@ -93,12 +92,12 @@ def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> 
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not token.is_self_contained:
         return _nested(classifier, attack, trials)  # Only the outermost `jit` may have compiler options.
     mesh = devices.data_mesh(list(images.devices()))
-    count = pieces.count_pieces(images.shape, mesh) if mesh.size == 1 else 1
+    count = microbatches.count_pieces(images.shape, mesh) if mesh.size == 1 else 1
     if count > 1 and not token.treats_images_apart:
-        token.treats_images_apart = pieces.treats_images_apart(classifier, images, count)
+        token.treats_images_apart = microbatches.treats_images_apart(classifier, images, count)
     if count == 1 or not token.treats_images_apart:
         return _outermost(mesh, built_in)(classifier, attack, trials)
-    return pieces.in_threads(_outermost(mesh, built_in), (classifier, attack), trials, count)
+    return microbatches.in_threads(_outermost(mesh, built_in), (classifier, attack), trials, count)
 
 
 def _run_steps(classifier: Partial, attack: Pgd, trials: Trial, mesh: Mesh | None = None) -> jax.Array:

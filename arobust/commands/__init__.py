@@ -1,1 +1,1 @@
-"""The commands, the Python functions that do the same work, and what they share (`job.py` and `usage.py`)."""
+"""A file for each command, which turns its flags into calls and prints the outcome. `usage.py` is their table."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from arobust.analysis.stored_analysis import analyze_run
-from arobust.commands import job as jobs
 from arobust.report.render import pages, terminal
 from arobust.runs.directory import RunDirectory
 from arobust.weights import networks
+from arobust.workflows import job as jobs
 
 
 def main(workdir: str, overrides: Mapping[str, str]) -> None:

@@ -2,10 +2,10 @@
 
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.config import config_files, recipes
 from arobust.errors import unknown
 from arobust.models import options, zoo
-from arobust.runtime import modules
 
 
 def _show_configs() -> None:

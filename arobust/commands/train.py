@@ -1,72 +1,19 @@
-"""The `train` command, and `arobust.train`: starts or resumes the training of a run."""
+"""The `train` command: starts or resumes the training of a run."""
 
-import contextlib
 import dataclasses
-import functools
 import json
-import logging
-import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-from flax import nnx
-from jax.sharding import Mesh
-from ml_collections import ConfigDict
-
-from arobust import data
-from arobust.commands import job as jobs
-from arobust.commands import monitors
-from arobust.commands.job import Job
-from arobust.config import config_files, datasets, parsing, unused, validation
+from arobust.config import config_files, parsing, unused
 from arobust.config.schema import Settings
-from arobust.errors import UserError
 from arobust.models import zoo
-from arobust.runs import checkpoint_files, records
-from arobust.runs.directory import RunDirectory
-from arobust.runtime import devices, hosts, modules, user_code
-from arobust.training import checks, loop
-from arobust.training.plan import TrainingPlan
-from arobust.weights import loading, networks, starting_weights
-
-logger = logging.getLogger(__name__)
-
-
-def train(
-    config: ConfigDict | Mapping[str, Any],
-    workdir: str | os.PathLike[str],
-    *,
-    model: nnx.Module | None = None,
-    callback: monitors.Callback | None = None,
-) -> nnx.Module:
-    """Trains a network, or resumes its training. After `jax.distributed.initialize`, call it on every host.
-
-    Args:
-        config: A config from `get_config` or `recipe`, or a nested dictionary with the same keys.
-        workdir: The run directory, which gets the checkpoints and the log. It may be a `gs://` path.
-        model: Your own NNX module, from NHWC pixels in [0, 1] to logits. It is trained in place, instead of the
-            network that `config.model.name` names.
-        callback: A function that is given each new record of the training log, a dictionary with `step`, `epoch`,
-            `loss` and the other metrics. With several hosts, only the first calls it.
-
-    Returns:
-        The trained network, in evaluation mode.
-
-    Example:
-        >>> import tempfile, arobust
-        >>> config = arobust.get_config("digits_two_block:vanilla")
-        >>> config.train.epochs, config.train.monitor_every_epochs = 1, 0
-        >>> with tempfile.TemporaryDirectory() as workdir:
-        ...     model = train(config, workdir)
-        ...     sorted(os.listdir(f"{workdir}/checkpoints"))
-        ['21']
-    """
-    if not (callback is None or callable(callback)):
-        raise UserError(f"callback must be a function that takes a dictionary of metrics. It is {callback!r}.")
-    with prepared(parsing.to_settings(config), workdir, model) as job, job.run.locked():
-        fit(job, callback)
-    return job.model
+from arobust.runtime import hosts
+from arobust.training import checks
+from arobust.weights import networks
+from arobust.workflows import job as jobs
+from arobust.workflows import training
 
 
 def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
@@ -74,8 +21,8 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
     if dry_run:
         print_config(settings, overrides)
         return
-    with prepared(settings, workdir, overridden=overrides) as job, job.run.locked():
-        fit(job)
+    with training.prepared(settings, workdir, overridden=overrides) as job, job.run.locked():
+        training.fit(job)
     if hosts.is_leader():
         print(f"Training is finished. Evaluate it with: arobust eval --workdir={shlex.quote(workdir)}")
 
@@ -95,140 +42,3 @@ def print_config(settings: Settings, overridden: Collection[str]) -> None:
     jobs.check_settings(settings)
     unused.warn(settings, unused.chosen_keys(settings, overridden), checks.review_settings(settings))
     print(json.dumps(dataclasses.asdict(settings), indent=2))
-
-
-@contextlib.contextmanager
-def prepared(
-    settings: Settings,
-    workdir: str | os.PathLike[str],
-    model: nnx.Module | None = None,
-    *,
-    overridden: Collection[str] = (),
-) -> Iterator[Job]:
-    """Checks the settings, loads the data and builds the network. It changes no run. Every host must call it.
-
-    `overridden` are the keys that flags have set, so that the user is told if one of them has no effect.
-    """
-    settings = hosts.on_each(lambda: _checked(settings, is_given=model is not None))
-    with RunDirectory.open_to_write(workdir) as run:
-        hosts.from_leader(lambda: run.check_belongs(settings))
-        # Labels follow the order that the run, or the weights that it starts from, were trained with.
-        source = settings.model.weights
-        class_names = hosts.from_leader(
-            lambda: run.known_class_names() or (loading.class_names_of(source) if source else None)
-        )
-        job = hosts.on_each(lambda: _load(run, settings, model, class_names, overridden))
-        jobs.check_hosts_agree(job)
-        networks.copy_leaders_weights(job.model)
-        yield job
-
-
-def _checked(settings: Settings, *, is_given: bool) -> Settings:
-    """Makes the quick checks, and returns the settings as the run stores them.
-
-    `is_given` says that the caller passed a network object to `train`.
-    """
-    if not is_given:
-        networks.check_name(settings.model.name)
-    elif not networks.is_factory(settings.model.name):
-        settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
-    jobs.check_settings(settings)
-    validation.check_batch(settings, _mesh(settings).size)
-    return jobs.with_absolute_paths(settings)
-
-
-def _load(
-    run: RunDirectory,
-    settings: Settings,
-    model: nnx.Module | None,
-    class_names: list[str] | None,
-    overridden: Collection[str],
-) -> Job:
-    is_given, reasons = model is not None, checks.review_settings(settings)
-    test = jobs.load_split(settings, "test", class_names)
-    classes = len(test.class_names)
-    train = held_out = extra = None  # Evaluating existing weights needs no training images.
-    if settings.train.epochs:
-        train, held_out = jobs.load_split(settings, "train", class_names).hold_out(settings.data.validation_examples)
-        train, extra = train.first(settings.data.train_examples or 0), datasets.load_extra(settings, classes)
-        jobs.check_classes(test, train.class_names)
-    model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
-    networks.check_output(model, settings, classes)
-    start = starting_weights.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
-    job = Job(run, settings, model, train, test, start, held_out, extra)
-    jobs.check_suite(job)
-    checks.try_own_objective(model, make_plan(job), _mesh(settings))
-
-    reasons |= networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
-    if start.has_normalisation:
-        reasons |= dict.fromkeys(("data.mean", "data.std"), "model.weights brings its own normalisation")
-    unused.warn(settings, unused.chosen_keys(settings, overridden), reasons)
-    for note in start.notes:
-        logger.warning("%s", note)
-    return job
-
-
-def make_plan(job: Job) -> TrainingPlan:
-    settings = job.settings
-    steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
-    sections = settings.train, settings.optimizer, settings.attack
-    return TrainingPlan(settings.seed, steps_per_epoch, *sections, settings.data.image_size, len(job.test.class_names))
-
-
-def fit(job: Job, callback: monitors.Callback | None = None) -> None:
-    """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
-    run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
-    radii, method = plan.radii if plan.total_steps else {}, settings.train.method
-    facts = records.RunFacts(
-        class_names=list(job.test.class_names),
-        train_examples=len(job.train or ()),
-        train_data_sha256=job.train.fingerprint() if job.train else None,
-        data_notes=[*(job.train.notes if job.train else ()), *job.origin.notes],
-        total_steps=plan.total_steps,
-        parameters=modules.count_parameters(job.model),
-        versions=records.library_versions(),
-        devices=devices.describe(mesh),
-        initial_weights_sha256=job.origin.sha256,
-        training_radii=radii,
-        objective_sha256=user_code.file_sha256(method) if user_code.is_import_path(method) else None,
-        extra_examples=len(job.extra or ()),
-        extra_data_sha256=job.extra.fingerprint() if job.extra else None,
-    )
-    hosts.from_leader(
-        lambda: run.claim(settings, facts, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
-    )
-    if hosts.from_leader(lambda: loop.is_finished(plan, run)):
-        logger.info("Training in %s is already finished.", run)
-        jobs.restore_weights(job)
-        return
-    network = f"{settings.model.name} ({facts.parameters:,} parameters)"
-    if settings.train.epochs:
-        how = f"on {settings.data.name}, method {method}, with {facts.devices}"
-        logger.info("Training %s %s, in %s", network, how, run)
-    else:
-        logger.info("Saving %s in %s without training it, since train.epochs is 0.", network, run)
-    watching = monitors.monitors(job, radii), monitors.listener(settings, callback)
-    loop.fit(job.model, plan, mesh, functools.partial(_batches, job), run, *watching)
-    job.model.eval()
-
-
-def _mesh(settings: Settings) -> Mesh:
-    return devices.mesh_for(settings.data.image_size, settings.train.batch_size // settings.train.accumulation_steps)
-
-
-def _batches(job: Job, start_step: int) -> Any:
-    assert job.train is not None
-    return data.training_batches(
-        job.train,
-        image_size=job.settings.data.image_size,
-        augmentation=job.settings.data.augmentation,
-        batch_size=job.settings.train.batch_size,
-        seed=job.settings.seed,
-        start_step=start_step,
-        process_index=hosts.index(),
-        process_count=hosts.count(),
-        workers=job.settings.data.workers,
-        feeds_accelerator=not devices.is_cpu(_mesh(job.settings)),
-        extra=job.extra,
-        extra_per_batch=job.settings.extra_per_batch,
-    )

@@ -7,17 +7,18 @@ from pathlib import Path
 import filelock
 
 from arobust import data
-from arobust.commands import job as jobs
 from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-from arobust.evaluation import stored_evaluation, suites, transfer
+from arobust.evaluation import suites, transfer
+from arobust.evaluation.stored import run_evaluation
 from arobust.report import transfer_report
 from arobust.report.render import pages, terminal, text_formats
 from arobust.runs import buckets, finding
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import files, user_code
 from arobust.weights import networks
+from arobust.workflows import job as jobs
 
 _OVERRIDABLE = ("data.dir", "eval.examples", "eval.eps.linf", "eval.batch_size")
 _PROGRESS, _TABLE, _PAGE = "transfer-progress", "transfer.csv", "transfer.html"
@@ -75,7 +76,7 @@ def _shared_test_set(runs: Mapping[str, RunDirectory], settings: Mapping[str, Se
 
 def _start(run: RunDirectory, settings: Settings, test: data.Split) -> transfer.Network:
     model = networks.restore(run)[0]
-    return transfer.Network(model, stored_evaluation.start_evaluator(model, test, settings).driver)
+    return transfer.Network(model, run_evaluation.start_evaluator(model, test, settings).driver)
 
 
 @contextlib.contextmanager

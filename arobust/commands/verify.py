@@ -5,18 +5,18 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from arobust.adapters import modules
 from arobust.analysis import sparsity, stored_analysis
-from arobust.commands import job as jobs
-from arobust.commands.job import Job
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
-from arobust.evaluation import outdated, stored_evaluation, verification
-from arobust.evaluation.signature import Signer
+from arobust.evaluation.stored import outdated, run_evaluation, verification
+from arobust.evaluation.stored.output_fingerprint import Signer
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder
-from arobust.runtime import modules
 from arobust.weights import networks
+from arobust.workflows import job as jobs
+from arobust.workflows.job import Job
 
 _MOST_PROBLEMS_SHOWN = 6
 _NEVER_CHECKED = (
@@ -70,7 +70,7 @@ def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None
         return f"it is of step {results.step} and that checkpoint is gone"
     signature, test = folder.read_signature(), job.test.first(results.examples)
     if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
-        if signature.data_dir.startswith(stored_evaluation.IN_MEMORY):
+        if signature.data_dir.startswith(run_evaluation.IN_MEMORY):
             return "it is of other test images, which were passed to `arobust.evaluate`"
         return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
     return None
@@ -97,7 +97,7 @@ def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[li
         if getattr(results, field) != value
     ]
     seeded, randomised = parsing.override(settings, {"seed": results.seed}), results.suite == "rand"
-    evaluator = stored_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
+    evaluator = run_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
     problems += verification.find_problems(folder, results, evaluator)
     return problems, verification.describe_coverage(results, evaluator)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from arobust.attacks.threats import Linf, ThreatModel
 from arobust.evaluation import diagnostics
-from arobust.evaluation.engine.ledger import Storage
+from arobust.evaluation.engine.progress import Storage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import fast
 

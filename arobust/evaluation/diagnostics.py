@@ -7,15 +7,14 @@ import jax
 import numpy as np
 from flax import nnx
 
-from arobust.adapters import jax_models
-from arobust.attacks.tracing import as_traced_now
+from arobust.adapters import jax_models, modules
+from arobust.adapters.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
-from arobust.runtime import modules
 
 # AutoAttack warns if Square breaks more than this share of the images after the gradient attacks have had their turn.
 MOST_BROKEN_BY_SEARCH = 0.002

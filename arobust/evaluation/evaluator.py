@@ -10,12 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust.attacks import inputs, losses
+from arobust.adapters import inputs
+from arobust.attacks import losses
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.ledger import Ledger, Storage
 from arobust.evaluation.engine.make_driver import make_driver
+from arobust.evaluation.engine.progress import Ledger, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
 from arobust.runtime import devices, stopping

@@ -7,7 +7,7 @@ give an image a single trial, which nothing cuts short, so no answer depends on 
 
 import numpy as np
 
-from arobust.evaluation.engine.ledger import SKIP, Ledger
+from arobust.evaluation.engine.progress import SKIP, Ledger
 
 CHECK = "gradient check"
 PROBE = "square probe"

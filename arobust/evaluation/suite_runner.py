@@ -7,10 +7,10 @@ import numpy as np
 from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
-from arobust.evaluation.engine.ledger import Ledger, Storage
+from arobust.evaluation.engine.progress import Ledger, Storage
 from arobust.evaluation.engine.stages import Column, refuse_repeats
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.verdicts import AdversarialImages, Evaluation
+from arobust.evaluation.results import AdversarialImages, Evaluation
 
 
 def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:

@@ -17,21 +17,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from arobust.adapters import mistakes
+from arobust.adapters import mistakes, modules
 from arobust.adapters.pytorch import TorchClassifier
 from arobust.attacks.base import Attack, Feedback, Trial, query
 from arobust.attacks.momentum import MomentumFgsm
 from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import Linf
 from arobust.errors import DamagedError
-from arobust.evaluation import signature
 from arobust.evaluation.engine.driver import Driver, compile_for
 from arobust.evaluation.engine.pytorch_driver import query_pytorch
 from arobust.evaluation.engine.slots import is_correct
+from arobust.evaluation.stored import output_fingerprint
 from arobust.kernels.substitution import with_fast_convolutions
 from arobust.runs.evaluation_folder import Signature
 from arobust.runs.records import Transfer
-from arobust.runtime import devices, files, modules
+from arobust.runtime import devices, files
 from arobust.runtime.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -117,11 +117,11 @@ def _move(attack: Attack, states: Any, trials: Trial, feedback: Feedback, is_sou
 
 def _identity(network: Network, progress: Path) -> str:
     """Returns a word that stays the same for as long as the network has these weights and computes the same."""
-    signer, weights = signature.Signer(network.model), modules.fingerprint(network.model)[:24]
+    signer, weights = output_fingerprint.Signer(network.model), modules.fingerprint(network.model)[:24]
     for path in sorted(progress.glob(f"network-{weights}-*.npz")):
         if (stored := _read(path)) and signer.matches(Signature(**stored)):  # type: ignore[arg-type]
             return path.stem
-    signed = signer.sign(signature.choose_images(network.driver.images), with_gradients=True)
+    signed = signer.sign(output_fingerprint.choose_images(network.driver.images), with_gradients=True)
     path = progress / f"network-{weights}-{uuid.uuid4().hex[:8]}.npz"
     files.write_arrays(path, {"images": signed.images, "logits": signed.logits, "gradients": signed.gradients})
     return path.stem

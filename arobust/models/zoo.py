@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from arobust.adapters import modules
 from arobust.errors import UserError, unknown
 from arobust.models import (
     botnet,
@@ -43,7 +44,6 @@ from arobust.models import (
 from arobust.models.options import Option, resolve
 from arobust.models.pytorch import Renames
 from arobust.models.robustbench import DM_PREACT_RESNET, DM_WIDE_RESNET, PREACT_RESNET, RESNET, WIDE_RESNET, Family
-from arobust.runtime import modules
 
 
 class Entry(NamedTuple):

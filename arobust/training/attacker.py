@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from arobust.adapters import modules
+from arobust.adapters.microbatches import in_pieces
 from arobust.attacks import training_apgd
 from arobust.attacks.base import Attack, Trial, run_steps
-from arobust.attacks.pieces import in_pieces
 from arobust.attacks.projected_gradient import Pgd, SoftPgd
 from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
-from arobust.runtime import modules
 
 
 @dataclass(frozen=True)

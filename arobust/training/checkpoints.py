@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from arobust.adapters import modules
 from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import devices, hosts, modules, tuning
+from arobust.runtime import devices, hosts, tuning
 from arobust.training.step import TrainState
 
 _SLOW_UPLOAD_SECONDS = 5

@@ -9,13 +9,13 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from arobust.adapters import modules
+from arobust.adapters.microbatches import count_pieces, deal
+from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial
-from arobust.attacks.pieces import count_pieces, deal
 from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
 from arobust.kernels.loops import for_attack
-from arobust.runtime import modules
-from arobust.runtime.modules import Weights
 from arobust.training import schedules, soft_labels
 from arobust.training.attacker import Attacker
 from arobust.training.objectives.base import Batch, Network

@@ -14,12 +14,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from arobust.adapters import modules
 from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runs.metrics import MetricsLog
 from arobust.runs.plain_paths import plain_path
-from arobust.runtime import devices, hosts, modules, stopping
+from arobust.runtime import devices, hosts, stopping
 from arobust.runtime.progress import progress_bar
 from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 from arobust.training.checkpoints import Checkpoints

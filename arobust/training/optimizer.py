@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from arobust.runtime.modules import Weights, is_norm_or_bias
+from arobust.adapters.modules import Weights, is_norm_or_bias
 from arobust.training import schedules
 from arobust.training.plan import TrainingPlan
 

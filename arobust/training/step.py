@@ -9,10 +9,11 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from arobust.adapters import modules
+from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial, example_keys
 from arobust.kernels import gpu
-from arobust.runtime import devices, modules
-from arobust.runtime.modules import Weights
+from arobust.runtime import devices
 from arobust.training import schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
 from arobust.training.optimizer import build_optimizer, subject_to_decay

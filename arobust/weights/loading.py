@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.config.schema import DataSettings, Settings
 from arobust.errors import UserError
 from arobust.models import pytorch, robustbench, zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import modules
 from arobust.weights import misfit, networks, preprocessing, weight_files
 
 logger = logging.getLogger(__name__)

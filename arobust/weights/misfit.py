@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.errors import UserError
 from arobust.models import options, pytorch, wideresnet, zoo
-from arobust.runtime import modules
 
 _NAMES_SHOWN = 3
 _TRANSFORMERS = re.compile(r"(^|\.)(embeddings|embedder|encoder\.(layer|stages))\.")

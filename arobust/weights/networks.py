@@ -9,15 +9,15 @@ from functools import partial
 import jax
 from flax import nnx
 
-from arobust.adapters import pytorch
+from arobust.adapters import modules, pytorch
+from arobust.adapters.inputs import count_classes
 from arobust.adapters.pytorch_network import TorchNetwork
-from arobust.attacks.inputs import count_classes
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 from arobust.models import layers, zoo
 from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import hosts, modules, user_code
+from arobust.runtime import hosts, user_code
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.config.schema import DataSettings
 from arobust.models import preactresnet, robustbench
-from arobust.runtime import modules
 from arobust.weights.weight_files import StoredWeights
 
 

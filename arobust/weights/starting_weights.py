@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import modules
 from arobust.weights import loading, networks
 from arobust.weights.loading import Origin
 from arobust.weights.weight_files import MissingWeightsError

@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN
 from arobust.models import zoo
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import modules
 
 FAILED = "FAILED"
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import arobust
+from arobust.adapters import modules
 from arobust.models import zoo
-from arobust.runtime import modules
 from benchmarks import jax_work, timing
 from benchmarks.accelerator import turns
 

@@ -10,12 +10,13 @@ from pathlib import Path
 import jax
 
 from arobust import cli
-from arobust.commands import job, train
+from arobust.commands import train
 from arobust.config import validation
 from arobust.errors import UserError
 from arobust.models.layers import fusion
 from arobust.runtime import logs
 from arobust.weights import networks
+from arobust.workflows import job
 from benchmarks.compile_for_gpu import cards, hlo, programs
 
 _TRAINING_STEP = "training step"

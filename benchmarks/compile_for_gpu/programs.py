@@ -8,16 +8,16 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from arobust.adapters import jax_models
-from arobust.commands import job
+from arobust.adapters import jax_models, modules
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.evaluation import suites
 from arobust.evaluation.engine import batch_size, driver, slots
 from arobust.evaluation.suite_runner import threat_models
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 from arobust.training import step
 from arobust.training.plan import TrainingPlan
+from arobust.workflows import job
 from benchmarks.compile_for_gpu import cards
 
 

@@ -11,7 +11,8 @@ import pytest
 from flax import linen, nnx
 
 import arobust
-from arobust.runtime import files, modules
+from arobust.adapters import modules
+from arobust.runtime import files
 from tests.helpers import GRAY, ROOT, ZERO, example_from_the_manual, linear, tiny_config
 
 pytestmark = pytest.mark.usefixtures("one_device")

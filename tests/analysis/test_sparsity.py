@@ -4,10 +4,10 @@ from flax import nnx
 from scipy import special
 
 import arobust
+from arobust.adapters import modules
 from arobust.analysis import measures, sparsity
 from arobust.models import zoo
 from arobust.runs import records
-from arobust.runtime import modules
 
 RNG = np.random.default_rng(0)
 INDICES = (measures.gini, measures.hoyer, measures.near_zero)

@@ -7,9 +7,9 @@ import pytest
 
 import arobust
 from arobust import data
+from arobust.adapters import modules
 from arobust.analysis import theorem
 from arobust.cli import main
-from arobust.runtime import modules
 
 
 def q_matrix(block):

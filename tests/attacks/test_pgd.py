@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust.runtime import modules
+from arobust.adapters import modules
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, W, assert_feasible, linear, random_linear
 
 KEY = jax.random.key(0)

@@ -9,11 +9,12 @@ import pytest
 
 import arobust
 from arobust import data
+from arobust.adapters import modules
 from arobust.cli import main
-from arobust.commands import monitors
 from arobust.runs.checkpoint_choice import best_step
 from arobust.runs.checkpoint_files import saved_steps
-from arobust.runtime import files, modules
+from arobust.runtime import files
+from arobust.workflows import monitors
 from tests.helpers import TinyNet, final_state, tiny_config, tiny_flags
 
 KEYS = {"data__validation_examples": 32, "train__epochs": 5, "train__keep_checkpoints": 1}

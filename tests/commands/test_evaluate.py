@@ -11,7 +11,7 @@ import arobust
 from arobust import data
 from arobust.cli import main
 from arobust.evaluation import corruptions, evaluator
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from arobust.runtime import files
 from tests.helpers import ROOT, results_and_folder, tiny_config, verdicts
 

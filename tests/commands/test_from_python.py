@@ -8,7 +8,7 @@ import pytest
 import arobust
 from arobust.cli import main
 from arobust.evaluation import evaluator
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from tests.commands.helpers import NearestMean, class_means, exactly_robust, read, run_untrained, write_digits
 from tests.helpers import example_from_the_manual
 

@@ -11,10 +11,10 @@ import pytest
 
 import arobust
 from arobust.cli import main
-from arobust.commands.sweep import receipts, selection
-from arobust.commands.train_and_evaluate import train_and_evaluate
+from arobust.commands.sweep import completion, selection
 from arobust.config import paper, parsing, studies
 from arobust.report import published
+from arobust.workflows.evaluation import train_and_evaluate
 from tests.commands.helpers import UNTRAINED, write_digits
 from tests.helpers import ROOT, TINY_RUN, tiny_config
 
@@ -138,13 +138,13 @@ def test_a_finished_run_is_looked_at_again_once_its_data_may_have_changed(tmp_pa
     settings = parsing.to_settings(tiny_config(**overrides))
     write_digits(tmp_path / "d.npz")
     run, results = train_and_evaluate(settings, tmp_path / "run", ())
-    receipts.write(run, settings, results)
+    completion.write(run, settings, results)
     doubts = []
     for shifts in ({"test_shift": 1}, {"train_shift": 1}, {}):
         write_digits(tmp_path / "d.npz", **shifts)
-        doubts.append(receipts.needs_another_look(run, settings, receipts.hash_data))
+        doubts.append(completion.needs_another_look(run, settings, completion.hash_data))
     run.analysis.write_text("")
-    assert [*doubts, receipts.needs_another_look(run, settings, receipts.hash_data)] == [True, True, False, True]
+    assert [*doubts, completion.needs_another_look(run, settings, completion.hash_data)] == [True, True, False, True]
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ from flax import nnx
 
 import arobust
 from arobust import data
+from arobust.adapters import modules
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import modules
 from tests.helpers import TinyNet, tiny_config
 
 

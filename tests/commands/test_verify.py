@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arobust.cli import main
-from arobust.evaluation.verdicts import Evaluation
+from arobust.evaluation.results import Evaluation
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
 from tests.commands.helpers import digits, edit, read

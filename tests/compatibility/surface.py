@@ -12,6 +12,7 @@ from flax import nnx
 
 import arobust
 from arobust import cli, data
+from arobust.adapters import modules
 from arobust.attacks.base import Feedback, Trial
 from arobust.attacks.threats import Linf
 from arobust.commands import usage
@@ -19,7 +20,7 @@ from arobust.config import keys, recipes, studies
 from arobust.config.schema import Settings
 from arobust.evaluation import suites
 from arobust.models import zoo
-from arobust.runtime import files, modules
+from arobust.runtime import files
 from arobust.training.attacker import Attacker
 from arobust.training.objectives import OBJECTIVES
 from arobust.training.objectives.base import Batch, Network

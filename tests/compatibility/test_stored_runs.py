@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import arobust
+from arobust.adapters import modules
 from arobust.cli import main
-from arobust.runtime import files, modules
+from arobust.runtime import files
 from tests.helpers import final_state, relative_error, results_and_folder
 
 STORED = Path(__file__).with_name("format1")

@@ -7,12 +7,12 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust.commands import job
 from arobust.config import config_files, keys, paper, parsing, validation
 from arobust.config.schema import Settings
 from arobust.models import zoo
 from arobust.training import checks
 from arobust.weights import networks
+from arobust.workflows import job
 from tests.helpers import ROOT
 
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 import arobust
-from arobust.commands import train
 from arobust.config import config_files, parsing, unused
 from arobust.training import checks
 from arobust.weights import networks
+from arobust.workflows import training
 from tests.helpers import TinyNet, tiny_config
 
 
@@ -63,7 +63,7 @@ def test_no_shipped_config_has_such_a_setting(caplog):
 @pytest.mark.parametrize("model", [None, TinyNet()], ids=["a factory", "an object"])
 def test_keys_that_do_not_reach_a_users_network_are_named(model, tmp_path, caplog):
     config = tiny_config(model__dtype="bfloat16", data__std=(1, 1, 1), eval__examples=10**6, eval__eps__l1=1)
-    with train.prepared(parsing.to_settings(config), tmp_path, model):
+    with training.prepared(parsing.to_settings(config), tmp_path, model):
         pass
     assert named(caplog) == {"model.dtype", "data.std", "eval.examples", "eval.eps.l1"}
 

@@ -7,6 +7,7 @@ import pytest
 from jax.tree_util import Partial
 
 import arobust
+from arobust.adapters import modules
 from arobust.attacks import fab
 from arobust.attacks.apgd import apgd
 from arobust.attacks.fab import Fab
@@ -14,11 +15,11 @@ from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import L1, L2, Linf
 from arobust.config import parsing
 from arobust.data import Split
-from arobust.evaluation import stored_evaluation
 from arobust.evaluation.engine import batch_size, driver, rows, slots
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
-from arobust.runtime import devices, modules
+from arobust.evaluation.stored import run_evaluation
+from arobust.runtime import devices
 from tests.helpers import TinyNet, random_linear, tiny_config
 
 
@@ -42,7 +43,7 @@ def test_the_key_chooses_the_searchs_precision():
     split = Split(np.zeros((8, 8, 8, 3), np.uint8), np.zeros(8, np.int32), ("a",))
     for value, expected in (("default", False), ("highest", True)):
         settings = parsing.to_settings(tiny_config(eval__search_precision=value))
-        assert stored_evaluation.start_evaluator(TinyNet(), split, settings).driver.searches_at_highest == expected
+        assert run_evaluation.start_evaluator(TinyNet(), split, settings).driver.searches_at_highest == expected
 
 
 @pytest.mark.parametrize("attack", [Fab(Linf(0.1), 5), Fab(L1(1.0), 5), apgd(L1(1.0), 5)], ids=["linf", "l1", "apgd"])

@@ -8,7 +8,7 @@ import pytest
 from arobust import UserError
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
-from arobust.evaluation.engine.ledger import Storage
+from arobust.evaluation.engine.progress import Storage
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.attacks.base import Attack
 from arobust.attacks.square import square
 from arobust.attacks.threats import Linf
@@ -16,7 +17,7 @@ from arobust.evaluation import suites
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns, threat_models
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, assert_feasible, linear, random_linear
 
 pytestmark = pytest.mark.usefixtures("one_device")

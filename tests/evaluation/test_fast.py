@@ -10,7 +10,7 @@ import arobust
 from arobust.attacks.threats import THREATS, Linf
 from arobust.evaluation import masking
 from arobust.evaluation.curves import accuracy_curve
-from arobust.evaluation.engine.ledger import Ledger, Storage
+from arobust.evaluation.engine.progress import Ledger, Storage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns
 from arobust.evaluation.suites import fast

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from arobust.evaluation.signature import Signer
+from arobust.evaluation.stored.output_fingerprint import Signer
 from tests.commands.helpers import class_means, digits
 
 IMAGES = digits("test")[0][:24]

@@ -6,12 +6,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import arobust
+from arobust.adapters import modules
 from arobust.attacks.threats import L2, Linf
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import autoattack
-from arobust.runtime import modules
 from tests.helpers import GRAY, ZERO, Linear, W, assert_feasible, breaking_radii, linear, random_linear
 
 pytestmark = pytest.mark.usefixtures("one_device")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.kernels import hoisting
 from arobust.kernels.hoisting import hoisted
 from arobust.models import layers
-from arobust.runtime import modules
 from tests.helpers import relative_error
 
 X = np.random.default_rng(0).standard_normal((4, 6, 6, 8), np.float32)

@@ -7,10 +7,10 @@ import pytest
 from jax.tree_util import Partial
 
 import arobust
+from arobust.adapters import modules
 from arobust.kernels.hoisting import hoisted
 from arobust.models import zoo
 from arobust.models.layers import plain_form
-from arobust.runtime import modules
 from tests.helpers import relative_error
 from tests.models.expected import cases, gradient_tolerance, smallest_size
 

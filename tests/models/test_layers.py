@@ -6,9 +6,9 @@ from flax import nnx
 from jax.test_util import check_grads
 from scipy import stats
 
+from arobust.adapters import modules
 from arobust.models import layers
 from arobust.models.layers import init
-from arobust.runtime import modules
 
 X = np.random.default_rng(0).standard_normal((6, 3, 3, 5), np.float32)
 

@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.analysis import sparsity
 from arobust.models import metaformer
-from arobust.runtime import modules
 
 
 def count(name, size, **options):

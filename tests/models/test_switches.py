@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.models import cpvt, layers, vit, zoo
-from arobust.runtime import modules
 from tests.helpers import relative_error
 from tests.models.expected import FUSING_FAMILIES, cases, smallest_size
 

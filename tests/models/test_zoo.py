@@ -9,10 +9,10 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.commands.listing import count_parameters
 from arobust.models import zoo
 from arobust.models.layers import plain_form
-from arobust.runtime import modules
 from tests.helpers import ROOT
 from tests.models.expected import BASELINES, COUNTS
 

@@ -15,10 +15,10 @@ from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 import arobust
+from arobust.adapters import modules
 from arobust.cli import main
 from arobust.runs import buckets, checkpoint_files
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import modules
 from arobust.training import checkpoints
 from tests.helpers import final_state, tiny_config, tiny_flags
 

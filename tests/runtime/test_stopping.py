@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from arobust.cli import main
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from arobust.runs.checkpoint_files import saved_steps
 from arobust.runtime import stopping
 from arobust.training import loop

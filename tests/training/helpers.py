@@ -4,8 +4,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from arobust.adapters import modules
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 from arobust.training.plan import TrainingPlan
 from arobust.training.step import compile_step, initial_state
 

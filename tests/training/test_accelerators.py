@@ -12,10 +12,11 @@ from flax import nnx
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import arobust
+from arobust.adapters import modules
 from arobust.config import recipes
 from arobust.models import layers, zoo
 from arobust.models.layers import norms
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 from arobust.training.step import compile_step, first_state, initial_state
 from arobust.weights import networks
 from tests.helpers import TinyNet, relative_error, tiny_config

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import arobust
+from arobust.adapters import modules
 from arobust.config.schema import OptimizerSettings
-from arobust.runtime import modules
 from arobust.training.step import step_keys
 from tests.helpers import relative_error
 from tests.training.helpers import BATCH, IMAGES, LABELS, changed, make_plan, take_steps

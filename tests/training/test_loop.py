@@ -10,8 +10,9 @@ import pytest
 from flax import nnx
 
 import arobust
+from arobust.adapters import modules
 from arobust.runs.checkpoint_files import saved_steps
-from arobust.runtime import files, modules
+from arobust.runtime import files
 from arobust.training import input_wait, loop
 from tests.helpers import TinyNet, final_state, tiny_config
 from tests.runtime.command import signal_after_step

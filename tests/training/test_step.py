@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import arobust
-from arobust.attacks import pieces
-from arobust.runtime import devices, modules
+from arobust.adapters import microbatches, modules
+from arobust.runtime import devices
 from tests.helpers import TinyNet, relative_error
 from tests.training.helpers import IMAGES, LABELS, PLAIN_SGD, gradients, make_plan, take_steps
 
@@ -36,9 +36,9 @@ def test_one_device_and_four_agree(method, norm):
 def test_attacking_in_pieces_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
-    monkeypatch.setattr(pieces, "_PIECE_PIXELS", 2 * 8 * 8)
-    monkeypatch.setattr(pieces, "_LEAST_PIECE_IMAGES", 1)
-    assert pieces.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
+    monkeypatch.setattr(microbatches, "_PIECE_PIXELS", 2 * 8 * 8)
+    monkeypatch.setattr(microbatches, "_LEAST_PIECE_IMAGES", 1)
+    assert microbatches.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
     in_pieces, _ = take_steps(model, plan, device_count=2)
     assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
 

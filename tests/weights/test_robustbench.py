@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arobust
-from arobust.runtime import modules
+from arobust.adapters import modules
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import arobust
+from arobust.adapters import modules
 from arobust.config import parsing
 from arobust.models import pytorch, zoo
-from arobust.runtime import modules
 from arobust.weights import loading
 
 SMALL = {"depth": 10, "width": 1}

@@ -7,10 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import arobust
+from arobust.adapters import modules
 from arobust.cli import main
 from arobust.config import parsing
 from arobust.models import pytorch, resnet
-from arobust.runtime import modules
 from arobust.weights import loading
 from tests.helpers import tiny_config
 

@@ -15,9 +15,7 @@ from typing import NamedTuple, Self
 import filelock
 
 from arobust import data
-from arobust.commands import job as jobs
-from arobust.commands import report
-from arobust.commands.sweep import receipts, worker
+from arobust.commands.sweep import completion, worker
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
 from arobust.models import zoo
@@ -26,6 +24,8 @@ from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
 from arobust.training import objectives
 from arobust.weights import networks
+from arobust.workflows import job as jobs
+from arobust.workflows import reporting
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Sweep:
         path = Path(workdir).expanduser()
         if path.is_file() or RunDirectory(path).is_started():
             raise UserError(f"{path} is a file or a single run. Give the sweep a --workdir of its own.")
-        report.check_output(path / REPORT_NAME)
+        reporting.check_output(path / REPORT_NAME)
         refused: dict[str, str] = {}
         for runs in rounds:
             for name, settings in runs.items():
@@ -127,15 +127,15 @@ class Sweep:
             waiting = elsewhere
 
     def _is_done(self, name: str, settings: Settings) -> bool:
-        return receipts.finished_results(RunDirectory(self.path / name), settings) is not None
+        return completion.finished_results(RunDirectory(self.path / name), settings) is not None
 
     def _done_but_doubtful(self, runs: dict[str, Settings]) -> list[str]:
-        data_hash = functools.cache(receipts.hash_data)
+        data_hash = functools.cache(completion.hash_data)
         return [
             name
             for name, settings in runs.items()
             if self._is_done(name, settings)
-            and receipts.needs_another_look(RunDirectory(self.path / name), settings, data_hash)
+            and completion.needs_another_look(RunDirectory(self.path / name), settings, data_hash)
         ]
 
     @contextlib.contextmanager

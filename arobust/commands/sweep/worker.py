@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from arobust.commands.sweep import receipts
+from arobust.commands.sweep import completion
 from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.runtime import failures, files, logs, stopping
@@ -54,14 +54,14 @@ def _exit_with_parent() -> None:
 def work() -> int:
     """Does the run that the first argument describes, and returns the exit status."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from arobust.commands.train_and_evaluate import train_and_evaluate
+    from arobust.workflows.evaluation import train_and_evaluate
 
     order = json.loads(sys.argv[1])
     logs.set_up(order["verbosity"])
     settings = parsing.to_settings(order["settings"])
     try:
         run, results = train_and_evaluate(settings, order["workdir"], order["overridden"])
-        receipts.write(run, settings, results)
+        completion.write(run, settings, results)
     except KeyboardInterrupt as stop:
         return stopping.exit_status(stop)
     except Exception as error:

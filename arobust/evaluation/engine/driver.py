@@ -21,7 +21,7 @@ from arobust.attacks.base import Attack
 from arobust.errors import UserError
 from arobust.evaluation.engine import batch_size, rows
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.ledger import SKIP, Ledger
+from arobust.evaluation.engine.progress import SKIP, Ledger
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
 

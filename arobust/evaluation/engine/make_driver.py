@@ -6,16 +6,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust.adapters import jax_models
+from arobust.adapters import inputs, jax_models, modules
 from arobust.adapters.pytorch import TorchClassifier
 from arobust.adapters.pytorch_network import unwrap
-from arobust.attacks import inputs
-from arobust.attacks.tracing import as_traced_now
+from arobust.adapters.tracing import as_traced_now
 from arobust.evaluation.engine import batch_size as batch_sizes
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.random_driver import RandomDriver
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 
 
 def make_driver(

@@ -19,7 +19,7 @@ from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, example_keys, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine.driver import Driver, compile_for
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from arobust.evaluation.engine.pytorch_driver import query_pytorch
 from arobust.evaluation.engine.slots import Status, is_answer, is_correct
 from arobust.evaluation.engine.stages import Stage

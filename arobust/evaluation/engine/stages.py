@@ -9,7 +9,7 @@ import numpy as np
 from arobust.attacks.base import Attack
 from arobust.attacks.threats import ThreatModel
 from arobust.errors import UserError
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 
 MOST_TARGETS = 9
 

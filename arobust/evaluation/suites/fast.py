@@ -19,7 +19,7 @@ from arobust.attacks.gradient_check import gradient_check
 from arobust.attacks.square import square
 from arobust.attacks.threats import ThreatModel, require_norm
 from arobust.evaluation import masking
-from arobust.evaluation.engine.ledger import SKIP, Ledger
+from arobust.evaluation.engine.progress import SKIP, Ledger
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
 from arobust.evaluation.suites import autoattack
 

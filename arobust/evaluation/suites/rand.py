@@ -14,7 +14,7 @@ from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, L1Apgd
 from arobust.attacks.base import Trial
 from arobust.attacks.threats import ThreatModel, require_norm
-from arobust.evaluation.engine.ledger import Ledger
+from arobust.evaluation.engine.progress import Ledger
 from arobust.evaluation.engine.stages import Clean, Column, Stage
 
 STEPS = 100

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from arobust.adapters import modules
+from arobust.adapters.modules import Weights
 from arobust.config.schema import AttackSettings
-from arobust.runtime import modules
-from arobust.runtime.modules import Weights
 from arobust.training.attacker import Attacker
 from arobust.training.objectives.base import Batch, Network, Objective
 

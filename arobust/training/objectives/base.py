@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from arobust.adapters import modules
+from arobust.adapters.modules import Weights
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
-from arobust.runtime import modules
-from arobust.runtime.modules import Weights
 
 if TYPE_CHECKING:
     from arobust.training.attacker import Attacker

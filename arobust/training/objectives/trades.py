@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax
 
+from arobust.adapters import modules
 from arobust.attacks.losses import kl_divergence
 from arobust.attacks.projected_gradient import TradesPgd
 from arobust.config.schema import AttackSettings
-from arobust.runtime import modules
 from arobust.training.attacker import Attacker
 from arobust.training.objectives.base import Batch, Network, Objective
 

@@ -9,10 +9,10 @@ import pytest
 
 import arobust
 from arobust.cli import main
-from arobust.commands import train
 from arobust.config import parsing
 from arobust.runtime import files
 from arobust.training.objectives import OBJECTIVES
+from arobust.workflows import training
 from tests.helpers import TinyNet, final_state, relative_error, tiny_config
 from tests.training.helpers import changed, gradients, make_plan, take_steps
 
@@ -78,8 +78,8 @@ def test_built_in_names_take_any_case_and_a_users_keeps_its_own():
 
 def test_training_radii_do_not_follow_the_evaluations(tmp_path):
     settings = parsing.to_settings(tiny_config(train__method="max", eval__eps__l1=9, train__options__l2=0.7))
-    with train.prepared(settings, tmp_path) as job:
-        assert train.make_plan(job).radii == {"linf": 0.2, "l2": 0.7, "l1": 4}
+    with training.prepared(settings, tmp_path) as job:
+        assert training.make_plan(job).radii == {"linf": 0.2, "l2": 0.7, "l1": 4}
 
 
 @pytest.mark.exhaustive

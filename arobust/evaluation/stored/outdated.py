@@ -6,8 +6,8 @@ Nothing is deleted. Such an evaluation moves to evaluations/outdated/, and comes
 import logging
 
 from arobust.errors import DamagedError
-from arobust.evaluation.array_test_set import TestSet
-from arobust.evaluation.signature import Signer
+from arobust.evaluation.stored.array_test_set import TestSet
+from arobust.evaluation.stored.output_fingerprint import Signer
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Signature

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from arobust.adapters import jax_models, mistakes
+from arobust.adapters import jax_models, mistakes, modules
 from arobust.adapters.pytorch import TorchClassifier
 from arobust.adapters.pytorch_network import unwrap
 from arobust.runs.evaluation_folder import Signature
-from arobust.runtime import devices, modules
+from arobust.runtime import devices
 
 # How much noise each image gets. Noise moves pixels off the 8-bit grid, where rounding would go unseen.
 _NOISE = np.concatenate([np.zeros(4), np.geomspace(1 / 255, 0.25, 20)])

@@ -13,8 +13,8 @@ from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import Evaluation
 from arobust.evaluation.suite_runner import threat_models
-from arobust.evaluation.verdicts import Evaluation
 from arobust.runs import records
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
 from arobust.runs.records import Results

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from arobust.adapters import any_model
+from arobust.adapters import any_model, modules
 from arobust.analysis import sparsity
 from arobust.attacks.threats import ThreatModel
 from arobust.config import parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-from arobust.evaluation import stored_evaluation
-from arobust.evaluation.array_test_set import ArrayTestSet
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import AdversarialImages, Evaluation, StoredColumn
+from arobust.evaluation.stored import run_evaluation
+from arobust.evaluation.stored.array_test_set import ArrayTestSet
 from arobust.evaluation.suites import Suite
-from arobust.evaluation.verdicts import AdversarialImages, Evaluation, StoredColumn
 from arobust.report.render import pages
 from arobust.runs import checkpoint_choice, checkpoint_files, records
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import devices, hosts, modules
+from arobust.runtime import devices, hosts
 from arobust.weights import networks
 
 _ALL_IMAGES_MEGABYTES = 1e12  # `Evaluation.adversarial` promises every image.
@@ -53,10 +53,10 @@ def _evaluate(
         if not is_trained_here:
             run.describe(own, _facts(model, evaluator))
         # No later command can find these images again, and so none may take another test set for a change in them.
-        place = {"data.dir": stored_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
+        place = {"data.dir": run_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
         extras = {"eval.curves": False, "eval.corruptions": False, "eval.store_megabytes": _ALL_IMAGES_MEGABYTES}
         settings = parsing.override(own, asked | place | extras)
-        results = stored_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
+        results = run_evaluation.evaluate_run(run, settings, model, step, test, suite=suite, started=evaluator)
         folder = run.evaluation(results.evaluation)
         if not is_trained_here or checkpoint_choice.is_last(run, step):
             if not is_trained_here or not _has_a_commands_results(run):
@@ -93,7 +93,7 @@ def _has_a_commands_results(run: RunDirectory) -> bool:
     if (main := run.read_main_results()) is None:
         return False
     signature = run.evaluation(main.evaluation).read_signature()
-    return not (signature and signature.data_dir.startswith(stored_evaluation.IN_MEMORY))
+    return not (signature and signature.data_dir.startswith(run_evaluation.IN_MEMORY))
 
 
 def _only_holds_evaluations(run: RunDirectory) -> bool:

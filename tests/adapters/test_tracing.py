@@ -10,8 +10,8 @@ from flax import nnx
 from jax.tree_util import Partial
 
 import arobust
-from arobust.attacks.tracing import as_traced_now
-from arobust.runtime import modules
+from arobust.adapters import modules
+from arobust.adapters.tracing import as_traced_now
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, linear
 
 pytestmark = pytest.mark.usefixtures("one_device")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from arobust import attacks
-from arobust.attacks import pieces
+from arobust.adapters import microbatches
 from tests.helpers import random_linear
 
 pytestmark = [pytest.mark.on_cpu, pytest.mark.slow]
@@ -24,8 +24,8 @@ OFFSETS = np.random.default_rng(0).normal(size=(64, 5))
     ids=["each image alone", "batch statistics", "one batch size"],
 )
 def test_the_answer_is_that_of_the_whole_batch(model, is_split, monkeypatch):
-    calls, in_threads = [], pieces.in_threads
-    monkeypatch.setattr(pieces, "in_threads", lambda *arguments: calls.append(1) or in_threads(*arguments))
+    calls, in_threads = [], microbatches.in_threads
+    monkeypatch.setattr(microbatches, "in_threads", lambda *arguments: calls.append(1) or in_threads(*arguments))
 
     def attack(images):
         return attacks.pgd(model, images, LABELS, norm="l2", eps=1.0, steps=3, step_size=0.3, key=jax.random.key(0))

@@ -9,14 +9,15 @@ import numpy as np
 from arobust import data
 from arobust.adapters import any_model
 from arobust.config.schema import EvalSettings, Settings
-from arobust.evaluation import outdated, signature, stored_corruptions, suites
-from arobust.evaluation.array_test_set import ArrayTestSet, TestSet
+from arobust.evaluation import suites
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
-from arobust.evaluation.engine.ledger import Storage
+from arobust.evaluation.engine.progress import Storage
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.signature import Signer
+from arobust.evaluation.stored import corruption_scores, outdated, output_fingerprint
+from arobust.evaluation.stored.array_test_set import ArrayTestSet, TestSet
+from arobust.evaluation.stored.output_fingerprint import Signer
 from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.evaluation.suites import fast
 from arobust.runs import records
@@ -53,7 +54,7 @@ def evaluate_run(
     )
     images, classes = _pixels(subset, settings), len(hosts.from_leader(lambda: run.read_facts().class_names))
     columns = suite.columns_for(threat_models(options.radii), classes)
-    corrupted = stored_corruptions.find(settings, test) if isinstance(test, data.Split) else None
+    corrupted = corruption_scores.find(settings, test) if isinstance(test, data.Split) else None
     inputs = EvaluationInputs(
         suite=options.suite,
         suite_revision=suite.revision_for(columns, images.shape[1:], classes),
@@ -82,7 +83,7 @@ def evaluate_run(
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
     if corrupted:
-        scores = stored_corruptions.score(lambda: evaluator().driver, corrupted, folder, settings.data)
+        scores = corruption_scores.score(lambda: evaluator().driver, corrupted, folder, settings.data)
         results = results if scores == results.corruptions else store(records.replace(results, corruptions=scores))
     if hosts.is_leader():
         folder.clear_progress(keep_curves=not options.curves)
@@ -122,7 +123,7 @@ def _open(
     outdated.review(run, inputs, step, signer, test, options.dir)
     if not (folder.is_started() or folder.is_finished()):
         subset = test.first(inputs.examples)
-        images = signature.choose_images(_pixels(subset, settings))
+        images = output_fingerprint.choose_images(_pixels(subset, settings))
         signed = signer.sign(images, with_gradients=bool(inputs.eps))
         folder.start(inputs, signed._replace(data_dir=options.dir, data_sha256=subset.full_fingerprint()))
         return False

@@ -8,9 +8,9 @@ from typing import Any
 from arobust.adapters import pytorch, pytorch_images
 from arobust.evaluation import suites
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import Evaluation
 from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.evaluation.suites.own_attack import AttackMaker
-from arobust.evaluation.verdicts import Evaluation
 
 
 def evaluate(
@@ -72,7 +72,7 @@ def evaluate(
             found = run_columns(evaluator, columns)
         else:
             # Imported here, so that a plain evaluation needs none of the libraries for configs, files and plots.
-            from arobust.commands.evaluate_in_workdir import evaluate_in_workdir
+            from arobust.workflows.evaluate_in_workdir import evaluate_in_workdir
 
             found = evaluate_in_workdir(workdir, model, evaluator, chosen, threats)
     if as_given:

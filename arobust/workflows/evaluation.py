@@ -1,0 +1,78 @@
+"""Attacks a run's network, and updates the run's analysis and report."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Mapping
+
+from arobust.analysis.stored_analysis import analyze_run
+from arobust.config import keys, parsing, unused
+from arobust.config.schema import Settings
+from arobust.errors import UserError
+from arobust.evaluation.stored import corruption_scores
+from arobust.evaluation.stored.run_evaluation import evaluate_run
+from arobust.report.render import pages
+from arobust.runs import checkpoint_choice
+from arobust.runs.directory import RunDirectory
+from arobust.runs.records import Results
+from arobust.runtime import hosts
+from arobust.weights import networks, starting_weights
+from arobust.workflows import job as jobs
+from arobust.workflows import training
+from arobust.workflows.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(run: RunDirectory, overrides: Mapping[str, str]) -> Job:
+    """Builds the run's network and loads its test images. Every host must call it."""
+    stored = parsing.to_settings(json.loads(hosts.from_leader(lambda: json.dumps(keys.values(run.read_settings())))))
+    class_names = hosts.from_leader(lambda: run.read_facts().class_names)
+
+    def load() -> Job:
+        settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
+        model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test", class_names)
+        jobs.check_classes(test, class_names)
+        job = Job(run, settings, model, None, test)
+        unused.warn(settings, overrides, jobs.unused_counts(job))
+        if hosts.is_leader() and not settings.train.epochs:
+            _warn_if_weights_were_replaced(job)
+        return job
+
+    job = hosts.on_each(load)
+    jobs.check_hosts_agree(job)
+    return job
+
+
+def _warn_if_weights_were_replaced(job: Job) -> None:
+    """Warns if `model.weights` is no longer what the run stored, since it is the stored copy that is evaluated."""
+    try:
+        starting_weights.start(job.model, job.run, job.settings, job.test.class_names)
+    except UserError as error:
+        logger.warning("%s\nWhat follows is of the weights that the run has stored.", error)
+
+
+def evaluate_and_report(job: Job, step: int) -> Results:
+    """Evaluates the job's network, which holds the weights of `step`. The run must be locked."""
+    results = evaluate_run(job.run, job.settings, job.model, step, job.test)
+
+    def report() -> None:
+        # The analysis belongs to the run, so it is of its latest weights, and follows its stored settings.
+        own = parsing.override(job.run.read_settings(), {"data.dir": job.settings.data.dir})
+        if checkpoint_choice.is_last(job.run, step) or job.run.read_analysis() is None:
+            analyze_run(job.run, own, job.model, step)
+        pages.write_run_page(job.run)
+
+    hosts.from_leader(report)
+    return results
+
+
+def train_and_evaluate(
+    settings: Settings, workdir: str | os.PathLike[str], overridden: Collection[str]
+) -> tuple[RunDirectory, Results]:
+    """Trains and evaluates as far as is still needed, and returns the run and its results. Every host must call it."""
+    with training.prepared(settings, workdir, overridden=overridden) as job:
+        hosts.on_each(lambda: corruption_scores.find(job.settings, job.test))  # Missing files show before training.
+        with job.run.locked():
+            training.fit(job)
+            return job.run, evaluate_and_report(job, training.make_plan(job).total_steps)
