@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from arobust.adapters import modules
-from arobust.adapters.microbatches import count_pieces, in_pieces
+from arobust.adapters.microbatches import count_microbatches, in_microbatches
 from arobust.attacks.base import Trial, example_keys, query, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
@@ -38,11 +38,11 @@ def _inputs(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> A
 
 
 def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Work:
-    inputs, pieces = _inputs(model, images, labels, steps), count_pieces(images.shape, _mesh())
+    inputs, microbatches = _inputs(model, images, labels, steps), count_microbatches(images.shape, _mesh())
 
     def perturb(classifier: Any, rule: Pgd, images: jax.Array, labels: jax.Array, keys: jax.Array) -> jax.Array:
         fast = for_attack(classifier, images, _mesh())
-        return in_pieces(partial(run_steps, fast, rule), Trial(images, labels, labels, keys), pieces)
+        return in_microbatches(partial(run_steps, fast, rule), Trial(images, labels, labels, keys), microbatches)
 
     compiled = jax.jit(perturb, compiler_options=devices.compiler_options(_mesh()))
     return lambda: compiled(*inputs).block_until_ready()
@@ -50,8 +50,8 @@ def attack(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> Wo
 
 def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: int) -> tuple[Work, float]:
     """The same iterations outside any compiled loop, and XLA's count of the operations in one of them."""
-    pieces = count_pieces(images.shape, _mesh())
-    classifier, rule, part, targets, keys = _inputs(model, images[::pieces], labels[::pieces], steps)
+    microbatches = count_microbatches(images.shape, _mesh())
+    classifier, rule, part, targets, keys = _inputs(model, images[::microbatches], labels[::microbatches], steps)
     trials = Trial(part, targets, targets, keys)
 
     def iterate(classifier: Any, rule: Pgd, trials: Trial, states: Any) -> Any:
@@ -63,11 +63,11 @@ def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: 
 
     def work() -> object:
         states = start
-        for _ in range(pieces * steps):
+        for _ in range(microbatches * steps):
             states = compiled(classifier, rule, trials, states)
         return jax.block_until_ready(states)
 
-    return work, pieces * float(lowered.cost_analysis()["flops"])
+    return work, microbatches * float(lowered.cost_analysis()["flops"])
 
 
 def training_step(

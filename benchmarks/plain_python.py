@@ -13,7 +13,7 @@ import torch
 from flax import nnx
 
 import arobust
-from benchmarks import timing, torch_work, twins
+from benchmarks import equivalents, timing, torch_work
 from benchmarks.jax_work import EPS, Work
 
 _LAYERS = ((3, 32, 1), (32, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2))  # inputs, outputs and stride
@@ -38,7 +38,7 @@ def own_pair() -> tuple[Any, Any]:
     return OwnNetwork(nnx.Rngs(0)), nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
 
 
-def compare(title: str, model: Any, twin: Any, flags: argparse.Namespace) -> dict[str, str]:
+def compare(title: str, model: Any, equivalent: Any, flags: argparse.Namespace) -> dict[str, str]:
     rng = np.random.default_rng(0)
     batch = rng.random((128, 32, 32, 3), np.float32), rng.integers(10, size=128, dtype=np.int32)
 
@@ -52,7 +52,9 @@ def compare(title: str, model: Any, twin: Any, flags: argparse.Namespace) -> dic
         "under `nnx.jit`": lambda: jitted(model, batch[0]).block_until_ready(),
     }
     for mode in flags.modes:
-        work[mode] = torch_work.Contender(twin, *batch, compiled=mode == "compile", dtype="float32").attack(flags.steps)
+        work[mode] = torch_work.Contender(equivalent, *batch, compiled=mode == "compile", dtype="float32").attack(
+            flags.steps
+        )
     timing.time_in_turns(work, 1)
     times = timing.time_in_turns(work, flags.rounds).items()
     return {"Network": title} | {f"{who}, ms": f"{1000 * statistics.median(t) / flags.steps:.0f}" for who, t in times}
@@ -64,7 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    pairs = {"five `nnx.Conv` layers": own_pair(), "`pvtv2_b1_cifar`": twins.random_pair("pvtv2_b1_cifar")}
+    pairs = {"five `nnx.Conv` layers": own_pair(), "`pvtv2_b1_cifar`": equivalents.random_pair("pvtv2_b1_cifar")}
     rows = [compare(title, *pair, flags) for title, pair in pairs.items()]
     print(timing.describe_machine("torch", "timm"), timing.markdown_table(rows), sep="\n\n")
 

@@ -7,19 +7,19 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import twins
+from benchmarks import equivalents
 from benchmarks.jax_work import EPS, Work
 
 functional = torch.nn.functional
 
 
 class Contender:
-    """Runs a PyTorch twin on one batch, eagerly or under `torch.compile`."""
+    """Runs a PyTorch equivalent on one batch, eagerly or under `torch.compile`."""
 
-    def __init__(self, twin: Any, images: np.ndarray, labels: np.ndarray, *, compiled: bool, dtype: str) -> None:
+    def __init__(self, equivalent: Any, images: np.ndarray, labels: np.ndarray, *, compiled: bool, dtype: str) -> None:
         self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        self.network = copy.deepcopy(twin).to(self.device, memory_format=torch.channels_last)
-        self.clean = twins.to_torch(images).to(self.device, memory_format=torch.channels_last)
+        self.network = copy.deepcopy(equivalent).to(self.device, memory_format=torch.channels_last)
+        self.clean = equivalents.to_torch(images).to(self.device, memory_format=torch.channels_last)
         self.labels = torch.tensor(labels, dtype=torch.long, device=self.device)
         self._call, self._half = torch.compile(self.network) if compiled else self.network, dtype == "bfloat16"
 

@@ -1,4 +1,4 @@
-"""Times the zoo's networks, alone and beside their PyTorch twins, on one CPU or GPU. It needs the `torch` extra.
+"""Times the zoo's networks, alone and beside their PyTorch equivalents, on one CPU or GPU. It needs the `torch` extra.
 
 Each measurement runs in a fresh process, so that it starts with nothing compiled and has its own peak memory.
 """
@@ -81,14 +81,20 @@ def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
     return row
 
 
-def beside_twin(name: str, flags: argparse.Namespace, dtype: str, task: str) -> dict[str, Any]:
+def beside_equivalent(name: str, flags: argparse.Namespace, dtype: str, task: str) -> dict[str, Any]:
     """Times an attack iteration or a whole step in arobust and in PyTorch, and returns its row of the table."""
-    from benchmarks import torch_work, twins
+    from benchmarks import equivalents, torch_work
 
-    batch, (ours, twin) = _batch(name, flags, whole_steps=task != "iteration"), twins.random_pair(name)
-    errors = twins.relative_errors(ours, twin, batch[0][:4]) if (dtype, task) == ("float32", "iteration") else None
+    batch, (ours, equivalent) = _batch(name, flags, whole_steps=task != "iteration"), equivalents.random_pair(name)
+    errors = (
+        equivalents.relative_errors(ours, equivalent, batch[0][:4])
+        if (dtype, task) == ("float32", "iteration")
+        else None
+    )
     ours.dtype = jax.numpy.dtype(dtype)
-    theirs = {mode: torch_work.Contender(twin, *batch, compiled=mode == "compile", dtype=dtype) for mode in flags.modes}
+    theirs = {
+        mode: torch_work.Contender(equivalent, *batch, compiled=mode == "compile", dtype=dtype) for mode in flags.modes
+    }
     if task == "iteration":
         work = {mode: contender.attack(flags.steps) for mode, contender in theirs.items()}
         work["arobust"], per_call = jax_work.attack(ours, *batch, flags.steps), flags.steps
@@ -120,13 +126,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, in float32")
     parser.add_argument("--models", nargs="+", help="by default, the 20 CIFAR networks and four at 224 px")
-    parser.add_argument("--tables", nargs="+", default=("alone", "twins"), choices=("alone", "twins"))
+    parser.add_argument("--tables", nargs="+", default=("alone", "pytorch"), choices=("alone", "pytorch"))
     parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES)
-    parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the twins")
+    parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the equivalents")
     parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
     parser.add_argument("--trades", action=argparse.BooleanOptionalAction, default=True, help="also time TRADES")
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--steps", type=int, help="attack iterations timed beside the twins (15; 3 if quick)")
+    parser.add_argument("--steps", type=int, help="attack iterations timed beside the equivalents (15; 3 if quick)")
     parser.add_argument("--rounds", type=int, help="how often each timing is repeated (3; 1 if quick)")
     flags = parser.parse_args()
     flags.steps = flags.steps or (3 if flags.quick else PAPERS_STEPS)
@@ -138,10 +144,12 @@ def main() -> None:
     tables = []
     if "alone" in flags.tables:
         tables.append(_table(alone, [(name, flags) for name in names if flags.models or name not in LARGE]))
-    if "twins" in flags.tables:
-        twinned = [name for name in names if zoo.find(name).twin_names]
-        tables.append(_table(beside_twin, [(name, flags, d, t) for name in twinned for d in dtypes for t in tasks]))
-    rivals = ("torch", "timm") if "twins" in flags.tables else ()
+    if "pytorch" in flags.tables:
+        with_equivalent = [name for name in names if zoo.find(name).pytorch_names]
+        tables.append(
+            _table(beside_equivalent, [(name, flags, d, t) for name in with_equivalent for d in dtypes for t in tasks])
+        )
+    rivals = ("torch", "timm") if "pytorch" in flags.tables else ()
     print(timing.in_new_process(timing.describe_machine, *rivals), *tables, sep="\n\n")
 
 

@@ -29,7 +29,7 @@ def run(finished_run, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_the_quickstart_is_accurate_and_more_robust_than_its_vanilla_twin(tmp_path):
+def test_the_quickstart_is_accurate_and_more_robust_than_its_vanilla_variation(tmp_path):
     accuracy = {}
     for name, config in (("quickstart", "quickstart.py"), ("quickstart-vanilla", "quickstart.py:vanilla")):
         command = [sys.executable, ROOT / "launch.py", f"--config={ROOT / 'configs' / config}"]

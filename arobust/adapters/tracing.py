@@ -24,7 +24,7 @@ from jax.tree_util import Partial
 _WITH_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
-class Token:
+class CacheKey:
     """Stands for what a classifier computes, and keeps what callers have found out about it."""
 
     is_self_contained: bool = True  # False if it may read a value that an outer transformation is tracing
@@ -34,9 +34,9 @@ class Token:
 
 @dataclasses.dataclass(frozen=True)
 class _Computation:
-    """Wraps a classifier for `jit`'s cache. Two are equal if their `token`s are."""
+    """Wraps a classifier for `jit`'s cache. Two are equal if their `cache_key`s are."""
 
-    token: Token
+    cache_key: CacheKey
     structure: Any = dataclasses.field(compare=False)
 
     def __call__(self, leaves: list[Any], images: jax.Array) -> jax.Array:
@@ -61,33 +61,33 @@ def as_traced_now(classifier: Partial, shape: tuple[int, ...]) -> Partial:
     try:
         arguments = leaves, jax.ShapeDtypeStruct(shape, jnp.float32)
         forward = jax.make_jaxpr(logits)(*arguments)
-        known = _tokens_of_forward(_Describer(with_rules=True).describe(forward))
+        known = _keys_of_forward(_Describer(with_rules=True).describe(forward))
         if not known:
             whole = jax.make_jaxpr(logits_and_gradient)(*arguments)
-            known.append(_token(_Describer(with_rules=False).describe(whole)))
-        token = known[0]
+            known.append(_cache_key(_Describer(with_rules=False).describe(whole)))
+        cache_key = known[0]
     except Exception:
         # The model has no gradient, or holds something that cannot be compared, such as an outer trace's value. It
         # then shares nothing, which is always safe. A real error comes up again when the model is used.
-        token = Token()
-        token.is_self_contained = False
-    return Partial(_Computation(token, structure), leaves)
+        cache_key = CacheKey()
+        cache_key.is_self_contained = False
+    return Partial(_Computation(cache_key, structure), leaves)
 
 
-def token_of(traced: Partial) -> Token:
-    """Returns the token of a classifier from `as_traced_now`."""
-    return traced.func.token  # type: ignore[attr-defined]
+def cache_key_of(traced: Partial) -> CacheKey:
+    """Returns the cache key of a classifier from `as_traced_now`."""
+    return traced.func.cache_key  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=64)
-def _token(description: Hashable) -> Token:
+def _cache_key(description: Hashable) -> CacheKey:
     """Returns the same object for equal descriptions. `jit` compares it at every call, so that must be quick."""
-    return Token()
+    return CacheKey()
 
 
 @functools.lru_cache(maxsize=16)
-def _tokens_of_forward(description: Hashable) -> list[Token]:
-    """Returns the same list for equal descriptions of the logits and their rules. The caller adds the token."""
+def _keys_of_forward(description: Hashable) -> list[CacheKey]:
+    """Returns the same list for equal descriptions of the logits and their rules. The caller adds the cache key."""
     return []
 
 

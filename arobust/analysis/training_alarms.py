@@ -28,7 +28,7 @@ def at_step(log: Sequence[Record], step: int, settings: Settings) -> dict[str, s
 
 
 def _overfitting(epochs: list[Record], split: str, images: int, least_share: float) -> str | None:
-    """Sounds if PGD-20 has fallen, or leaves under `least_share` of the accuracy that the training attack leaves."""
+    """Warns if PGD-20 accuracy has fallen, or is under `least_share` of the accuracy under the training attack."""
     name = f"{split}_robust_accuracy"
     if images < _LEAST_IMAGES or not (measured := [each for each in epochs if name in each]):
         return None

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from arobust.adapters import inputs, microbatches, mistakes
 from arobust.adapters.modules import Classifier, as_classifier, is_built_in
-from arobust.adapters.tracing import as_traced_now, token_of
+from arobust.adapters.tracing import as_traced_now, cache_key_of
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.pytrees import in_32_bits
@@ -74,9 +74,9 @@ def pgd(
         inputs.check_pixels(np.asarray(images))
     classifier = as_traced_now(classifier, images.shape)
     if not isinstance(labels, jax.core.Tracer):
-        token = token_of(classifier)
-        token.classes = token.classes or inputs.count_classes(classifier, images.shape)
-        inputs.check_labels(np.asarray(labels), token.classes)
+        cache_key = cache_key_of(classifier)
+        cache_key.classes = cache_key.classes or inputs.count_classes(classifier, images.shape)
+        inputs.check_labels(np.asarray(labels), cache_key.classes)
     for name, value in (("steps", steps), ("step_size", step_size)):
         if not isinstance(value, jax.core.Tracer) and not float(value) >= 0:
             raise UserError(f"{name} must be at least 0, not {value}.")
@@ -87,15 +87,15 @@ def pgd(
 
 
 def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> jax.Array:
-    """Runs the attack: in pieces if it is outside `jit`, on one CPU device, and the model allows that."""
-    leaves, images, token = jax.tree.leaves((classifier, attack, trials)), trials.image, token_of(classifier)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not token.is_self_contained:
+    """Runs the attack: in microbatches if it is outside `jit`, on one CPU device, and the model allows that."""
+    leaves, images, cache_key = jax.tree.leaves((classifier, attack, trials)), trials.image, cache_key_of(classifier)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not cache_key.is_self_contained:
         return _nested(classifier, attack, trials)  # Only the outermost `jit` may have compiler options.
     mesh = devices.data_mesh(list(images.devices()))
-    count = microbatches.count_pieces(images.shape, mesh) if mesh.size == 1 else 1
-    if count > 1 and not token.treats_images_apart:
-        token.treats_images_apart = microbatches.treats_images_apart(classifier, images, count)
-    if count == 1 or not token.treats_images_apart:
+    count = microbatches.count_microbatches(images.shape, mesh) if mesh.size == 1 else 1
+    if count > 1 and not cache_key.treats_images_apart:
+        cache_key.treats_images_apart = microbatches.treats_images_apart(classifier, images, count)
+    if count == 1 or not cache_key.treats_images_apart:
         return _outermost(mesh, built_in)(classifier, attack, trials)
     return microbatches.in_threads(_outermost(mesh, built_in), (classifier, attack), trials, count)
 

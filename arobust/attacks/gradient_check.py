@@ -73,7 +73,7 @@ class GradientCheck(Attack):
     def errors(self, state: GradientCheckState) -> ByMove:
         """Returns the share of the loss's change that the gradient did not explain, or NaN if the loss was flat.
 
-        It is near 0 for a sound gradient, near 1 for an unrelated or vanishing one, and near 2 for a reversed one.
+        It is near 0 for a true gradient, near 1 for an unrelated or vanishing one, and near 2 for a reversed one.
         """
         return jnp.where(state.change > state.rounding, state.unexplained / state.change, jnp.nan)
 

@@ -24,7 +24,7 @@ def show(run: RunDirectory, results: Results) -> None:
     """Prints the results as a table, and where they are stored."""
     if hosts.is_leader():
         log, settings = run.read_metrics(), run.read_settings()
-        checkpoint = checkpoint_choice.describe(log, results.step, run.read_facts().total_steps)
+        checkpoint = checkpoint_choice.describe(log, results.step, run.read_metadata().total_steps)
         alarms = training_alarms.at_step(log, results.step, settings)
         terminal.print_results(results, settings.train, checkpoint, alarms.values())
         print("Results:", run.shown(run.evaluation(results.evaluation).results))

@@ -17,10 +17,10 @@ def _show_configs() -> None:
 
 
 def _show_models() -> None:
-    print(f"{'Model':24}{'Family':14}{'Input':>7}{'Classes':>9}{'Parameters':>13}  PyTorch twin")
+    print(f"{'Model':24}{'Family':14}{'Input':>7}{'Classes':>9}{'Parameters':>13}  PyTorch equivalent")
     for name, entry in zoo.MODELS.items():
-        count, twin = count_parameters(name, entry.classes), "yes" if entry.twin_names or entry.robustbench else ""
-        print(f"{name:24}{entry.family:14}{entry.image_size:>4} px{entry.classes:>9}{count:>13,}  {twin}", flush=True)
+        count, loads = count_parameters(name, entry.classes), "yes" if entry.pytorch_names or entry.robustbench else ""
+        print(f"{name:24}{entry.family:14}{entry.image_size:>4} px{entry.classes:>9}{count:>13,}  {loads}", flush=True)
     print("\nThese networks take options, as model.options.NAME or as arguments of create_model. Defaults are shown.")
     for name, entry in zoo.MODELS.items():
         for number, line in enumerate(options.describe(entry.options)):

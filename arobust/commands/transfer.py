@@ -58,7 +58,7 @@ def _shared_test_set(runs: Mapping[str, RunDirectory], settings: Mapping[str, Se
     """Returns the test images, or raises unless all runs have the same ones, at the same size and radius."""
     seen: dict[str, tuple[str, object]] = {}
     for name, run in runs.items():
-        options, radius, classes = settings[name].data, settings[name].eval.eps.linf, run.read_facts().class_names
+        options, radius, classes = settings[name].data, settings[name].eval.eps.linf, run.read_metadata().class_names
         with _about(name):
             whole = datasets.load_split(options, "test", classes)
             jobs.check_classes(whole, classes)

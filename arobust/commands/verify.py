@@ -31,7 +31,7 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     if not (folders := [folder for folder in run.evaluations() if folder.is_finished()]):
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     model, step = networks.restore(run)
-    job = Job(run, settings, model, None, jobs.load_split(settings, "test", run.read_facts().class_names))
+    job = Job(run, settings, model, None, jobs.load_split(settings, "test", run.read_metadata().class_names))
     lines, problems, checked = [], [*_run_problems(job, folders), *_analysis_problems(job)], 0
     for folder in folders:
         name = folder.path.name
@@ -103,12 +103,12 @@ def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[li
 
 
 def _run_problems(job: Job, folders: list[EvaluationFolder]) -> Iterator[str]:
-    facts, train = job.run.read_facts(), job.settings.train
-    if facts.class_names != list(job.test.class_names):
+    metadata, train = job.run.read_metadata(), job.settings.train
+    if metadata.class_names != list(job.test.class_names):
         yield "the run's class names are not those of the test set"
-    if facts.parameters != modules.count_parameters(job.model):
-        yield f"the network has {modules.count_parameters(job.model):,} parameters, not {facts.parameters:,}"
-    if facts.total_steps != train.epochs * -(-facts.train_examples // train.batch_size):
+    if metadata.parameters != modules.count_parameters(job.model):
+        yield f"the network has {modules.count_parameters(job.model):,} parameters, not {metadata.parameters:,}"
+    if metadata.total_steps != train.epochs * -(-metadata.train_examples // train.batch_size):
         yield "the run's number of steps does not follow from its config and its number of training images"
     if job.run.has_main_results():
         main = job.run.read_main_results()

@@ -45,9 +45,9 @@ def accuracy_curve(
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = dataclasses.replace(column, attack=f"curve_{fast.REVISION}_{index}")
-        ledger = evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors)
-        survivors |= ledger.unbroken
+        progress = evaluator.attack(column, storage(column.name), evaluator.clean.correct & ~survivors)
+        survivors |= progress.unbroken
         correct[index] = survivors
-        for name, seen in diagnostics.find_symptoms(column, ledger, collapsed=evaluator.collapsed).items():
+        for name, seen in diagnostics.by_example(column, progress, collapsed=evaluator.collapsed).items():
             symptoms[name] = seen | symptoms.get(name, False)
-    return Curve(radii, correct, tuple(diagnostics.describe_symptoms(f"curve_{threat.name}", symptoms)))
+    return Curve(radii, correct, tuple(diagnostics.describe(f"curve_{threat.name}", symptoms)))

@@ -11,7 +11,7 @@ from arobust.adapters import jax_models, modules
 from arobust.adapters.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
@@ -42,7 +42,7 @@ _CHANCE = (
     "The clean accuracy, {accuracy:.1%}, is no better than guessing ({chance:.1%}), so these figures say little about "
     "robustness. Check that the model is trained, and that its normalisation and class order are those of the data."
 )
-_SYMPTOMS = {
+_DIAGNOSTICS = {
     "zero_gradient": (
         "the gradient was exactly zero for {count} images, so gradient attacks could not move them and the accuracy "
         "may be too high. Look for gradient masking: rounding, a saturated activation or a stop_gradient."
@@ -183,30 +183,32 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
 
 
-def find_symptoms(column: Column, ledger: Ledger, *, collapsed: bool) -> dict[str, np.ndarray]:
+def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[str, np.ndarray]:
     """Returns, for each symptom that has a warning, which examples showed it in this finished column.
 
     A `collapsed` model (see `of_collapse`) has useless gradients because there is nothing to find. They count as signs
     of masking only if random search did find something.
     """
-    by_search = np.zeros_like(ledger.unbroken)
+    by_search = np.zeros_like(progress.unbroken)
     for stage in column.stages[1:]:  # A search that comes first has beaten no gradient attack.
-        if not any(stage.attack.queries) and stage.name in ledger.stages:
-            by_search |= ledger.stages[stage.name].broken
+        if not any(stage.attack.queries) and stage.name in progress.stages:
+            by_search |= progress.stages[stage.name].broken
     if collapsed and not by_search.any():
-        return {name: seen for name, seen in ledger.symptoms.items() if name != "zero_gradient"}
+        return {name: seen for name, seen in progress.diagnostics.items() if name != "zero_gradient"}
     # In L1, APGD often stops short of the worst point, so Square can come closer on a sound model too.
-    upsets = masking.upsets(ledger) & (column.threat.name != "l1")
-    black_box = (by_search | upsets) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or upsets.any())
-    return ledger.symptoms | {"black_box": black_box, "misleading_gradient": masking.misled(ledger)}
+    black_box_wins = masking.black_box_wins(progress) & (column.threat.name != "l1")
+    black_box = (by_search | black_box_wins) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or black_box_wins.any())
+    return progress.diagnostics | {"black_box": black_box, "misleading_gradient": masking.misled(progress)}
 
 
-def describe_symptoms(subject: str, symptoms: Mapping[str, np.ndarray]) -> list[str]:
+def describe(subject: str, symptoms: Mapping[str, np.ndarray]) -> list[str]:
     """Returns a warning for each symptom that any example showed. `subject` names the figure, such as a column."""
-    return [f"{subject}: {_SYMPTOMS[name].format(count=seen.sum())}" for name, seen in symptoms.items() if seen.any()]
+    return [
+        f"{subject}: {_DIAGNOSTICS[name].format(count=seen.sum())}" for name, seen in symptoms.items() if seen.any()
+    ]
 
 
-def of_column(column: Column, ledger: Ledger, *, collapsed: bool) -> list[str]:
+def of_column(column: Column, progress: Progress, *, collapsed: bool) -> list[str]:
     """Returns the warnings for a finished column: its own notes, and then what its attacks ran into."""
     notes = [f"{column.name}: {note}" for note in (column.notes if column.threat.eps > 0 else [_RADIUS_ZERO])]
-    return notes + describe_symptoms(column.name, find_symptoms(column, ledger, collapsed=collapsed))
+    return notes + describe(column.name, by_example(column, progress, collapsed=collapsed))

@@ -16,7 +16,7 @@ from arobust.errors import UserError
 from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.make_driver import make_driver
-from arobust.evaluation.engine.progress import Ledger, Storage
+from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
 from arobust.runtime import devices, stopping
@@ -83,67 +83,70 @@ class Evaluator:
         inputs.check_labels(labels, classes)
         driver.searches_at_highest = search_precision == "highest"
         clean, answers, constant_logits = _judge_clean(driver, classes, saves_on_stop)
-        warnings = diagnostics.describe_symptoms("clean", {"nonfinite_logits": answers < 0})
+        warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})
         warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(model, driver)
         collapse = diagnostics.of_collapse(driver, answers, constant_logits)
         warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
         return cls(driver, classes, clean, warnings, bool(collapse), show_progress, saves_on_stop, randomised)
 
-    def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Ledger:
-        """Runs the column's stages, or resumes them from `storage`, and returns its ledger. Every host must call it.
+    def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Progress:
+        """Runs the column's stages, or resumes them from `storage`, and returns its progress. Every host must call it.
 
         `unbroken` marks the examples to attack, by default all that are correct when clean.
         """
         unbroken = self.clean.correct if unbroken is None else unbroken
-        ledger, spared = Ledger.open(unbroken, self.driver.images.shape[1:], storage), self.clean.correct & ~unbroken
+        progress, spared = (
+            Progress.open(unbroken, self.driver.images.shape[1:], storage),
+            self.clean.correct & ~unbroken,
+        )
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
-                if stage.name not in ledger.stages:
-                    ledger.begin(stage.name, stage.choose_targets(self.clean, ledger))
-                if ledger.open_trials(stage.name).any():
-                    self._run(f"{column.name}: {stage.name}", stage, ledger, spared)
-            ledger.save()
+                if stage.name not in progress.stages:
+                    progress.begin(stage.name, stage.choose_targets(self.clean, progress))
+                if progress.open_trials(stage.name).any():
+                    self._run(f"{column.name}: {stage.name}", stage, progress, spared)
+            progress.save()
             if self.saves_on_stop:
-                _stop_if_asked(Rendezvous(), ledger)
-        return ledger
+                _stop_if_asked(Rendezvous(), progress)
+        return progress
 
-    def _run(self, title: str, stage: Stage, ledger: Ledger, spared: np.ndarray) -> None:
+    def _run(self, title: str, stage: Stage, progress: Progress, spared: np.ndarray) -> None:
         """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals.
 
         `spared` marks the correct examples that are not under attack, which count towards the accuracy that is shown.
         """
 
         def accuracy() -> str:
-            return f"accuracy so far {(ledger.unbroken | spared).mean():.1%}"
+            return f"accuracy so far {(progress.unbroken | spared).mean():.1%}"
 
-        total = int(ledger.open_trials(stage.name).sum())
+        total = int(progress.open_trials(stage.name).sum())
         shown, rendezvous = time.monotonic(), Rendezvous()
         with progress_bar(title, total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
                 bar.set_postfix_str(accuracy(), refresh=False)
-                bar.update(total - int(ledger.open_trials(stage.name).sum() - in_slots) - bar.n)
+                bar.update(total - int(progress.open_trials(stage.name).sum() - in_slots) - bar.n)
 
-            for in_slots in self.driver.run(stage, ledger):
+            for in_slots in self.driver.run(stage, progress):
                 now = time.monotonic()
                 if now - shown > 0.2:
                     shown = now
                     show(in_slots)
                 if now - self._saved_at >= SAVE_EVERY_SECONDS:
                     self._saved_at = now
-                    ledger.save()
+                    progress.save()
                 if self.saves_on_stop:
-                    _stop_if_asked(rendezvous, ledger)
+                    _stop_if_asked(rendezvous, progress)
             show(0)
         if self.show_progress:
-            logger.info("%s broke %d of the images; %s", title, ledger.stages[stage.name].broken.sum(), accuracy())
+            logger.info("%s broke %d of the images; %s", title, progress.stages[stage.name].broken.sum(), accuracy())
 
 
-def _stop_if_asked(rendezvous: Rendezvous, ledger: Ledger | None = None) -> None:
-    """Saves the ledger and raises `Stopped` if any host has received a signal. Every host must call it."""
+def _stop_if_asked(rendezvous: Rendezvous, progress: Progress | None = None) -> None:
+    """Saves the progress and raises `Stopped` if any host has received a signal. Every host must call it."""
     if signal := rendezvous.meet()[0]:
-        if ledger is not None:
-            ledger.save()
+        if progress is not None:
+            progress.save()
         raise StoppedTogether(signal)
 
 
@@ -151,7 +154,7 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
     """Checks and classifies the clean images.
 
     Returns:
-        The verdicts and rivals; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that all
+        The verdicts and target_classes; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that all
         images share, or None if they differ.
     """
     parts, constant_logits, rendezvous = [], None, Rendezvous()
@@ -168,8 +171,10 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         answers.append(np.where(is_answer(logits), logits.argmax(-1), -1))
         usable = np.where(is_answer(logits)[:, None], np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
         own = np.arange(classes) == labels[:, None]
-        leads = np.where(own, -np.inf, usable - usable[own][:, None])
-        rivals = np.argsort(-leads, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
-        parts.append((labels, is_correct(logits, labels), rivals.T, np.take_along_axis(leads, rivals, 1).T))
+        margins = np.where(own, -np.inf, usable - usable[own][:, None])
+        target_classes = np.argsort(-margins, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
+        parts.append(
+            (labels, is_correct(logits, labels), target_classes.T, np.take_along_axis(margins, target_classes, 1).T)
+        )
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
     return clean, np.concatenate(answers), constant_logits

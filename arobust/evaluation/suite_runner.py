@@ -7,7 +7,7 @@ import numpy as np
 from arobust.attacks.threats import ThreatModel, threat_model
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
-from arobust.evaluation.engine.progress import Ledger, Storage
+from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.engine.stages import Column, refuse_repeats
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import AdversarialImages, Evaluation
@@ -25,18 +25,18 @@ def run_columns(
 ) -> Evaluation:
     """Runs each column, and gathers the verdicts and warnings. `storage` says where a column saves its progress."""
     refuse_repeats([column.name for column in columns], "columns")
-    ledgers: dict[str, Ledger] = {}
+    by_column: dict[str, Progress] = {}
     warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
     if not columns:
         warnings.append(diagnostics.NO_ATTACK)
     for column in columns:
-        ledger = ledgers[column.name] = evaluator.attack(column, storage(column))
-        warnings += diagnostics.of_column(column, ledger, collapsed=evaluator.collapsed)
-        passes += ledger.passes
+        progress = by_column[column.name] = evaluator.attack(column, storage(column))
+        warnings += diagnostics.of_column(column, progress, collapsed=evaluator.collapsed)
+        passes += progress.passes
     return Evaluation(
-        correct={"clean": evaluator.clean.correct, **{name: ledger.unbroken for name, ledger in ledgers.items()}},
+        correct={"clean": evaluator.clean.correct, **{name: progress.unbroken for name, progress in by_column.items()}},
         adversarial=AdversarialImages(
-            evaluator.driver.images, {name: ledger.store for name, ledger in ledgers.items()}
+            evaluator.driver.images, {name: progress.store for name, progress in by_column.items()}
         ),
         warnings=warnings,
         forward_passes=int(passes[0]),

@@ -64,7 +64,7 @@ class DenseNet(nnx.Module):
 densenet201 = partial(DenseNet, (6, 12, 48, 32), 32, small=False)
 densenet_cifar = partial(DenseNet, (16, 16, 16, 16), 12, small=True)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stem\.(conv|norm)", r"features.\g<1>0"),
     (r"^stages\.(\d)\.(\d+)", lambda match: f"features.denseblock{int(match[1]) + 1}.denselayer{int(match[2]) + 1}"),
     (r"branch\.(\d)\.(conv|norm)", lambda match: f"{match[2]}{int(match[1]) + 1}"),

@@ -96,7 +96,7 @@ levit256 = partial(LeViT, (2, 2, 2, 2), (256, 384, 512), (4, 4, 4), 32)
 # No published LeViT has the paper's parameter count at 32 px. This is LeViT-128S, with strides of our choosing.
 levit128s_cifar = partial(LeViT, (1, 1, 2, 2), (128, 256, 384), (2, 3, 4), 16)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"\.conv\.", ".linear."),
     (r"\.norm\.", ".bn."),
     (r"^stages\.0\.embed\.(\d)", lambda match: f"stem.conv{int(match[1]) + 1}"),

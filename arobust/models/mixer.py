@@ -64,7 +64,7 @@ mixer_s16 = partial(Mixer, 16, 512, 256, 2048, small=False)
 # The MLP widths look swapped, but they are the source's, and they give the paper's parameter count.
 mixer_cifar = partial(Mixer, 4, 128, 512, 64, small=True)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^embed\.conv", "stem.proj"),
     (r"token_norm", "norm1"),
     (r"token_mlp", "mlp_tokens"),

@@ -52,7 +52,7 @@ poolformer_s12_cifar = partial(PoolFormer, (2, 2, 6, 2), (2, 2, 2))
 # This has the published stem. The paper's parameter count implies CIFAR's, which costs four times as much at 224 px.
 poolformer_s24 = partial(PoolFormer, (4, 4, 12, 4), (7, 4, 2))
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stages\.0\.embed", "stem.conv"),
     (r"\.embed", ".downsample.conv"),
     (r"pool_norm", "norm1"),

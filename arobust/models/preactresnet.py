@@ -118,7 +118,7 @@ preactresnet50 = partial(PreActResNet, (3, 4, 6, 3), small=False)
 preactresnet50_cifar = partial(PreActResNet, (3, 4, 6, 3), small=True, final_norm=False)
 preactresnet18_cifar = partial(PreActResNet, (2, 2, 2, 2), basic_block, resnet.BASIC_WIDTHS, small=True)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stem", "stem.conv"),
     (r"^(stages\.\d)", r"\1.blocks"),
     (r"branch\.(\d)\.(conv|norm)", lambda match: f"{match[2]}{int(match[1]) + 1}"),

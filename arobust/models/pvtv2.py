@@ -144,7 +144,7 @@ class PVTv2(nnx.Module):
 pvtv2_b1_cifar = partial(PVTv2, (2, 2, 2, 2), linear=True)
 pvtv2_b2 = partial(PVTv2, (3, 4, 6, 3), linear=False)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stages\.0\.embed", "patch_embed.embed"),
     (r"(stages\.\d)\.embed", r"\1.downsample.embed"),
     (r"\.embed_norm", ".norm"),

@@ -1,4 +1,4 @@
-"""Converts weights from a network's twin, which is the PyTorch network that computes the same function."""
+"""Converts weights from a network's PyTorch equivalent: the PyTorch network that computes the same function."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# These (pattern, replacement) pairs are applied in order, and turn one of our parameter paths into the twin's name.
+# These (pattern, replacement) pairs are applied in order, and turn one of our parameter paths into PyTorch's name.
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 TIMM_BLOCK_NAMES: Renames = (
@@ -25,8 +25,8 @@ _LEAVES: Renames = (
 _BOOKKEEPING = ("num_batches_tracked", "relative_position_index", "attn_mask", "attention_bias_idxs")
 
 
-def twin_name(path: str, renames: Renames) -> str:
-    """Returns the name that the twin's state dict has for our parameter path `path`."""
+def state_dict_name(path: str, renames: Renames) -> str:
+    """Returns the name that the PyTorch equivalent's state dict has for our parameter path `path`."""
     for pattern, replacement in (*_LEAVES, *renames):
         path = re.sub(pattern, replacement, path)
     return path
@@ -38,12 +38,12 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames: Renames) -> dict[str, np.ndarray]:
-    """Transposes and reshapes the twin's `tensors` to the layouts of our weights, `ours`. They keep the twin's names.
+    """Transposes and reshapes PyTorch's `tensors` to the layouts of our weights, `ours`. They keep their names.
 
     PyTorch's bookkeeping buffers are dropped. Any other tensor that we have no place for is returned as it is, so that
     the caller can name it in an error.
     """
-    paths = {twin_name(path, renames): path for path in ours}
+    paths = {state_dict_name(path, renames): path for path in ours}
     converted = {}
     for name, tensor in tensors.items():
         if name in paths:

@@ -148,7 +148,7 @@ resnet101 = partial(ResNet, (3, 4, 23, 3))
 resnet18_cifar = partial(resnet18, stem_size=3)
 resnet50_cifar = partial(resnet50, stem_size=3)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stem\.conv", "conv1"),
     (r"^stem\.norm", "bn1"),
     (r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"),

@@ -113,7 +113,7 @@ class Swin(nnx.Module):
 swin_t = partial(Swin, small=False)
 swin_t_cifar = partial(Swin, small=True)
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^stages\.0\.embed\.0", "patch_embed.proj"),
     (r"^stages\.0\.embed\.1", "patch_embed.norm"),
     (r"^stages", "layers"),

@@ -50,10 +50,10 @@ def _place_in_features(match: re.Match[str]) -> str:
 
 
 _TRUNK = (r"^stages\.(\d)\.(\d)\.(conv|norm)", _place_in_features)
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     _TRUNK,
     (r"^hidden\.0", "classifier.0"),
     (r"^hidden\.1", "classifier.3"),
     (r"^head", "classifier.6"),
 )
-CIFAR_TWIN_NAMES: pytorch.Renames = (_TRUNK, (r"^head", "classifier"))
+CIFAR_PYTORCH_NAMES: pytorch.Renames = (_TRUNK, (r"^head", "classifier"))

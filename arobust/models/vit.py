@@ -109,7 +109,7 @@ def small_vit(*, patch: int | None, image_size: int, **more: Any) -> ViT:
     return _resized(SMALL, patch=patch or max(image_size // 4, 4), image_size=image_size, **more)
 
 
-TWIN_NAMES: pytorch.Renames = (
+PYTORCH_NAMES: pytorch.Renames = (
     (r"^embed\.class_token", "cls_token"),
     (r"^embed\.conv", "patch_embed.proj"),
     (r"^positions", "pos_embed"),

@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         family: The architecture, which networks of different sizes share.
         image_size: The side of the images that the network is designed for.
         size_step: The network works on images whose side is any multiple of this.
-        twin_names: Turns its parameter paths into those of the PyTorch network that computes the same function, if any.
+        pytorch_names: Turns its parameter paths into those of a PyTorch network that computes the same function.
         classes: The number of classes at which its parameter count is listed.
         robustbench: The family of RobustBench whose checkpoints it reads, if any.
         options: The further keyword arguments of `build`, which users may set.
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
     family: str
     image_size: int
     size_step: int = 1
-    twin_names: Renames | None = None
+    pytorch_names: Renames | None = None
     classes: int = 10
     robustbench: Family | None = None
     options: Mapping[str, Option] = MappingProxyType({})
@@ -80,11 +80,11 @@ MODELS = {
     # The model of Theorem 1.
     "two_block": Entry(two_block.TwoBlock, "two_block", 32),
     # The field's usual baselines.
-    "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.TWIN_NAMES, robustbench=RESNET),
+    "resnet18_cifar": Entry(resnet.resnet18_cifar, "resnet", 32, 1, resnet.PYTORCH_NAMES, robustbench=RESNET),
     "preactresnet18_cifar": Entry(preactresnet.preactresnet18_cifar, "preactresnet", 32, robustbench=PREACT_RESNET),
     "wrn28_10_cifar": Entry(wideresnet.wrn28_10_cifar, "wideresnet", 32, robustbench=WIDE_RESNET),
     "wrn34_10_cifar": Entry(wideresnet.wrn34_10_cifar, "wideresnet", 32, robustbench=WIDE_RESNET),
-    "resnet18": Entry(resnet.resnet18, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
+    "resnet18": Entry(resnet.resnet18, "resnet", 224, 1, resnet.PYTORCH_NAMES, 1000),
     # RobustBench's families for CIFAR, at any depth and width.
     "wrn_cifar": Entry(wideresnet.wrn_cifar, "wideresnet", 32, robustbench=WIDE_RESNET, options=wideresnet.OPTIONS),
     "dm_wrn_cifar": Entry(
@@ -103,16 +103,16 @@ MODELS = {
     ),
     "resnet_cifar": Entry(resnet.resnet_cifar, "resnet", 32, robustbench=RESNET, options=resnet.OPTIONS),
     # The paper's networks for CIFAR.
-    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.TWIN_NAMES, robustbench=RESNET),
+    "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.PYTORCH_NAMES, robustbench=RESNET),
     "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
     "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
     "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
-    "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_TWIN_NAMES),
+    "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_PYTORCH_NAMES),
     "densenet_cifar": Entry(densenet.densenet_cifar, "densenet", 32, 8),
     "vit_cifar": Entry(vit.vit_cifar, "vit", 32, 4, options=vit.CIFAR.options),
     "cpvt_cifar": Entry(cpvt.cpvt_cifar, "cpvt", 32, 4),
     "mixer_cifar": Entry(mixer.mixer_cifar, "mixer", 32, 4),
-    "poolformer_s12_cifar": Entry(poolformer.poolformer_s12_cifar, "poolformer", 32, 1, poolformer.TWIN_NAMES),
+    "poolformer_s12_cifar": Entry(poolformer.poolformer_s12_cifar, "poolformer", 32, 1, poolformer.PYTORCH_NAMES),
     "swin_t_cifar": Entry(swin.swin_t_cifar, "swin", 32, 32),
     "vitae_s_cifar": Entry(vitae.ViTAE, "vitae", 32, 4),
     "cct7_cifar": Entry(cct.cct7_cifar, "cct", 32),
@@ -121,20 +121,20 @@ MODELS = {
     "ceit_t_cifar": Entry(ceit.CeiT, "ceit", 32, 16),
     "coatnet0_cifar": Entry(coatnet.coatnet0_cifar, "coatnet", 32, 32),
     "cvt13_cifar": Entry(cvt.cvt13_cifar, "cvt", 32),
-    "levit128s_cifar": Entry(levit.levit128s_cifar, "levit", 32, 1, levit.TWIN_NAMES),
-    "pvtv2_b1_cifar": Entry(pvtv2.pvtv2_b1_cifar, "pvtv2", 32, 1, pvtv2.TWIN_NAMES),
+    "levit128s_cifar": Entry(levit.levit128s_cifar, "levit", 32, 1, levit.PYTORCH_NAMES),
+    "pvtv2_b1_cifar": Entry(pvtv2.pvtv2_b1_cifar, "pvtv2", 32, 1, pvtv2.PYTORCH_NAMES),
     # The paper's networks for Imagenette.
-    "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.TWIN_NAMES),
-    "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.TWIN_NAMES),
-    "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.TWIN_NAMES),
-    "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.TWIN_NAMES),
-    "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.TWIN_NAMES),
-    "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.TWIN_NAMES),
-    "vit_s16": Entry(vit.vit_s16, "vit", 224, 16, vit.TWIN_NAMES, options=vit.SMALL_16.options),
+    "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.PYTORCH_NAMES),
+    "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.PYTORCH_NAMES),
+    "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.PYTORCH_NAMES),
+    "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.PYTORCH_NAMES),
+    "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.PYTORCH_NAMES),
+    "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.PYTORCH_NAMES),
+    "vit_s16": Entry(vit.vit_s16, "vit", 224, 16, vit.PYTORCH_NAMES, options=vit.SMALL_16.options),
     "cpvt_s": Entry(cpvt.cpvt_s, "cpvt", 224, 16),
-    "mixer_s16": Entry(mixer.mixer_s16, "mixer", 224, 16, mixer.TWIN_NAMES),
-    "poolformer_s24": Entry(poolformer.poolformer_s24, "poolformer", 224, 4, poolformer.TWIN_NAMES),
-    "swin_t": Entry(swin.swin_t, "swin", 224, 224, swin.TWIN_NAMES),
+    "mixer_s16": Entry(mixer.mixer_s16, "mixer", 224, 16, mixer.PYTORCH_NAMES),
+    "poolformer_s24": Entry(poolformer.poolformer_s24, "poolformer", 224, 4, poolformer.PYTORCH_NAMES),
+    "swin_t": Entry(swin.swin_t, "swin", 224, 224, swin.PYTORCH_NAMES),
     "vitae_s": Entry(vitae.ViTAE, "vitae", 224, 4),
     "cct14": Entry(cct.cct14, "cct", 224),
     "mobilevit_s": Entry(mobilevit.mobilevit_s, "mobilevit", 224),
@@ -142,11 +142,11 @@ MODELS = {
     "ceit_t": Entry(ceit.CeiT, "ceit", 224, 16),
     "coatnet1": Entry(coatnet.coatnet1, "coatnet", 224, 32),
     "cvt13": Entry(cvt.cvt13, "cvt", 224),
-    "levit256": Entry(levit.levit256, "levit", 224, 1, levit.TWIN_NAMES),
-    "pvtv2_b2": Entry(pvtv2.pvtv2_b2, "pvtv2", 224, 32, pvtv2.TWIN_NAMES),
+    "levit256": Entry(levit.levit256, "levit", 224, 1, levit.PYTORCH_NAMES),
+    "pvtv2_b2": Entry(pvtv2.pvtv2_b2, "pvtv2", 224, 32, pvtv2.PYTORCH_NAMES),
     # The paper's networks for ImageNet.
-    "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.TWIN_NAMES, 1000, options=vit.BASE_16.options),
-    "resnet101": Entry(resnet.resnet101, "resnet", 224, 1, resnet.TWIN_NAMES, 1000),
+    "vit_b16": Entry(vit.vit_b16, "vit", 224, 16, vit.PYTORCH_NAMES, 1000, options=vit.BASE_16.options),
+    "resnet101": Entry(resnet.resnet101, "resnet", 224, 1, resnet.PYTORCH_NAMES, 1000),
 }
 
 # The (mean, deviation) of each channel, as the paper's code has them.

@@ -10,7 +10,7 @@ from arobust.runs.records import (
     Certificate,
     CorruptionScores,
     Results,
-    RunFacts,
+    RunMetadata,
     WeightMeasures,
     training_method,
     training_radii,
@@ -54,28 +54,26 @@ def method_name(train: TrainSettings) -> str:
     return name + " + AWP" * bool(train.awp_gamma and train.epochs)
 
 
-def describe_training(settings: Settings, facts: RunFacts) -> str:
+def describe_training(settings: Settings, metadata: RunMetadata) -> str:
     """Returns a phrase such as "9 epochs of PGD training on 50,000 images, against Linf attacks of radius 8/255"."""
     if not settings.train.epochs:
         return "evaluated without training"
-    text = (
-        f"{settings.train.epochs} epochs of {method_name(settings.train)} training on {facts.train_examples:,} images"
-    )
-    if facts.extra_examples:
-        text += f" and {facts.extra_examples:,} extra ones"
+    text = f"{settings.train.epochs} epochs of {method_name(settings.train)} training on {metadata.train_examples:,} images"
+    if metadata.extra_examples:
+        text += f" and {metadata.extra_examples:,} extra ones"
     attacks = [
         f"{NORMS[norm]} attacks of radius {format_radius(norm, eps)}"
-        for norm, eps in training_radii(settings, facts).items()
+        for norm, eps in training_radii(settings, metadata).items()
     ]
     return f"{text}, against {' and '.join(attacks)}" if attacks else text
 
 
 def describe_column(column: str, results: Results) -> tuple[str, str]:
     """Returns a column's title and radius, such as ("PGD-20, Linf", "8/255"). "clean" has no radius."""
-    if (facts := results.columns.get(column)) is None:
+    if (info := results.columns.get(column)) is None:
         return column.replace("_", " ").capitalize(), ""
-    title = f"{ATTACKS.get(facts.attack, facts.attack)}, {NORMS[facts.norm]}"
-    return title, format_radius(facts.norm, results.eps[facts.norm])
+    title = f"{ATTACKS.get(info.attack, info.attack)}, {NORMS[info.norm]}"
+    return title, format_radius(info.norm, results.eps[info.norm])
 
 
 def accuracy_lines(results: Results) -> list[AccuracyLine]:
@@ -112,7 +110,7 @@ def _title(results: Results) -> str:
 
 def upper_bound_notes(results: Results) -> list[str]:
     """Returns a caution if PGD or a user's own attack is the only one in some norm, and otherwise nothing."""
-    stronger = {facts.norm for facts in results.columns.values() if facts.attack in ("autoattack", "fast", "rand")}
+    stronger = {info.norm for info in results.columns.values() if info.attack in ("autoattack", "fast", "rand")}
     if not (norms := [NORMS[norm] for norm in results.eps if norm not in stronger]):
         return []
     attack = "your own" if is_import_path(results.suite) else "PGD"

@@ -94,7 +94,7 @@ class Row:
         """
         if not self.run.counterpart.experiment:
             return []
-        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.facts.total_steps
+        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.metadata.total_steps
         found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
         if self.members[0].is_best:
             found.append("it is the checkpoint that did best on held-out training images")
@@ -191,7 +191,7 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
             members = tables[_table_key(run, each.results)]
             if is_best := each.results.step == run.best_step:
                 members.append(Member(run, each, is_best=True))
-            if each.results.step == newest and (newest == run.facts.total_steps or not is_best):
+            if each.results.step == newest and (newest == run.metadata.total_steps or not is_best):
                 members.append(Member(run, each))
     tables = {key: members for key, members in tables.items() if members}
     titles = captions.distinct_titles([(first.results, first.run.settings) for first, *_ in tables.values()])
@@ -205,7 +205,7 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
 
 
 def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
-    """Orders tables by the most rows, then the most norms, and then sound attacks before upper bounds."""
+    """Assignments tables by the most rows, then the most norms, and then sound attacks before upper bounds."""
     results = comparison.first_results
     return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
 
@@ -229,15 +229,15 @@ def _rows(members: list[Member]) -> list[Row]:
     for member in members:
         run, results = member.run, member.results
         start = (
-            run.facts.train_data_sha256,
-            run.facts.extra_data_sha256,
-            run.facts.initial_weights_sha256,
-            run.facts.parameters,
+            run.metadata.train_data_sha256,
+            run.metadata.extra_data_sha256,
+            run.metadata.initial_weights_sha256,
+            run.metadata.parameters,
         )
         # Given weights that were only evaluated are one network, whatever the seed of the attacks.
         given = results.weights_sha256 if results.method == NO_TRAINING else None
         step = BEST if member.is_best else results.step
-        training = json.dumps([run.training_values, run.facts.objective_sha256, step, start, given], sort_keys=True)
+        training = json.dumps([run.training_values, run.metadata.objective_sha256, step, start, given], sort_keys=True)
         # A second run with the same seed or the same weights is no new sample, so it gets a row of its own.
         repeats[training, given or run.settings.seed] += 1
         rows.setdefault((training, repeats[training, given or run.settings.seed]), Row([])).members.append(member)
@@ -245,7 +245,7 @@ def _rows(members: list[Member]) -> list[Row]:
 
 
 def _repeats_the_last(row: Row) -> bool:
-    return all(member.is_best and member.results.step == member.run.facts.total_steps for member in row.members)
+    return all(member.is_best and member.results.step == member.run.metadata.total_steps for member in row.members)
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
@@ -261,7 +261,7 @@ def _ranked(rows: list[Row]) -> list[Row]:
         first = row.members[0]
         if first.is_best:
             return " (best)"
-        if first.results.step < first.run.facts.total_steps:
+        if first.results.step < first.run.metadata.total_steps:
             return f" (step {first.results.step:,})"
         return " (last)" * (first.run.best_step is not None)
 

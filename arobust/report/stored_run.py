@@ -12,7 +12,7 @@ from arobust.models import zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
-from arobust.runs.records import Analysis, Results, RunFacts
+from arobust.runs.records import Analysis, Results, RunMetadata
 
 
 class StoredEvaluation(NamedTuple):
@@ -35,7 +35,7 @@ class StoredRun:
 
     name: str
     settings: Settings
-    facts: RunFacts
+    metadata: RunMetadata
     metrics: list[dict[str, float]]
     analysis: Analysis | None
     evaluations: list[StoredEvaluation]
@@ -59,11 +59,11 @@ class StoredRun:
 
     @functools.cached_property
     def best_step(self) -> int | None:
-        return checkpoint_choice.best_step(self.metrics, self.facts.total_steps)
+        return checkpoint_choice.best_step(self.metrics, self.metadata.total_steps)
 
     def checkpoint(self, results: Results) -> str:
         """Says in words which weights were evaluated, or nothing if they are the last and there is no best."""
-        return checkpoint_choice.describe(self.metrics, results.step, self.facts.total_steps)
+        return checkpoint_choice.describe(self.metrics, results.step, self.metadata.total_steps)
 
     def warnings(self, results: Results) -> list[str]:
         """Returns the reasons to doubt an evaluation: the alarms of training up to its step, and its own warnings."""
@@ -76,9 +76,9 @@ class StoredRun:
 
 def read_run(run: RunDirectory, name: str) -> StoredRun:
     """Reads a run. It raises a UserError only if the config or run.json cannot be read, or a format is too new."""
-    settings, facts, analysis, main = (
+    settings, metadata, analysis, main = (
         run.read_settings(),
-        run.read_facts(),
+        run.read_metadata(),
         run.read_analysis(),
         run.read_main_results(),
     )
@@ -92,4 +92,4 @@ def read_run(run: RunDirectory, name: str) -> StoredRun:
     if analysis is None and run.analysis.exists():
         damage.append(f"{run.analysis} is damaged, so those weights are not shown; `arobust analyze` rebuilds it.")
     evaluations.sort(key=lambda each: main is None or each.results.evaluation != main.evaluation)
-    return StoredRun(name, settings, facts, run.read_metrics(), analysis, evaluations, damage)
+    return StoredRun(name, settings, metadata, run.read_metrics(), analysis, evaluations, damage)

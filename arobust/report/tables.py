@@ -76,7 +76,7 @@ def ranking(comparison: Comparison) -> Table:
             Cell(method_name(row.run.settings.train), seeds),
         ]
         line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
-        line += [Cell(f"{row.run.facts.parameters / 1e6:.2f}")]
+        line += [Cell(f"{row.run.metadata.parameters / 1e6:.2f}")]
         line += [
             Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", "", _paper(paper))
         ] * shows_vanilla

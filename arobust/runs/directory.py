@@ -17,7 +17,7 @@ from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
 from arobust.runs import buckets, records
 from arobust.runs.evaluation_folder import EvaluationFolder
-from arobust.runs.records import Analysis, Results, RunFacts
+from arobust.runs.records import Analysis, Results, RunMetadata
 from arobust.runtime import files, hosts, rendezvous
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class RunDirectory:
         self.analysis = path / "analysis.json"
         self.report = path / REPORT_NAME
         self._config = path / "config.json"
-        self._facts = path / "run.json"
+        self._metadata = path / "run.json"
         self._results = path / "results.json"
         self._evaluations = path / "evaluations"
         self._outdated = self._evaluations / "outdated"
@@ -82,7 +82,12 @@ class RunDirectory:
 
     def _fetch(self, *, weights_only: bool) -> None:
         if self._bucket:
-            needed = self._config, self._facts, self.checkpoints, *((self.metrics,) if weights_only else self._products)
+            needed = (
+                self._config,
+                self._metadata,
+                self.checkpoints,
+                *((self.metrics,) if weights_only else self._products),
+            )
             self._bucket.fetch([path.name for path in needed], self.checkpoints.name)
 
     def __str__(self) -> str:
@@ -97,8 +102,8 @@ class RunDirectory:
 
     def looks_like_a_run(self) -> bool:
         """Tells a run, even a damaged one, from another folder that happens to hold a config.json."""
-        marks = self._config, self._facts, self.checkpoints, self._evaluations
-        return sum(path.exists() for path in marks) > 2 or (self._config.is_file() and self._facts.is_file())
+        marks = self._config, self._metadata, self.checkpoints, self._evaluations
+        return sum(path.exists() for path in marks) > 2 or (self._config.is_file() and self._metadata.is_file())
 
     def read_settings(self) -> Settings:
         if not self._config.is_file():
@@ -108,16 +113,16 @@ class RunDirectory:
         except DamagedError as error:
             raise DamagedError(f"{error}\nRestore it, or choose another --workdir.") from error
 
-    def read_facts(self) -> RunFacts:
+    def read_metadata(self) -> RunMetadata:
         try:
-            return records.read(self._facts, RunFacts)
+            return records.read(self._metadata, RunMetadata)
         except DamagedError as error:
             raise DamagedError(f"{error}\nTo rebuild it, run the command that started this run again.") from error
 
     def known_class_names(self) -> list[str] | None:
         """Returns the run's classes in the order of its logits, or None if it has no readable run.json."""
         with contextlib.suppress(DamagedError, NotADirectoryError):
-            return records.read(self._facts, RunFacts).class_names
+            return records.read(self._metadata, RunMetadata).class_names
         return None
 
     def read_metrics(self) -> list[dict[str, float]]:
@@ -200,45 +205,45 @@ class RunDirectory:
                 "Choose another --workdir, or resume with that run's settings."
             )
 
-    def claim(self, settings: Settings, facts: RunFacts, *, has_checkpoints: bool) -> None:
+    def claim(self, settings: Settings, metadata: RunMetadata, *, has_checkpoints: bool) -> None:
         """Records a new run, or confirms that the stored one has these settings and this training data."""
         self.check_belongs(settings)
         if self.is_started():
-            self._check_facts(facts)
+            self._check_metadata(metadata)
             main, stored = self.read_main_results(), self.read_settings().eval
             if self.has_main_results() and (main is None or (main.suite, main.eps) == (stored.suite, stored.radii)):
                 # The top results.json answers the stored `eval` section, so that section stays.
                 settings = dataclasses.replace(settings, eval=stored)
         if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
-            records.write(self._facts, facts)
+            records.write(self._metadata, metadata)
         if not self.is_started() or settings != self.read_settings():
             files.write_json(self._config, dataclasses.asdict(settings))
         self.publish()
 
-    def describe(self, settings: Settings, facts: RunFacts) -> None:
-        """Writes the config and the facts of a directory that holds evaluations alone, and so has nothing to resume."""
-        records.write(self._facts, facts)
+    def describe(self, settings: Settings, metadata: RunMetadata) -> None:
+        """Writes the config and the metadata of a directory that holds evaluations alone, and so has nothing to resume."""
+        records.write(self._metadata, metadata)
         files.write_json(self._config, dataclasses.asdict(settings))
 
-    def _check_facts(self, facts: RunFacts) -> None:
+    def _check_metadata(self, metadata: RunMetadata) -> None:
         try:
-            stored = records.read(self._facts, RunFacts)
+            stored = records.read(self._metadata, RunMetadata)
         except DamagedError as error:
             logger.warning("%s It is rebuilt, trusting that the training data is the same as before.", error)
-            records.write(self._facts, facts)
+            records.write(self._metadata, metadata)
             return
-        if stored.extra_data_sha256 != facts.extra_data_sha256:
+        if stored.extra_data_sha256 != metadata.extra_data_sha256:
             raise UserError(
                 f"The run in {self} was started on other extra images than it is now given.\n"
                 "Check data.extra, or choose another --workdir."
             )
-        if stored.objective_sha256 != facts.objective_sha256:
+        if stored.objective_sha256 != metadata.objective_sha256:
             logger.warning(
                 "The file of train.method has changed since the run in %s started, and what was trained is kept. "
                 "If you have changed the objective itself, choose another --workdir.",
                 self,
             )
-        if (stored.class_names, stored.train_data_sha256) != (facts.class_names, facts.train_data_sha256):
+        if (stored.class_names, stored.train_data_sha256) != (metadata.class_names, metadata.train_data_sha256):
             raise UserError(
                 f"The run in {self} was started on other training data or classes than it is now given.\n"
                 "Check data.dir, or choose another --workdir."

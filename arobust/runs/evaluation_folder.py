@@ -156,11 +156,11 @@ class EvaluationFolder:
         files.write_atomically(path, sha256)
 
     def check_progress(self) -> None:
-        """Raises DamagedError if a ledger that an unfinished evaluation would resume from cannot be read."""
+        """Raises DamagedError if the progress that an unfinished evaluation would resume from cannot be read."""
         for path in self._progress.glob("*.npz"):
             files.read_arrays(path)
 
-    def ledger(self, column: str) -> Path:
+    def progress(self, column: str) -> Path:
         """Returns the path at which an unfinished column saves its progress."""
         return self._progress / f"{column}.npz"
 

@@ -6,7 +6,7 @@ docs/runs.md describes the same fields for users. A field that is added needs a 
 import hashlib
 import json
 from collections.abc import Callable
-from importlib import metadata
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """A frozen record. A field that has its default value is left out of the file."""
 
 
-class RunFacts(Record, frozen=True):
+class RunMetadata(Record, frozen=True):
     """run.json: what a run knows beyond its config, recorded when it starts.
 
     Attributes:
@@ -70,7 +70,7 @@ class EvaluationInputs(Record, frozen=True):
         return f"{suite}-{hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:10]}"
 
 
-class ColumnFacts(Record, frozen=True):
+class ColumnInfo(Record, frozen=True):
     """The attack and the norm behind one column of results."""
 
     attack: str
@@ -146,7 +146,7 @@ class Results(EvaluationInputs, frozen=True):
     backward_passes: int
     versions: dict[str, str]
     devices: str
-    columns: dict[str, ColumnFacts] = {}
+    columns: dict[str, ColumnInfo] = {}
     curves: dict[str, RadiusCurve] | None = None
     corruptions: CorruptionScores | None = None
 
@@ -224,16 +224,16 @@ def training_method(train: TrainSettings) -> str:
     return train.method if train.epochs else NO_TRAINING
 
 
-def training_radii(settings: Settings, facts: RunFacts) -> dict[str, float]:
+def training_radii(settings: Settings, metadata: RunMetadata) -> dict[str, float]:
     """Returns the radii that a run trains against, also for one that has not recorded them."""
-    if facts.training_radii is not None:
-        return facts.training_radii
+    if metadata.training_radii is not None:
+        return metadata.training_radii
     return {} if settings.train.method == "vanilla" else {settings.attack.norm: settings.attack.eps}
 
 
 def library_versions() -> dict[str, str]:
     """Returns the `versions` field: those of the libraries that can change a figure."""
-    libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    libraries = {name: version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
     return {"arobust": arobust.__version__, **libraries}
 
 
@@ -259,9 +259,9 @@ def read_results(path: Path) -> Results:
     results = read(path, Results)
     attacked = [name for name in results.accuracy if name not in ("clean", "worst_case")]
     # Without `columns`, the names are those of the built-in suites, which are all "<attack>_<norm>".
-    columns = results.columns or {name: ColumnFacts(*name.rpartition("_")[::2]) for name in attacked}
+    columns = results.columns or {name: ColumnInfo(*name.rpartition("_")[::2]) for name in attacked}
     agrees = list(columns) == attacked and results.intervals.keys() == results.accuracy.keys()
-    if not agrees or any(facts.norm not in results.eps for facts in columns.values()):
+    if not agrees or any(info.norm not in results.eps for info in columns.values()):
         raise DamagedError(f"{path} is damaged: its columns, radii, accuracies and intervals do not match.")
     return replace(results, columns=columns, method=results.method if results.step else NO_TRAINING)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from arobust.adapters import modules
-from arobust.adapters.microbatches import in_pieces
+from arobust.adapters.microbatches import in_microbatches
 from arobust.attacks import training_apgd
 from arobust.attacks.base import Attack, Trial, run_steps
 from arobust.attacks.projected_gradient import Pgd, SoftPgd
@@ -46,14 +46,14 @@ class Attacker:
     Attributes:
         classifier: The network in `attack.mode`. Calling it never moves the running statistics.
         trials: One for each image. Its `target` is the label, or after CutMix the class probabilities.
-        pieces: In how many parts the batch is attacked, one after another, so that each fits a CPU's cache.
+        microbatches: In how many parts the batch is attacked, one after another, so that each fits a CPU's cache.
     """
 
     classifier: modules.Classifier
     trials: Trial
     settings: AttackSettings
     warm_up: WarmUp
-    pieces: int
+    microbatches: int
     _runs: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     @property
@@ -76,7 +76,9 @@ class Attacker:
     def apgd(self, norm: str | None = None, eps: Any = None, *, steps: int | None = None) -> training_apgd.Strongest:
         """Returns APGD's points of highest loss as `images`, with that `loss`, and whether each image `survived`."""
         attack = training_apgd.for_threat(self._threat(norm, eps), self.warm_up.steps(steps or self.settings.steps))
-        return in_pieces(partial(training_apgd.strongest, self.classifier, attack), self.trials, self.pieces)
+        return in_microbatches(
+            partial(training_apgd.strongest, self.classifier, attack), self.trials, self.microbatches
+        )
 
     def run(self, attack: Attack, *, target: jax.Array | modules.Classifier | None = None) -> jax.Array:
         """Takes all of an attack's steps, and returns the last points.
@@ -85,14 +87,14 @@ class Attacker:
         is the label, or after CutMix the class probabilities. Nothing checks that the points are within the radius.
         """
 
-        def attack_piece(trials: Trial) -> jax.Array:
+        def attack_microbatch(trials: Trial) -> jax.Array:
             aimed = trials._replace(target=target(trials.image)) if callable(target) else trials
             return run_steps(self.classifier, attack, aimed)
 
         trials = self.trials if target is None or callable(target) else self.trials._replace(target=target)
         if earlier_runs := next(self._runs):  # so that a second call is a restart
             trials = trials._replace(key=jax.vmap(jax.random.fold_in, (0, None))(trials.key, earlier_runs))
-        return in_pieces(attack_piece, trials, self.pieces)
+        return in_microbatches(attack_microbatch, trials, self.microbatches)
 
     def configured(self, kind: type[Pgd], norm: str | None = None, eps: Any = None) -> Pgd:
         """Returns a PGD of this kind, with the config's steps and relative step size."""

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from arobust.adapters import modules
-from arobust.adapters.microbatches import count_pieces, deal
+from arobust.adapters.microbatches import count_microbatches, deal
 from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial
 from arobust.attacks.pytrees import shapes_and_dtypes
@@ -114,9 +114,9 @@ class GradientTaker:
             return modules.logits(self._network(weights, key, training=training), images, training=training)
 
         # In training mode batch norm ties the images together.
-        pieces = 1 if training else count_pieces(trials.image.shape, self.mesh)
+        microbatches = 1 if training else count_microbatches(trials.image.shape, self.mesh)
         fast = for_attack(classifier, trials.image, self.mesh)
-        return Attacker(fast, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), pieces)
+        return Attacker(fast, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), microbatches)
 
 
 def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:

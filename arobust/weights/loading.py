@@ -79,7 +79,7 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         model: The network, which is changed in place.
         source: A run directory, a safetensors file, a PyTorch checkpoint file, a PyTorch state dict, or a Hugging
             Face name such as "timm/resnet50.a1_in1k". PyTorch weights fit only the zoo networks that have a PyTorch
-            twin; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
+            equivalent; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
             A run gives its last weights, unless ":best" or a kept step follows, as in "runs/a:best".
         new_head: Whether to leave the layer named `head` as it is, for fine-tuning on other classes.
 
@@ -158,7 +158,8 @@ def _read(source: Source, offline: bool = False) -> weight_files.StoredWeights:
     place, checkpoint = checkpoint_choice.split_source(os.fspath(source))
     run = RunDirectory.open(place, weights_only=True)
     if run.looks_like_a_run():
-        return weight_files.StoredWeights(networks.read_weights(run, checkpoint)[0], True, run.read_facts().class_names)
+        tensors = networks.read_weights(run, checkpoint)[0]
+        return weight_files.StoredWeights(tensors, True, run.read_metadata().class_names)
     return weight_files.read(source, offline=offline)
 
 
@@ -168,16 +169,16 @@ def _match(model: nnx.Module, stored: weight_files.StoredWeights, source: object
         return _Match(stored, {path: path for path in modules.get_weights(model)}, source)
     entry = zoo.find(model.name) if isinstance(model, zoo.Normalized) else None
     family = entry.robustbench if entry else None
-    twins = [renames for renames in (entry and entry.twin_names, family and family.names) if renames]
-    if not twins:
-        problem = "These weights were not exported by arobust, and this network has no PyTorch twin to read them as."
+    equivalents = [renames for renames in (entry and entry.pytorch_names, family and family.names) if renames]
+    if not equivalents:
+        problem = "These weights were not exported by arobust, and this network has no PyTorch equivalent."
         raise misfit.error(problem, stored.tensors)
     ours = modules.get_weights(model.network)  # type: ignore[attr-defined]
-    # A ResNet for CIFAR has two twins, which differ only in their names.
-    renames = max(twins, key=lambda renames: sum(pytorch.twin_name(path, renames) in stored.tensors for path in ours))
+    # A ResNet for CIFAR has two equivalents, which differ only in their names.
+    renames = max(equivalents, key=lambda each: sum(pytorch.state_dict_name(p, each) in stored.tensors for p in ours))
     return _Match(
         stored._replace(tensors=pytorch.convert(stored.tensors, ours, renames)),
-        {f"network.{path}": pytorch.twin_name(path, renames) for path in ours},
+        {f"network.{path}": pytorch.state_dict_name(path, renames) for path in ours},
         source,
         stored.tensors,
         family if family and renames is family.names else None,

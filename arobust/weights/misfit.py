@@ -22,7 +22,7 @@ _LIVE_ROUTE = (
 def error(problem: str, tensors: Mapping[str, np.ndarray], expected: Collection[str] = ()) -> UserError:
     """Returns an error that gives `problem`, some tensor names from each side, the likely cause and what to do.
 
-    `tensors` are in PyTorch's layouts. `expected` are the names that the network reads, if it has a twin.
+    `tensors` are in PyTorch's layouts. `expected` are the names that the network reads, if it has a PyTorch equivalent.
     """
     tensors = {name: tensor for name, tensor in tensors.items() if not pytorch.is_bookkeeping(name)}
     names = f"Their names: {_sample(tensors, expected)}"
@@ -39,7 +39,7 @@ def _sample(names: Collection[str], others: Collection[str]) -> str:
 
 def _likely_cause(tensors: Mapping[str, np.ndarray], expected: Collection[str]) -> str:
     if any(map(_TRANSFORMERS.search, tensors)):
-        return "They look like a model of the `transformers` library, whose networks have no twins here."
+        return "They look like a model of the `transformers` library, whose networks have no equivalents here."
     if suggestion := _fitting_network(tensors):
         return suggestion
     shared = sum(name in tensors for name in expected)
@@ -49,18 +49,18 @@ def _likely_cause(tensors: Mapping[str, np.ndarray], expected: Collection[str]) 
         return "They are probably from this family, at another depth, width, image size or number of classes."
     if expected and all(any(name.endswith(f".{ours}") for name in tensors) for ours in expected):
         return "They have our names behind an unknown prefix. Save the state dict of the inner network alone."
-    return "They are probably from another family of networks. `arobust list models` marks those that have a twin."
+    return "They are probably from another family. `arobust list models` marks the networks with a PyTorch equivalent."
 
 
 def _fitting_network(tensors: Mapping[str, np.ndarray]) -> str | None:
-    """Returns a sentence that gives the name and options of the RobustBench twin that `tensors` fit, if one does."""
+    """Returns a sentence with the name and options of the RobustBench network that `tensors` fit, if there is one."""
     heads = [name for name, tensor in tensors.items() if tensor.ndim == 2]
     if len(heads) != 1:
         return None
     classes, features = tensors[heads[0]].shape
     for name, entry in zoo.MODELS.items():
         family = entry.robustbench
-        if not (family and entry.options and pytorch.twin_name("head.kernel", family.names) == heads[0]):
+        if not (family and entry.options and pytorch.state_dict_name("head.kernel", family.names) == heads[0]):
             continue
         guess = _guess_options(entry, tensors, features)
         if _fits(name, guess, classes, family.names, tensors):
@@ -94,4 +94,4 @@ def _fits(
         return False
     ours = modules.get_weights(model.network)
     found = {key: tensor.shape for key, tensor in pytorch.convert(tensors, ours, renames).items()}
-    return found == {pytorch.twin_name(path, renames): weight.shape for path, weight in ours.items()}
+    return found == {pytorch.state_dict_name(path, renames): weight.shape for path, weight in ours.items()}

@@ -124,7 +124,7 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
     if is_pytorch and (settings.train.epochs or not isinstance(model, TorchNetwork)):
         raise UserError(
             "A PyTorch module can be evaluated, but not trained. Pass it to arobust.evaluate, or return it from a "
-            "factory and set train.epochs=0.\nTo train from its weights, load them into a twin with model.weights."
+            "factory and set train.epochs=0.\nTo fine-tune it, give its checkpoint to a zoo network as model.weights."
         )
     if not isinstance(model, nnx.Module):
         raise UserError(
@@ -181,7 +181,7 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
 def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str | None = None) -> tuple[nnx.Module, int]:
     """Returns the run's network, or `into`, with the weights that `read_weights` gives, and their step."""
     settings = run.read_settings()
-    model = build(settings, len(run.read_facts().class_names)) if into is None else into
+    model = build(settings, len(run.read_metadata().class_names)) if into is None else into
     stored, step = read_weights(run, checkpoint)
     modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, jax.device_put(stored))
@@ -201,7 +201,7 @@ def read_weights(run: RunDirectory, checkpoint: str | None = None) -> tuple[chec
     else:
         items = {"step": step, **checkpoint_files.read(run.checkpoints, step, ["weights"])}
     reached = items["step"] if step is None else checkpoint_files.saved_steps(run.checkpoints)[-1]
-    if reached < (total := run.read_facts().total_steps):
+    if reached < (total := run.read_metadata().total_steps):
         logger.warning("%s is unfinished: these are the weights of step %d of %d.", run, items["step"], total)
     return items["weights"], items["step"]
 

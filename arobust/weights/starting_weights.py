@@ -45,7 +45,7 @@ def start(model: nnx.Module, run: RunDirectory, settings: Settings, class_names:
 
 def _has_changed(model: nnx.Module, run: RunDirectory, settings: Settings, origin: Origin) -> bool:
     try:
-        recorded = run.read_facts().initial_weights_sha256
+        recorded = run.read_metadata().initial_weights_sha256
     except DamagedError:
         recorded = None
     if recorded and origin.sha256:

@@ -51,7 +51,7 @@ def _evaluate(
     with run.locked():
         step = _step_of(run, own, model, driver.images.shape) if is_trained_here else 0
         if not is_trained_here:
-            run.describe(own, _facts(model, evaluator))
+            run.describe(own, _metadata(model, evaluator))
         # No later command can find these images again, and so none may take another test set for a change in them.
         place = {"data.dir": run_evaluation.IN_MEMORY + test.fingerprint(), "eval.examples": None}
         extras = {"eval.curves": False, "eval.corruptions": False, "eval.store_megabytes": _ALL_IMAGES_MEGABYTES}
@@ -75,7 +75,7 @@ def _evaluate(
         results.warnings,
         results.forward_passes,
         results.backward_passes,
-        {column: (facts.norm, results.eps[facts.norm]) for column, facts in results.columns.items()},
+        {column: (info.norm, results.eps[info.norm]) for column, info in results.columns.items()},
     )
 
 
@@ -107,8 +107,8 @@ def _settings_of_arrays(image_size: int, asked: dict[str, Any]) -> Settings:
     return parsing.to_settings(untrained | {"data.image_size": image_size} | asked)
 
 
-def _facts(model: Any, evaluator: Evaluator) -> records.RunFacts:
-    return records.RunFacts(
+def _metadata(model: Any, evaluator: Evaluator) -> records.RunMetadata:
+    return records.RunMetadata(
         class_names=[str(number) for number in range(evaluator.classes)],
         train_examples=0,
         train_data_sha256=None,

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 def prepare(run: RunDirectory, overrides: Mapping[str, str]) -> Job:
     """Builds the run's network and loads its test images. Every host must call it."""
     stored = parsing.to_settings(json.loads(hosts.from_leader(lambda: json.dumps(keys.values(run.read_settings())))))
-    class_names = hosts.from_leader(lambda: run.read_facts().class_names)
+    class_names = hosts.from_leader(lambda: run.read_metadata().class_names)
 
     def load() -> Job:
         settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))

@@ -147,7 +147,7 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
     run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
     radii, method = plan.radii if plan.total_steps else {}, settings.train.method
-    facts = records.RunFacts(
+    metadata = records.RunMetadata(
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
         train_data_sha256=job.train.fingerprint() if job.train else None,
@@ -163,15 +163,15 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         extra_data_sha256=job.extra.fingerprint() if job.extra else None,
     )
     hosts.from_leader(
-        lambda: run.claim(settings, facts, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
+        lambda: run.claim(settings, metadata, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
     )
     if hosts.from_leader(lambda: loop.is_finished(plan, run)):
         logger.info("Training in %s is already finished.", run)
         jobs.restore_weights(job)
         return
-    network = f"{settings.model.name} ({facts.parameters:,} parameters)"
+    network = f"{settings.model.name} ({metadata.parameters:,} parameters)"
     if settings.train.epochs:
-        how = f"on {settings.data.name}, method {method}, with {facts.devices}"
+        how = f"on {settings.data.name}, method {method}, with {metadata.devices}"
         logger.info("Training %s %s, in %s", network, how, run)
     else:
         logger.info("Saving %s in %s without training it, since train.epochs is 0.", network, run)

@@ -43,13 +43,13 @@ def _modes(scale: str) -> tuple[str, ...]:
 
 
 def _pair(name: str) -> tuple[Any, Any]:
-    """Returns our network, and its PyTorch twin or None."""
-    if not (_has_pytorch() and zoo.find(name).twin_names):
+    """Returns our network, and its PyTorch equivalent or None."""
+    if not (_has_pytorch() and zoo.find(name).pytorch_names):
         return arobust.create_model(name, num_classes=10, image_size=zoo.find(name).image_size), None
-    from benchmarks import twins
+    from benchmarks import equivalents
 
     logging.getLogger("arobust").setLevel(logging.ERROR)
-    return twins.random_pair(name)
+    return equivalents.random_pair(name)
 
 
 def _compared(title: str, seconds: dict[str, float]) -> str:
@@ -66,7 +66,7 @@ def training(scale: str, name: str, dtype: str) -> Iterator[str]:
     count = 4 if scale == "small" else 128 if size == 32 else 32
     batch = rng.random((count, size, size, 3), np.float32), rng.integers(10, size=count, dtype=np.int32)
     with turns.preparing():
-        model, twin = _pair(name)
+        model, equivalent = _pair(name)
         model.dtype = jnp.dtype(dtype)
         model.fused_attention = dtype == "bfloat16"
         iteration = {"arobust": jax_work.attack(model, *batch, steps)}
@@ -74,7 +74,7 @@ def training(scale: str, name: str, dtype: str) -> Iterator[str]:
         for mode in _modes(scale):
             from benchmarks.torch_work import Contender
 
-            rival = Contender(twin, *batch, compiled=mode == "compiled", dtype=dtype)
+            rival = Contender(equivalent, *batch, compiled=mode == "compiled", dtype=dtype)
             iteration[mode], step[mode] = rival.attack(steps), rival.pgd_step(steps)
         for work in (iteration, step):
             timing.time_in_turns(work, 1)
@@ -93,12 +93,12 @@ def suite(scale: str, name: str) -> Iterator[str]:
     network, count = ("small_cnn", 2) if scale == "small" else ("resnet18_cifar", 256 if name == "fast" else 32)
     images = np.random.default_rng(0).random((count, 32, 32, 3), np.float32)
     with turns.preparing():
-        model, twin = _pair(network)
+        model, equivalent = _pair(network)
         labels, eps = _labels_and_safe_radius(model, images)
         work = {"arobust": partial(_evaluate, model, images, labels, name)}
-        for mode in _modes(scale) if twin else ():
+        for mode in _modes(scale) if equivalent else ():
             if name == "fast" or importlib.util.find_spec("pyautoattack"):
-                work[mode] = _in_pytorch(twin, images, labels, name, compiled=mode == "compiled")
+                work[mode] = _in_pytorch(equivalent, images, labels, name, compiled=mode == "compiled")
         if scale == "full":
             work["arobust"](eps)  # compiles every stage
             for mode in work.keys() - {"arobust"}:
@@ -127,13 +127,13 @@ def _evaluate(model: Any, images: Any, labels: Any, name: str, eps: float) -> ob
         return arobust.evaluate(model, images, labels, eps={"linf": eps}, suite=name)
 
 
-def _in_pytorch(twin: Any, images: np.ndarray, labels: np.ndarray, name: str, *, compiled: bool) -> Any:
+def _in_pytorch(equivalent: Any, images: np.ndarray, labels: np.ndarray, name: str, *, compiled: bool) -> Any:
     import torch
 
-    from benchmarks import twins
+    from benchmarks import equivalents
 
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    module, inputs = copy.deepcopy(twin).to(device), twins.to_torch(images).to(device)
+    module, inputs = copy.deepcopy(equivalent).to(device), equivalents.to_torch(images).to(device)
     if compiled:
         module.compile(dynamic=True)  # Both attacks drop the images that they have broken.
     if name == "fast":

@@ -71,13 +71,13 @@ def evaluation_rounds(
     )
     size = batch_size.choose(settings.eval.batch_size, shape, mesh.size, memory)
     images, key = jax.ShapeDtypeStruct((size, *shape[1:]), np.float32), jax.random.PRNGKey(0)
-    orders = slots.Orders(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
+    assignments = slots.Assignments(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
     programs = driver.programs(mesh, settings.eval.search_precision == "highest", modules.is_built_in(model))
     whole, split = devices.replicated(mesh), devices.batched(mesh)
     columns = suite.columns_for(threat_models(settings.eval.radii), data.classes)
     attacks = {jax.tree.structure(stage.attack): stage.attack for column in columns for stage in column.stages}
     for attack in attacks.values():
-        blank = _placed(slots.blank(attack, key, orders, images), split)
+        blank = _placed(slots.blank(attack, key, assignments, images), split)
         title = f"round of {type(attack).__name__} in {attack.threat.name}, batch {size}"
         yield title, programs.advance.lower(*_placed((classifier, attack), whole), blank)
     yield f"verdict, batch {size}", programs.predict.lower(_placed(classifier, whole), _placed(images, split))

@@ -108,7 +108,7 @@ def test_one_changed_entry_of_a_closed_over_array_is_seen(nest):
     assert logits_and_gradient(traced(model))[0] == pytest.approx(-0.35)
 
 
-def test_a_new_program_comes_from_the_model_in_hand_and_not_from_its_former_twin():
+def test_a_new_program_comes_from_the_model_in_hand_and_not_from_its_former_copy():
     def scaled_by(scale):
         return lambda images: scale[0] * linear(images)
 

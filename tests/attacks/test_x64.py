@@ -33,10 +33,10 @@ def test_no_stage_of_any_suite_widens_its_state(norm, x64):
     """It only traces, so it can afford every attack."""
     columns = [column for suite in suites.SUITES.values() for column in suite.columns(THREATS[norm](0.1), 4)]
     attacks = {type(stage.attack): stage.attack for column in columns for stage in column.stages}
-    orders = slots.Orders(*[np.ones(1, bool)] * 2, *[ZERO] * 4)
+    assignments = slots.Assignments(*[np.ones(1, bool)] * 2, *[ZERO] * 4)
     assert len(attacks) >= 5
     for attack in attacks.values():
-        before = slots.blank(attack, jax.random.PRNGKey(0), orders, GRAY)
+        before = slots.blank(attack, jax.random.PRNGKey(0), assignments, GRAY)
         after = jax.eval_shape(slots.advance, jax.tree_util.Partial(model), attack, before)
         dtypes = [[str(leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (before, after)]
         assert dtypes[0] == dtypes[1] and not {"float64", "int64"} & set(dtypes[0]), attack

@@ -50,7 +50,7 @@ def test_damaged_runs_do_not_stop_a_joint_report(finished):
     )
     for number, pattern in enumerate(shown):
         next(shutil.copytree(finished, finished.with_name(f"a{number}")).glob(pattern)).write_text("[1]\n")
-    (shutil.copytree(finished, finished.with_name("no_facts")) / "run.json").unlink()
+    (shutil.copytree(finished, finished.with_name("no_metadata")) / "run.json").unlink()
     edit(shutil.copytree(finished, finished.with_name("wrong_type")) / "run.json", parameters="many")
     assert main(["report", str(finished.parent)]) == 0
     names = {line["run"] for line in csv.DictReader((finished.parent / "report.csv").open())}

@@ -11,7 +11,7 @@ import arobust
 from arobust import data
 from arobust.cli import main
 from arobust.evaluation import corruptions, evaluator
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from arobust.runtime import files
 from tests.helpers import ROOT, results_and_folder, tiny_config, verdicts
 
@@ -44,16 +44,16 @@ def test_a_fresh_process_verifies_the_stored_images(evaluated):
 
 
 def test_a_killed_evaluation_resumes_with_the_same_verdicts(trained, evaluated, tmp_path, monkeypatch):
-    run, record, recorded = shutil.copytree(trained, tmp_path / "run"), Ledger.record, []
+    run, record, recorded = shutil.copytree(trained, tmp_path / "run"), Progress.record, []
 
     def die_now_and_then(self, *arguments):
         record(self, *arguments)
         recorded.append(arguments[0])
-        if len(recorded) in (3, 90):  # with the last trial's image written, and not yet in a saved ledger
+        if len(recorded) in (3, 90):  # with the last trial's image written, and not yet in a saved progress
             raise KeyboardInterrupt
 
     monkeypatch.setattr(evaluator, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr(Ledger, "record", die_now_and_then)
+    monkeypatch.setattr(Progress, "record", die_now_and_then)
     assert [main(["eval", f"--workdir={run}"]) for _ in range(3)] == [130, 130, 0]
     assert recorded[89] == "glance" and "survey" not in recorded[89:]
     np.testing.assert_equal(verdicts(run), verdicts(evaluated))

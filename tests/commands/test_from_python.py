@@ -8,7 +8,7 @@ import pytest
 import arobust
 from arobust.cli import main
 from arobust.evaluation import evaluator
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from tests.commands.helpers import NearestMean, class_means, exactly_robust, read, run_untrained, write_digits
 from tests.helpers import example_from_the_manual
 
@@ -23,7 +23,7 @@ def task():
 
 
 def test_an_interrupted_evaluation_resumes_and_a_finished_one_is_read(task, tmp_path, monkeypatch):
-    expected, record, trials = arobust.evaluate(NearestMean(), *task, **OPTIONS, batch_size=8), Ledger.record, []
+    expected, record, trials = arobust.evaluate(NearestMean(), *task, **OPTIONS, batch_size=8), Progress.record, []
 
     def stop_once(self, *arguments):
         trials.append(arguments[2])
@@ -32,7 +32,7 @@ def test_an_interrupted_evaluation_resumes_and_a_finished_one_is_read(task, tmp_
         record(self, *arguments)
 
     monkeypatch.setattr(evaluator, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr(Ledger, "record", stop_once)
+    monkeypatch.setattr(Progress, "record", stop_once)
     with pytest.raises(KeyboardInterrupt):
         arobust.evaluate(NearestMean(), *task, **OPTIONS, batch_size=8, workdir=tmp_path)
     for _ in range(2):

@@ -25,8 +25,8 @@ from tests.helpers import TinyNet, random_linear, tiny_config
 
 def lowered_round(attack, searches_at_highest=False):
     model, images, labels, _ = random_linear(examples=8)
-    orders = slots.Orders(*np.ones((2, 8), bool), *[labels.astype(np.int32)] * 4)
-    blank = slots.blank(attack, jax.random.PRNGKey(0), orders, images)
+    assignments = slots.Assignments(*np.ones((2, 8), bool), *[labels.astype(np.int32)] * 4)
+    blank = slots.blank(attack, jax.random.PRNGKey(0), assignments, images)
     programs = driver.programs(devices.data_mesh(jax.devices()[:1]), searches_at_highest)
     traced = programs.predict.trace(Partial(model), images), programs.advance.trace(Partial(model), attack, blank)
     return [each.lower(lowering_platforms=("cuda",)).as_text() for each in traced]
@@ -74,11 +74,11 @@ def test_a_success_that_is_not_confirmed_does_not_count_and_its_trial_goes_on(si
     levels = np.linspace(0.3, 0.49, 20, dtype=np.float32) + np.float32(0.003)
     images, threat = np.ones((20, 4, 4, 3), np.float32) * levels[:, None, None, None], Linf(0.1)
     evaluator = Evaluator.start(imprecise, images, np.zeros(20, int), batch_size=size, seed=0)
-    ledger = evaluator.attack(Column("mine", threat, (Stage("pgd", Pgd(threat, 50, 0.004)),)))
-    np.testing.assert_array_equal(ledger.unbroken, levels < 0.4)
+    progress = evaluator.attack(Column("mine", threat, (Stage("pgd", Pgd(threat, 50, 0.004)),)))
+    np.testing.assert_array_equal(progress.unbroken, levels < 0.4)
     # Each trial stopped at its first step beyond the true boundary, so none was lost while it waited to be judged.
-    found = ledger.store.read().mean((1, 2, 3))
-    assert len(found) == 10 and (found > 0.5).all() and (found[np.array(ledger.store.examples) < 17] < 0.5041).all()
+    found = progress.store.read().mean((1, 2, 3))
+    assert len(found) == 10 and (found > 0.5).all() and (found[np.array(progress.store.examples) < 17] < 0.5041).all()
 
 
 def test_rows_travel_to_and_from_their_places():

@@ -1,4 +1,4 @@
-"""The parts under `evaluate`: columns, the driver's programs, the ledger and the log."""
+"""The parts under `evaluate`: columns, the driver's programs, the progress and the log."""
 
 import logging
 
@@ -46,7 +46,7 @@ def test_each_stage_that_ran_logs_a_line_unless_progress_is_hidden(caplog):
     ]
 
 
-def test_a_ledger_with_the_first_releases_keys_resumes(tmp_path):
+def test_a_progress_with_the_first_releases_keys_resumes(tmp_path):
     """In it, example 0 is broken and example 2's trial has ended in vain. A fresh run would find the opposite."""
     no, ended = np.zeros(4, bool), np.float32([[1, np.nan, -1, np.nan]])
     saved = {
@@ -60,7 +60,7 @@ def test_a_ledger_with_the_first_releases_keys_resumes(tmp_path):
         "pgd.broken": np.array([True, False, False, False]),
         **dict.fromkeys(("zero_gradient", "nonfinite_gradient", "nonfinite_logits"), no),
     }
-    files.write_arrays(tmp_path / "ledger.npz", saved)
-    ledger = start().attack(Column("mine", THREAT, (PGD,)), Storage(tmp_path / "ledger.npz", None, 0))
-    assert ledger.unbroken.tolist() == [False, True, True, False] and ledger.passes.min() > 1000
-    assert set(saved) <= set(files.read_arrays(tmp_path / "ledger.npz"))
+    files.write_arrays(tmp_path / "progress.npz", saved)
+    progress = start().attack(Column("mine", THREAT, (PGD,)), Storage(tmp_path / "progress.npz", None, 0))
+    assert progress.unbroken.tolist() == [False, True, True, False] and progress.passes.min() > 1000
+    assert set(saved) <= set(files.read_arrays(tmp_path / "progress.npz"))

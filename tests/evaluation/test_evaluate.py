@@ -219,5 +219,5 @@ def test_a_row_of_labels_is_not_taken_for_one_hot():
 @pytest.mark.slow
 def test_long_trials_run_in_even_waves():
     evaluator = Evaluator.start(Linear(), GRAY.repeat(10, 0), ZERO.repeat(10), batch_size=8, seed=0)
-    ledger = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
-    assert ledger.unbroken.all() and ledger.passes.tolist() == [10 * 1001, 0]
+    progress = evaluator.attack(Column("square", Linf(0.01), (Stage("square", square(Linf(0.01), 1000)),)))
+    assert progress.unbroken.all() and progress.passes.tolist() == [10 * 1001, 0]

@@ -10,7 +10,7 @@ import arobust
 from arobust.attacks.threats import THREATS, Linf
 from arobust.evaluation import masking
 from arobust.evaluation.curves import accuracy_curve
-from arobust.evaluation.engine.progress import Ledger, Storage
+from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns
 from arobust.evaluation.suites import fast
@@ -90,12 +90,12 @@ def test_the_check_picks_out_the_flawed_images_of_the_hard_models(name, norm):
     evaluator = Evaluator.start(*hard_models.build(MODELS[name]), batch_size=None, seed=0)
     [column] = fast.columns(THREATS[norm](hard_models.RADII[norm]), evaluator.classes)
     stages = tuple(stage for stage in column.stages if stage.name == masking.CHECK)
-    ledger = evaluator.attack(dataclasses.replace(column, stages=stages))
-    suspects = masking.suspects(ledger)
+    progress = evaluator.attack(dataclasses.replace(column, stages=stages))
+    masked_examples = masking.masked_examples(progress)
     flawed = (evaluator.driver.images[:, 0, 0, 0] == 1) & (name in hard_models.HARD)
-    assert not suspects[~flawed].any()
-    assert (flawed & ledger.unbroken & ~suspects).sum() <= hard_models.EXAMPLES // 100
-    assert masking.misled(ledger).any() == (name in hard_models.HARD)
+    assert not masked_examples[~flawed].any()
+    assert (flawed & progress.unbroken & ~masked_examples).sum() <= hard_models.EXAMPLES // 100
+    assert masking.misled(progress).any() == (name in hard_models.HARD)
 
 
 @pytest.mark.exhaustive
@@ -121,17 +121,17 @@ def mixed_evaluation(batch_size=8, device_count=1, storage=None):
     "stage", [masking.CHECK, *(pytest.param(name, marks=pytest.mark.slow) for name in (masking.PROBE, "apgd-t"))]
 )
 def test_an_interrupted_evaluation_ends_as_an_unbroken_one_does(stage, tmp_path, monkeypatch):
-    record, storage, seen = Ledger.record, Storage(tmp_path / "ledger.npz", tmp_path / "images.npy", 1e6), []
+    record, storage, seen = Progress.record, Storage(tmp_path / "progress.npz", tmp_path / "images.npy", 1e6), []
 
-    def interrupt_once(ledger, name, *arguments):
-        record(ledger, name, *arguments)
+    def interrupt_once(progress, name, *arguments):
+        record(progress, name, *arguments)
         seen.append(name)
         if name == stage and seen.count(stage) == 1:
-            ledger.save()
+            progress.save()
             raise KeyboardInterrupt
 
     expected = mixed_evaluation()
-    monkeypatch.setattr(Ledger, "record", interrupt_once)
+    monkeypatch.setattr(Progress, "record", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         mixed_evaluation(storage=storage)
     np.testing.assert_equal(mixed_evaluation(storage=storage), expected)

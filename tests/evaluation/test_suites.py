@@ -68,8 +68,8 @@ def test_few_classes_give_the_same_verdicts_and_name_the_loss(classes):
 
 def test_five_classes_have_four_targets():
     model, images, labels, _ = random_linear(classes=5)
-    rivals = Evaluator.start(model, images, labels, batch_size=8, seed=0).clean.rivals
-    np.testing.assert_array_equal(rivals.T, np.argsort(-model(images))[:, 1:])
+    target_classes = Evaluator.start(model, images, labels, batch_size=8, seed=0).clean.target_classes
+    np.testing.assert_array_equal(target_classes.T, np.argsort(-model(images))[:, 1:])
 
 
 @pytest.mark.exhaustive
@@ -127,8 +127,8 @@ def test_each_of_autoattacks_attacks_breaks_the_linear_model_alone(name, others)
     # Square's windows never reach the last column, so the radius must do without the weight that lies there.
     [stage] = [stage for stage in autoattack.stages(Linf(0.072)) if stage.name == name]
     evaluator = Evaluator.start(Linear(others=others), GRAY, ZERO, batch_size=None, seed=0)
-    ledger = evaluator.attack(Column(name, Linf(0.072), (stage,)))
-    assert not ledger.unbroken[0] and not np.any(list(ledger.symptoms.values()))
+    progress = evaluator.attack(Column(name, Linf(0.072), (stage,)))
+    assert not progress.unbroken[0] and not np.any(list(progress.diagnostics.values()))
 
 
 def test_autoattack_overcomes_and_reports_masked_gradients():

@@ -81,7 +81,7 @@ def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_p
         for step in steps:
             for name in ("weights", "optimizer"):
                 assert (run.checkpoints / str(step) / name / "manifest.ocdbt").exists()
-        assert not run.is_started() or run.read_facts()
+        assert not run.is_started() or run.read_metadata()
         assert not steps or run.is_started()
         for results in run.path.glob("evaluations/*/results.json"):
             assert len(list(results.parent.rglob("*"))) == len(list(finished.path.glob("evaluations/*/**/*")))

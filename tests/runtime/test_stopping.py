@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from arobust.cli import main
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from arobust.runs.checkpoint_files import saved_steps
 from arobust.runtime import stopping
 from arobust.training import loop
@@ -33,7 +33,7 @@ def _plain_handlers():
 
 
 def signal_at_record(count):
-    record, seen = Ledger.record, []
+    record, seen = Progress.record, []
 
     def signal_first(self, *arguments):
         seen.append(arguments)
@@ -55,14 +55,14 @@ def test_stops_in_training_monitoring_and_evaluation_lose_nothing(tmp_path, monk
     assert saved_steps(run / "checkpoints") == [1]
 
     with monkeypatch.context() as patch:  # the last step's monitoring
-        patch.setattr(Ledger, "record", signal_at_record(1)[0])
+        patch.setattr(Progress, "record", signal_at_record(1)[0])
         assert main([*FLAGS, f"--workdir={run}"]) == 143
     assert saved_steps(run / "checkpoints") == [1, 6]
     assert "robust_accuracy" not in (run / "metrics.jsonl").read_text()
     assert main(["train", *FLAGS, f"--workdir={run}"]) == 0
 
     record, trials = signal_at_record(3)
-    monkeypatch.setattr(Ledger, "record", record)
+    monkeypatch.setattr(Progress, "record", record)
     assert main([*FLAGS, f"--workdir={run}"]) == 143
     assert 3 <= len(trials) < verdicts(whole)["clean"].sum()
     assert main([*FLAGS, f"--workdir={run}"]) == 0

@@ -33,14 +33,14 @@ def test_one_device_and_four_agree(method, norm):
 
 @pytest.mark.slow
 @pytest.mark.on_cpu
-def test_attacking_in_pieces_changes_nothing(monkeypatch):
+def test_attacking_in_microbatches_changes_nothing(monkeypatch):
     model, plan = TinyNet(), make_plan("pgd")
     whole, _ = take_steps(model, plan)
-    monkeypatch.setattr(microbatches, "_PIECE_PIXELS", 2 * 8 * 8)
-    monkeypatch.setattr(microbatches, "_LEAST_PIECE_IMAGES", 1)
-    assert microbatches.count_pieces(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
-    in_pieces, _ = take_steps(model, plan, device_count=2)
-    assert relative_error(gradients(model, in_pieces), gradients(model, whole)) < 1e-5
+    monkeypatch.setattr(microbatches, "_MICROBATCH_PIXELS", 2 * 8 * 8)
+    monkeypatch.setattr(microbatches, "_LEAST_MICROBATCH_IMAGES", 1)
+    assert microbatches.count_microbatches(IMAGES[0].shape, devices.data_mesh(jax.devices()[:2])) > 1
+    in_microbatches, _ = take_steps(model, plan, device_count=2)
+    assert relative_error(gradients(model, in_microbatches), gradients(model, whole)) < 1e-5
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Compares the twins of RobustBench's five families with PyTorch, through checkpoint files as people save them."""
+"""Compares our versions of RobustBench's five families with PyTorch, through checkpoint files as people save them."""
 
 import itertools
 

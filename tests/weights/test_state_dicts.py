@@ -30,7 +30,7 @@ def network(name="wrn_cifar", **options):
 def state(name="wrn_cifar"):
     renames, tensors = zoo.find(name).robustbench.names, {}
     for path, weight in modules.get_weights(network(name).network).items():
-        tensors[pytorch.twin_name(path, renames)] = np.ones(weight.shape[::-1], np.float32)
+        tensors[pytorch.state_dict_name(path, renames)] = np.ones(weight.shape[::-1], np.float32)
     return tensors
 
 

@@ -46,7 +46,7 @@ def torch_tensors():
     tensors = {"bn1.num_batches_tracked": np.array(5)}
     for path, value in modules.get_weights(resnet18(1000).network).items():
         shape = np.transpose(value, (3, 2, 0, 1) if value.ndim == 4 else None).shape
-        tensors[pytorch.twin_name(path, resnet.TWIN_NAMES)] = np.full(shape, 0.5, np.float16)
+        tensors[pytorch.state_dict_name(path, resnet.PYTORCH_NAMES)] = np.full(shape, 0.5, np.float16)
     return tensors | {"fc.weight": np.arange(1000, dtype=np.float32).repeat(512).reshape(1000, 512)}
 
 
@@ -157,7 +157,7 @@ def test_foreign_weights_are_always_told_their_preprocessing(torch_file, tmp_pat
         ("w.pth", "no weights"),
         ("cut.safetensors", "not a whole"),
         ("none", "no weights"),
-        ("model.safetensors", "no PyTorch twin"),
+        ("model.safetensors", "no PyTorch equivalent"),
     ],
 )
 def test_unusable_files_are_explained(torch_file, tmp_path, name, message):

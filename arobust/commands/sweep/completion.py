@@ -65,13 +65,13 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
     ):
         return True
     try:
-        facts = run.read_facts()
+        metadata = run.read_metadata()
         (folder := run.evaluation(results.evaluation)).read_verdicts(results)
         if run.read_analysis() is None or run.read_main_results() is None:
             return True
     except UserError:
         return True
-    classes = tuple(facts.class_names)
+    classes = tuple(metadata.class_names)
     signature = folder.read_signature()
     try:
         test = data_hash(settings.data, "test", classes, settings.eval.examples, in_full=bool(signature))
@@ -81,7 +81,7 @@ def needs_another_look(run: RunDirectory, settings: Settings, data_hash: DataHas
     except UserError as error:
         logger.warning("%s counts as finished, but its data cannot be checked: %s", run.path.name, error)
         return False
-    return (train, test) != (facts.train_data_sha256, (signature or results).data_sha256)
+    return (train, test) != (metadata.train_data_sha256, (signature or results).data_sha256)
 
 
 def hash_data(

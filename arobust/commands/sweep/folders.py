@@ -44,9 +44,9 @@ def _was_named_so(folder: Path, settings: Settings) -> bool:
 
 
 def _safe(text: str) -> str:
-    """Returns `text` if every file system keeps it apart from other texts, and else a likeness and a hash of it."""
-    likeness = re.sub(r"[^a-z0-9_.=+,-]", "_", text.lower())
-    return text if likeness == text else f"{likeness}~{_hash(text)}"
+    """Returns `text` if every file system keeps it apart from other texts, and else a slug and a hash of it."""
+    slug = re.sub(r"[^a-z0-9_.=+,-]", "_", text.lower())
+    return text if slug == text else f"{slug}~{_hash(text)}"
 
 
 def _hash(text: str) -> str:

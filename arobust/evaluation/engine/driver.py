@@ -1,7 +1,7 @@
 """Runs a stage's trials from Python, and keeps the batch's slots (see `slots.py`) full of those still open.
 
 Each round is a separate call, because inside a compiled loop XLA on CPU takes many times longer over the convolutions
-of a user's own model. Every host keeps the same ledger, and reads only the images for its own slots.
+of a user's own model. Every host keeps the same progress, and reads only the images for its own slots.
 """
 
 import functools
@@ -21,7 +21,7 @@ from arobust.attacks.base import Attack
 from arobust.errors import UserError
 from arobust.evaluation.engine import batch_size, rows
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.progress import SKIP, Ledger
+from arobust.evaluation.engine.progress import SKIP, Progress
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
 
@@ -114,21 +114,21 @@ class Driver:
         model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
         return devices.fetch(self._programs.predict(model, self._split(padded)))[: len(pixels)]
 
-    def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
-        """Runs the stage's open trials, and records each in the ledger as it ends.
+    def run(self, stage: Stage, progress: Progress) -> Iterator[float]:
+        """Runs the stage's open trials, and records each in the progress as it ends.
 
         It yields every few rounds, so that the caller can save and show progress. The value is the work done on the
         trials that are still in the slots, counted in whole trials.
         """
-        queue, targets = _queue(ledger.open_trials(stage.name), ledger), ledger.stages[stage.name].targets
+        queue, targets = _queue(progress.open_trials(stage.name), progress), progress.stages[stage.name].targets
         # A raw key, since a sharded array of typed keys cannot be donated.
         name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
         key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
         attack, key = devices.put((stage.attack, key), devices.replicated(self.mesh))
         size = self._count_slots(stage, int((targets != SKIP).sum()))
-        orders = device.Orders(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
+        assignments = device.Assignments(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
         images = jax.ShapeDtypeStruct((size, *self.images.shape[1:]), jnp.float32)
-        slots = jax.tree.map(self._zeros, device.blank(attack, key, orders, images))
+        slots = jax.tree.map(self._zeros, device.blank(attack, key, assignments, images))
         busy, resumed, age = np.zeros(size, bool), np.zeros(size, bool), np.zeros(size)
         # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
         most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
@@ -137,20 +137,24 @@ class Driver:
             free = np.flatnonzero(~busy)
             trials = list(itertools.islice(queue, len(free))) if len(free) >= least_refill else []
             if trials or resumed.any():
-                orders = self._order(orders._replace(keep=busy), free[: len(trials)], trials, targets)
-                slots = self._programs.refill(attack, key, self._with_images(slots, orders), self._split(orders))
-                busy, age[orders.load] = busy | orders.load, 0
+                assignments = self._assign(assignments._replace(keep=busy), free[: len(trials)], trials, targets)
+                slots = self._programs.refill(
+                    attack, key, self._with_images(slots, assignments), self._split(assignments)
+                )
+                busy, age[assignments.load] = busy | assignments.load, 0
             if not busy.any():
                 return
             # A trial whose success was not confirmed is at the boundary, and will soon wait to be judged again.
             rounds = 1 if resumed.any() else int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
             for _ in range(rounds):
                 slots, passes = self._advance(attack, slots)
-                ledger.passes += passes
+                progress.passes += passes
             status = devices.fetch(slots.status)
-            resumed = self._settle(ledger, stage.name, slots, status, orders, np.flatnonzero(busy & ~status.open))
+            resumed = self._settle(
+                progress, stage.name, slots, status, assignments, np.flatnonzero(busy & ~status.open)
+            )
             # Once an example is broken, its other trials are given up.
-            busy = busy & (status.open | resumed) & ledger.unbroken[orders.example]
+            busy = busy & (status.open | resumed) & progress.unbroken[assignments.example]
             age += np.where(resumed, 1, rounds)
             if (age[busy] > 2 * stage.attack.rounds + most_rounds).any():
                 raise UserError(
@@ -174,40 +178,42 @@ class Driver:
         used.add(size := batch_size.slots_on_cpu(trials, attack.rounds, pixels, self.batch_size, self.mesh.size, used))
         return size
 
-    def _order(
-        self, orders: device.Orders, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
-    ) -> device.Orders:
-        """Returns the orders that start these (variant, example) trials in the `free` slots."""
-        # Copies, because a CPU device may still be reading the last orders in place.
-        orders = device.Orders(*(field.copy() for field in orders))
+    def _assign(
+        self, assignments: device.Assignments, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
+    ) -> device.Assignments:
+        """Returns the assignments that start these (variant, example) trials in the `free` slots."""
+        # Copies, because a CPU device may still be reading the last assignments in place.
+        assignments = device.Assignments(*(field.copy() for field in assignments))
         variants, examples = np.array(trials, int).reshape(-1, 2).T
-        orders.load[:], orders.load[free] = False, True
-        orders.label[free], orders.target[free] = self.labels[examples], targets[variants, examples]
-        orders.example[free], orders.variant[free] = examples, variants
-        return orders
+        assignments.load[:], assignments.load[free] = False, True
+        assignments.label[free], assignments.target[free] = self.labels[examples], targets[variants, examples]
+        assignments.example[free], assignments.variant[free] = examples, variants
+        return assignments
 
-    def _with_images(self, slots: device.Slots, orders: device.Orders) -> device.Slots:
+    def _with_images(self, slots: device.Slots, assignments: device.Assignments) -> device.Slots:
         """Sends each slot that is to start a trial its clean image."""
-        images = rows.write(slots.trial.image, np.flatnonzero(orders.load), lambda at: self.pixels(orders.example[at]))
+        images = rows.write(
+            slots.trial.image, np.flatnonzero(assignments.load), lambda at: self.pixels(assignments.example[at])
+        )
         return slots._replace(trial=slots.trial._replace(image=images))
 
     def _settle(
         self,
-        ledger: Ledger,
+        progress: Progress,
         stage: str,
         slots: device.Slots,
         status: device.Status,
-        orders: device.Orders,
+        assignments: device.Assignments,
         closed: np.ndarray,
     ) -> np.ndarray:
-        """Enters the trials of the `closed` slots in the ledger, and returns a mask of those that go on instead.
+        """Enters the trials of the `closed` slots in the progress, and returns a mask of those that go on instead.
 
         A trial goes on if its point is not misclassified after all at full precision, and it has steps left.
         """
         claimed, found = closed[status.broken[closed]], {}
         if len(claimed):
             points = rows.read(slots.adversarial, claimed)
-            holds = self._confirm(points, orders.label[claimed], ledger)
+            holds = self._confirm(points, assignments.label[claimed], progress)
             found = dict(zip(claimed[holds], points[holds], strict=True))
         resumed = np.zeros_like(status.open)
         for slot in closed:
@@ -215,15 +221,15 @@ class Driver:
                 resumed[slot] = True
             else:
                 outcome = device.Status(*(field[slot] for field in status))
-                ledger.record(stage, orders.variant[slot], orders.example[slot], outcome, found.get(slot))
+                progress.record(stage, assignments.variant[slot], assignments.example[slot], outcome, found.get(slot))
         return resumed
 
-    def _confirm(self, points: np.ndarray, labels: np.ndarray, ledger: Ledger) -> np.ndarray:
+    def _confirm(self, points: np.ndarray, labels: np.ndarray, progress: Progress) -> np.ndarray:
         """Returns whether each of the search's successes is misclassified at full precision."""
         before, starts = self.predictions, range(0, len(points), self.batch_size)
         logits = np.concatenate([self.predict(points[start : start + self.batch_size]) for start in starts])
-        ledger.passes[0] += self.predictions - before
-        self.predictions = before  # The ledger's count is the one that a resumed evaluation keeps.
+        progress.passes[0] += self.predictions - before
+        self.predictions = before  # The progress's count is the one that a resumed evaluation keeps.
         return ~device.is_correct(logits, labels)
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -233,9 +239,9 @@ class Driver:
         return devices.put(batch, devices.batched(self.mesh))
 
 
-def _queue(waiting: np.ndarray, ledger: Ledger) -> Iterator[tuple[int, int]]:
+def _queue(waiting: np.ndarray, progress: Progress) -> Iterator[tuple[int, int]]:
     """Yields the waiting (variant, example) trials by variant, so that most examples break before their later ones."""
     for variant, row in enumerate(waiting):
         for example in np.flatnonzero(row):
-            if ledger.unbroken[example]:
+            if progress.unbroken[example]:
                 yield variant, int(example)

@@ -1,7 +1,7 @@
-"""A ledger records one column's progress: which trials have ended, and which examples they broke.
+"""Progress records one column's progress: which trials have ended, and which examples they broke.
 
 A trial's outcome depends only on the seed, the stage, the variant and the example. So an evaluation that is killed
-resumes from its ledger alone, by running again the trials that had not ended.
+resumes from its progress alone, by running again the trials that had not ended.
 """
 
 import copy
@@ -19,8 +19,8 @@ from arobust.runtime import files, hosts
 
 SKIP = -1  # in a table of targets, stands where no trial is to run
 # The fields of `Status` that give reason to doubt a verdict.
-SYMPTOMS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits", "infeasible_point")
-_UNBROKEN = "standing"  # the key of `Ledger.unbroken` in saved files
+DIAGNOSTICS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits", "infeasible_point")
+_UNBROKEN = "standing"  # the key of `Progress.unbroken` in saved files
 
 
 class StageRecord(NamedTuple):
@@ -43,30 +43,30 @@ class Storage(NamedTuple):
     """Says where the leading host saves a column's progress.
 
     Attributes:
-        ledger: The ledger's file.
+        progress: The progress's file.
         images: The file of adversarial images, or None for a temporary one.
         most_bytes: The size past which no more images are kept.
         after_save: Is called after each save, for instance to upload the files.
     """
 
-    ledger: Path
+    progress: Path
     images: Path | None
     most_bytes: float
     after_save: Callable[[], None] = lambda: None
 
     def read(self) -> dict[str, Any]:
-        """Returns the arrays of the saved ledger, or an empty dict if none was saved."""
-        saved = files.read_arrays(self.ledger) if self.ledger.exists() else {}
+        """Returns the arrays of the saved progress, or an empty dict if none was saved."""
+        saved = files.read_arrays(self.progress) if self.progress.exists() else {}
         return saved and saved | {"stages": saved["stages"].tolist()}
 
 
 @dataclasses.dataclass(eq=False)
-class Ledger:
-    """Holds one column's progress. Make one with `Ledger.open`. Every host keeps the same, and the leader saves it.
+class Progress:
+    """Holds one column's progress. Make one with `Progress.open`. Every host keeps the same, and the leader saves it.
 
     Attributes:
         unbroken: By example, whether it is under attack and no trial has broken it yet.
-        symptoms: For each name in `SYMPTOMS`, by example, whether any of its trials showed that symptom.
+        symptoms: For each name in `DIAGNOSTICS`, by example, whether any of its trials showed that symptom.
         gradient_errors: By example, the two errors that a `GradientCheck` measured, or NaN.
         passes: The numbers of forward and of backward passes so far.
         stages: The record of each stage that has begun, by name, in order.
@@ -84,7 +84,7 @@ class Ledger:
 
     @classmethod
     def open(cls, examples: np.ndarray, image_shape: tuple[int, ...], storage: Storage | None = None) -> Self:
-        """Reads the ledger in `storage`, or else begins one for the mask `examples`. Every host must call it."""
+        """Reads the progress in `storage`, or else begins one for the mask `examples`. Every host must call it."""
         # Copies, since what comes from another host is read-only.
         saved = copy.deepcopy(hosts.from_leader(storage.read)) if storage else {}
         if storage and hosts.is_leader():
@@ -94,7 +94,7 @@ class Ledger:
             store = ImageStore.open(image_shape, most_bytes=0 if storage else math.inf)
         return cls(
             unbroken=saved.get(_UNBROKEN, examples.copy()),
-            symptoms={name: saved.get(name, np.zeros_like(examples)) for name in SYMPTOMS},
+            symptoms={name: saved.get(name, np.zeros_like(examples)) for name in DIAGNOSTICS},
             gradient_errors=saved.get("gradient_errors", np.full((len(examples), 2), np.nan, np.float32)),
             passes=saved.get("passes", np.zeros(2, np.int64)),
             stages={
@@ -121,7 +121,7 @@ class Ledger:
         record = self.stages[stage]
         record.best_loss[variant, example] = outcome.best_loss
         record.best_margin[variant, example] = outcome.best_margin
-        for name, seen in self.symptoms.items():
+        for name, seen in self.diagnostics.items():
             seen[example] |= getattr(outcome, name)
         self.gradient_errors[example] = np.fmax(self.gradient_errors[example], outcome.gradient_errors)
         if image is not None and self.unbroken[example]:
@@ -129,15 +129,15 @@ class Ledger:
             self.unbroken[example], record.broken[example] = False, True
 
     def save(self) -> None:
-        """Saves the images and then the ledger, so that a saved ledger never lists an image that is missing."""
+        """Saves the images and then the progress, so that a saved progress never lists an image that is missing."""
         self.store.commit()
         if self.storage:
             arrays = {
                 f"{name}.{field}": value for name, r in self.stages.items() for field, value in r._asdict().items()
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
-            arrays |= self.symptoms | {_UNBROKEN: self.unbroken, "passes": self.passes}
+            arrays |= self.diagnostics | {_UNBROKEN: self.unbroken, "passes": self.passes}
             arrays["gradient_errors"] = self.gradient_errors
-            self.storage.ledger.parent.mkdir(parents=True, exist_ok=True)
-            files.write_arrays(self.storage.ledger, arrays)
+            self.storage.progress.parent.mkdir(parents=True, exist_ok=True)
+            files.write_arrays(self.storage.progress, arrays)
             self.storage.after_save()

@@ -19,7 +19,7 @@ from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose, example_keys, query
 from arobust.attacks.pytrees import in_32_bits
 from arobust.evaluation.engine.driver import Driver, compile_for
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.pytorch_driver import query_pytorch
 from arobust.evaluation.engine.slots import Status, is_answer, is_correct
 from arobust.evaluation.engine.stages import Stage
@@ -55,9 +55,9 @@ class RandomDriver(Driver):
         batch = self._split((np.resize(pixels, (self.batch_size, *pixels.shape[1:])), keys))
         return devices.fetch(self._compiled["draw"](self.classifier, *batch))[: len(pixels)]
 
-    def run(self, stage: Stage, ledger: Ledger) -> Iterator[float]:
+    def run(self, stage: Stage, progress: Progress) -> Iterator[float]:
         """Runs every trial of each open example to its end, and judges the one point that looks most harmful."""
-        targets, waiting = ledger.stages[stage.name].targets, np.flatnonzero(ledger.open_trials(stage.name).any(0))
+        targets, waiting = progress.stages[stage.name].targets, np.flatnonzero(progress.open_trials(stage.name).any(0))
         attack = devices.put(stage.attack, devices.replicated(self.mesh))
         for start in range(0, len(waiting), self.batch_size):
             examples, found = waiting[start : start + self.batch_size], []
@@ -69,10 +69,10 @@ class RandomDriver(Driver):
                 for done in range(stage.attack.rounds):
                     totals = self._sum_draws(attack, trials, states.point, done)
                     states, best = self._compiled["step"](attack, trials, states, best, *totals)
-                    ledger.passes += DRAWS * self.batch_size
+                    progress.passes += DRAWS * self.batch_size
                     yield len(examples) * (variant + (done + 1) / stage.attack.rounds)
                 found.append(devices.fetch(best))
-            self._judge(ledger, stage.name, examples, _Best(*map(np.stack, zip(*found, strict=True))))
+            self._judge(progress, stage.name, examples, _Best(*map(np.stack, zip(*found, strict=True))))
 
     def _sum_draws(self, attack: Attack, trials: Trial, points: jax.Array, done: int) -> tuple[Feedback, jax.Array]:
         """Returns the sum of the feedback over the draws, and how many of them misclassified each point."""
@@ -89,7 +89,7 @@ class RandomDriver(Driver):
         # Otherwise the host would queue up a whole trial's work, and its memory.
         return jax.block_until_ready(totals)
 
-    def _judge(self, ledger: Ledger, stage: str, examples: np.ndarray, found: _Best) -> None:
+    def _judge(self, progress: Progress, stage: str, examples: np.ndarray, found: _Best) -> None:
         """Takes each example's verdict at one of its trials' points. `found` is by (variant, example)."""
         rows = np.arange(len(examples))
         points = found.point[found.error.argmax(0)[rows], rows]
@@ -100,7 +100,7 @@ class RandomDriver(Driver):
                 best = _Best(*(field[variant, row] for field in found))
                 symptoms = best.zero_gradient and not broken, best.nonfinite_gradient, not is_answer(logits[row])
                 outcome = Status(False, False, broken, best.loss, best.loss, *symptoms, False, unknown)
-                ledger.record(stage, variant, example, outcome, points[row] if broken else None)
+                progress.record(stage, variant, example, outcome, points[row] if broken else None)
 
     def _predict_alone(self, image: np.ndarray, example: Any) -> np.ndarray:
         # One image at a time, since PyTorch has one stream of random numbers for a whole batch.

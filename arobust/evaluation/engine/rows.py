@@ -1,6 +1,6 @@
 """Moves single rows of a batch to and from the devices, so that the rest of it stays where it is.
 
-Rows travel in parcels of one fixed shape, which hold equally many for each device, so nothing is compiled again.
+Rows travel in chunks of one fixed shape, which hold equally many for each device, so nothing is compiled again.
 """
 
 import functools
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from arobust.runtime import devices
 
-_PARCELS_IN_A_BATCH = 8
+_CHUNKS_IN_A_BATCH = 8
 
 
 def write(batch: jax.Array, rows: np.ndarray, read: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
@@ -21,7 +21,7 @@ def write(batch: jax.Array, rows: np.ndarray, read: Callable[[np.ndarray], np.nd
     `read` gives the values for some of the rows. Each host is asked only for those on its own devices.
     """
     mesh = batch.sharding.mesh  # type: ignore[attr-defined]
-    for carried, places, local_rows in _parcels(rows, len(batch), mesh):
+    for carried, places, local_rows in _chunks(rows, len(batch), mesh):
         values, own = (
             np.zeros((len(local_rows), *batch.shape[1:]), batch.dtype),
             devices.is_own(carried, len(batch), mesh),
@@ -34,19 +34,19 @@ def write(batch: jax.Array, rows: np.ndarray, read: Callable[[np.ndarray], np.nd
 def read(batch: jax.Array, rows: np.ndarray) -> np.ndarray:
     """Returns the ascending `rows` of `batch`. Every host must call it."""
     mesh, values = batch.sharding.mesh, np.empty((len(rows), *batch.shape[1:]), batch.dtype)  # type: ignore[attr-defined]
-    for carried, places, local_rows in _parcels(rows, len(batch), mesh):
-        parcel = _programs(mesh)[1](batch, devices.put(local_rows, devices.batched(mesh)))
-        values[np.searchsorted(rows, carried)] = devices.fetch(parcel, places)
+    for carried, places, local_rows in _chunks(rows, len(batch), mesh):
+        chunk = _programs(mesh)[1](batch, devices.put(local_rows, devices.batched(mesh)))
+        values[np.searchsorted(rows, carried)] = devices.fetch(chunk, places)
     return values
 
 
-def _parcels(rows: np.ndarray, size: int, mesh: Mesh) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yields the rows in each parcel, their places in it, and for every place its row within the device's own part.
+def _chunks(rows: np.ndarray, size: int, mesh: Mesh) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yields the rows in each chunk, their places in it, and for every place its row within the device's own part.
 
     An empty place has a row that is out of bounds.
     """
     per_device = size // mesh.size
-    width = max(per_device // _PARCELS_IN_A_BATCH, min(per_device, 4))
+    width = max(per_device // _CHUNKS_IN_A_BATCH, min(per_device, 4))
     device, local = np.divmod(rows, per_device)
     number, rank = np.divmod(np.arange(len(rows)) - np.searchsorted(device, device), width)
     for chosen in (number == each for each in np.unique(number)):

@@ -57,7 +57,7 @@ class Slots(NamedTuple):
     status: Status
 
 
-class Orders(NamedTuple):
+class Assignments(NamedTuple):
     """Tells each slot what to do at a refill.
 
     Where `load` is true, the slot starts the trial that the other fields describe, on the image that it already holds.
@@ -82,27 +82,29 @@ def is_correct(logits: Any, labels: Any) -> Any:
     return (logits.argmax(-1) == labels) & is_answer(logits)
 
 
-def _fresh(attack: Attack, key: jax.Array, order: Orders, image: jax.Array) -> Slots:
-    """Returns one slot at the start of the trial that `order` describes."""
-    key = jax.random.fold_in(jax.random.fold_in(key, order.variant), order.example)
-    trial, no, worst = Trial(image, order.label, order.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
-    status = Status(order.load, order.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32))
+def _fresh(attack: Attack, key: jax.Array, assignment: Assignments, image: jax.Array) -> Slots:
+    """Returns one slot at the start of the trial that `assignment` describes."""
+    key = jax.random.fold_in(jax.random.fold_in(key, assignment.variant), assignment.example)
+    trial, no, worst = Trial(image, assignment.label, assignment.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
+    status = Status(
+        assignment.load, assignment.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32)
+    )
     return Slots(trial, in_32_bits(attack).init(trial), image, status)
 
 
-def blank(attack: Attack, key: jax.Array, orders: Orders, images: jax.ShapeDtypeStruct) -> Slots:
+def blank(attack: Attack, key: jax.Array, assignments: Assignments, images: jax.ShapeDtypeStruct) -> Slots:
     """Returns the shapes and dtypes of the slots, without computing anything."""
-    return jax.eval_shape(jax.vmap(_fresh, (None, None, 0, 0)), attack, key, orders, images)
+    return jax.eval_shape(jax.vmap(_fresh, (None, None, 0, 0)), attack, key, assignments, images)
 
 
-def refill(attack: Attack, key: jax.Array, slots: Slots, orders: Orders) -> Slots:
-    """Starts, resumes and gives up trials as `orders` says."""
+def refill(attack: Attack, key: jax.Array, slots: Slots, assignments: Assignments) -> Slots:
+    """Starts, resumes and gives up trials as `assignments` says."""
 
-    def refill_one(slot: Slots, order: Orders) -> Slots:
-        status = slot.status._replace(open=order.keep, broken=slot.status.broken & slot.status.open)
-        return choose(order.load, _fresh(attack, key, order, slot.trial.image), slot._replace(status=status))
+    def refill_one(slot: Slots, assignment: Assignments) -> Slots:
+        status = slot.status._replace(open=assignment.keep, broken=slot.status.broken & slot.status.open)
+        return choose(assignment.load, _fresh(attack, key, assignment, slot.trial.image), slot._replace(status=status))
 
-    return jax.vmap(refill_one)(slots, orders)
+    return jax.vmap(refill_one)(slots, assignments)
 
 
 def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:

@@ -9,7 +9,7 @@ import numpy as np
 from arobust.attacks.base import Attack
 from arobust.attacks.threats import ThreatModel
 from arobust.errors import UserError
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 
 MOST_TARGETS = 9
 
@@ -20,37 +20,37 @@ class Clean(NamedTuple):
     Attributes:
         labels: By example, the true class.
         correct: By example, whether the model gave that class.
-        rivals: By (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them.
-        leads: By (rank, example), each rival's logit minus the label's.
+        target_classes: By (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them.
+        margins: By (rank, example), each rival's logit minus the label's.
     """
 
     labels: np.ndarray
     correct: np.ndarray
-    rivals: np.ndarray
-    leads: np.ndarray
+    target_classes: np.ndarray
+    margins: np.ndarray
 
 
-# A target rule says which trials a stage runs, given the clean answers and the ledger of the earlier stages. It returns
+# A target rule says which trials a stage runs, given the clean answers and the progress of the earlier stages. It returns
 # an array by (variant, example), where a variant is a target or a restart. An entry is the trial's
-# target class, or the example's label for an untargeted trial, or `ledger.SKIP` for no trial.
-TargetRule = Callable[[Clean, Ledger], np.ndarray]
+# target class, or the example's label for an untargeted trial, or `progress.SKIP` for no trial.
+TargetRule = Callable[[Clean, Progress], np.ndarray]
 
 
 def untargeted(restarts: int = 1) -> TargetRule:
     """Returns the rule that gives every example `restarts` untargeted trials."""
-    return lambda clean, ledger: np.tile(clean.labels, (restarts, 1))
+    return lambda clean, progress: np.tile(clean.labels, (restarts, 1))
 
 
 def likeliest(targets: int) -> TargetRule:
     """Returns the rule that aims a trial at each of an example's `targets` likeliest wrong classes."""
-    return lambda clean, ledger: clean.rivals[:targets]
+    return lambda clean, progress: clean.target_classes[:targets]
 
 
 class Stage(NamedTuple):
     """A stage runs one attack on the examples that the column's earlier stages left unbroken.
 
     Attributes:
-        name: The stage's key in the ledger. It also seeds the trials, so renaming a stage changes its randomness.
+        name: The stage's key in the progress. It also seeds the trials, so renaming a stage changes its randomness.
         attack: The attack to run.
         choose_targets: Says which trials each example gets.
     """

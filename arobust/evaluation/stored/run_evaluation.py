@@ -23,7 +23,7 @@ from arobust.evaluation.suites import fast
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
-from arobust.runs.records import ColumnFacts, EvaluationInputs, RadiusCurve, Results, StoredImages
+from arobust.runs.records import ColumnInfo, EvaluationInputs, RadiusCurve, Results, StoredImages
 from arobust.runtime import devices, files, hosts, user_code
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def evaluate_run(
         test.first(settings.eval.examples or 0),
         suite or suites.find(settings.eval.suite),
     )
-    images, classes = _pixels(subset, settings), len(hosts.from_leader(lambda: run.read_facts().class_names))
+    images, classes = _pixels(subset, settings), len(hosts.from_leader(lambda: run.read_metadata().class_names))
     columns = suite.columns_for(threat_models(options.radii), classes)
     corrupted = corruption_scores.find(settings, test) if isinstance(test, data.Split) else None
     inputs = EvaluationInputs(
@@ -77,7 +77,7 @@ def evaluate_run(
     if hosts.from_leader(lambda: _open(run, settings, inputs, Signer(model, randomised=suite.randomised), step, test)):
         results = records.from_leader(folder.read_results, Results)
     else:
-        training_notes = hosts.from_leader(lambda: run.read_facts().data_notes)
+        training_notes = hosts.from_leader(lambda: run.read_metadata().data_notes)
         notes = list(dict.fromkeys([*training_notes, *test.notes]))
         results = store(_attack(evaluator(), columns, settings, run, inputs, step, notes))
     if options.curves and not _has_current_curves(results):
@@ -153,7 +153,7 @@ def _attack(
     folder = run.evaluation(inputs.folder_name)
 
     def storage(column: Column) -> Storage:
-        paths = folder.ledger(column.name), folder.unsorted_images(column.name)
+        paths = folder.progress(column.name), folder.unsorted_images(column.name)
         return Storage(*paths, 1e6 * settings.eval.store_megabytes / len(columns), run.publish_progress)
 
     found = run_columns(evaluator, columns, storage)
@@ -184,7 +184,7 @@ def _attack(
         backward_passes=found.backward_passes,
         versions=records.library_versions(),
         devices=devices.describe(evaluator.driver.mesh),
-        columns={column.name: ColumnFacts(column.attack, column.threat.name) for column in columns},
+        columns={column.name: ColumnInfo(column.attack, column.threat.name) for column in columns},
     )
 
 
@@ -210,7 +210,7 @@ def _trace_curves(
     evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory
 ) -> dict[str, RadiusCurve]:
     def storage(column: str) -> Storage:
-        return Storage(folder.ledger(column), None, 0, run.publish_progress)
+        return Storage(folder.progress(column), None, 0, run.publish_progress)
 
     curves = {threat.name: accuracy_curve(evaluator, threat, storage) for threat in threat_models(options.radii)}
     if hosts.is_leader():
@@ -223,7 +223,7 @@ def _trace_curves(
 
 def _update_main_results(run: RunDirectory, settings: Settings, results: Results) -> None:
     """Copies the results to the top results.json if they match the run's stored `eval` section, last step and data."""
-    own, final_step, main = run.read_settings(), run.read_facts().total_steps, run.read_main_results()
+    own, final_step, main = run.read_settings(), run.read_metadata().total_steps, run.read_main_results()
 
     def answers_the_config(each: Results) -> bool:
         return (each.suite, each.eps, each.step) == (own.eval.suite, own.eval.radii, final_step)

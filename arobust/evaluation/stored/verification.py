@@ -41,7 +41,7 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
         yield from _image_problems(folder, results, column, verdicts, evaluator.driver)
         yield from _sample_problems(folder, column, samples.get(column), evaluator.driver)
     if (columns := _current_columns(results, evaluator)) is not None:
-        if {each.name: records.ColumnFacts(each.attack, each.threat.name) for each in columns} != results.columns:
+        if {each.name: records.ColumnInfo(each.attack, each.threat.name) for each in columns} != results.columns:
             yield f"the columns are not those of the suite {results.suite}"
             return
         for each in columns:
@@ -164,8 +164,8 @@ def _survivor_problems(evaluator: Evaluator, column: Column, robust: np.ndarray)
     """Repeats the column's first stage on some of its survivors. With the same seed, it should break none."""
     survivors, chosen = np.flatnonzero(robust & evaluator.clean.correct), np.zeros_like(robust)
     chosen[survivors[:: max(math.ceil(len(survivors) / _SURVIVORS_ATTACKED), 1)]] = True
-    ledger = evaluator.attack(dataclasses.replace(column, stages=column.stages[:1]), None, chosen)
-    fallen = int((chosen & ~ledger.unbroken).sum())
+    progress = evaluator.attack(dataclasses.replace(column, stages=column.stages[:1]), None, chosen)
+    fallen = int((chosen & ~progress.unbroken).sum())
     # On other hardware, rounding sends an attack down another path, which may just succeed.
     if fallen > 1 + chosen.sum() // 20:
         yield f"{column.name} breaks {fallen} of {chosen.sum()} images that the results count as robust"

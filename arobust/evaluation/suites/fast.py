@@ -19,7 +19,7 @@ from arobust.attacks.gradient_check import gradient_check
 from arobust.attacks.square import square
 from arobust.attacks.threats import ThreatModel, require_norm
 from arobust.evaluation import masking
-from arobust.evaluation.engine.progress import SKIP, Ledger
+from arobust.evaluation.engine.progress import SKIP, Progress
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
 from arobust.evaluation.suites import autoattack
 
@@ -73,37 +73,37 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
     return [Column("fast", threat, stages)]
 
 
-def _best_leads(clean: Clean, ledger: Ledger) -> np.ndarray:
+def _best_margins(clean: Clean, progress: Progress) -> np.ndarray:
     """Returns, by (rank, example), the greatest lead over the label that any trial for that rival has reached."""
-    leads = clean.leads
-    for record in ledger.stages.values():
+    margins = clean.margins
+    for record in progress.stages.values():
         for targets, losses in zip(record.targets, record.best_loss, strict=True):
-            leads = np.fmax(leads, np.where(targets == clean.rivals, losses, np.nan))
-    return leads
+            margins = np.fmax(margins, np.where(targets == clean.target_classes, losses, np.nan))
+    return margins
 
 
 def _nearest_targets(count: int, *, reach: float, restarts: int = 1, always_one: bool = False) -> TargetRule:
-    """Returns the rule that aims `restarts` trials at each of the `count` rivals that are nearest to winning.
+    """Returns the rule that aims `restarts` trials at each of the `count` target_classes that are nearest to winning.
 
     A rival is skipped if its logit still trails the label's by over `reach` times what the attacks have gained for
     it. With `always_one`, the nearest of all is never skipped.
     """
 
-    def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
-        leads = _best_leads(clean, ledger)
-        close = -leads <= reach * (leads - clean.leads)
-        order = np.argsort(-leads, axis=0, kind="stable")
+    def choose_targets(clean: Clean, progress: Progress) -> np.ndarray:
+        margins = _best_margins(clean, progress)
+        close = -margins <= reach * (margins - clean.margins)
+        order = np.argsort(-margins, axis=0, kind="stable")
         close = np.take_along_axis(close, order, axis=0)
         close[0] |= always_one
-        targets = np.where(close, np.take_along_axis(clean.rivals, order, axis=0), SKIP)
+        targets = np.where(close, np.take_along_axis(clean.target_classes, order, axis=0), SKIP)
         return np.tile(targets[:count], (restarts, 1))
 
     return choose_targets
 
 
-def _sample_of_trusted(clean: Clean, ledger: Ledger) -> np.ndarray:
+def _sample_of_trusted(clean: Clean, progress: Progress) -> np.ndarray:
     """Chooses survivors that passed the check, evenly from all over the test set, which is often sorted by class."""
-    trusted = np.flatnonzero(ledger.unbroken & ~masking.suspects(ledger))
+    trusted = np.flatnonzero(progress.unbroken & ~masking.masked_examples(progress))
     chosen = trusted[np.linspace(0, len(trusted) - 1, min(len(trusted), PROBED_EXAMPLES)).round().astype(int)]
     return np.where(np.isin(np.arange(len(clean.labels)), chosen), clean.labels, SKIP)[None]
 
@@ -111,7 +111,7 @@ def _sample_of_trusted(clean: Clean, ledger: Ledger) -> np.ndarray:
 def _only_where_distrusted(stage: Stage) -> Stage:
     """Returns the same stage, under the same name and so with the same randomness, for distrusted images only."""
 
-    def choose_targets(clean: Clean, ledger: Ledger) -> np.ndarray:
-        return np.where(masking.distrusted(ledger), stage.choose_targets(clean, ledger), SKIP)
+    def choose_targets(clean: Clean, progress: Progress) -> np.ndarray:
+        return np.where(masking.distrusted(progress), stage.choose_targets(clean, progress), SKIP)
 
     return stage._replace(choose_targets=choose_targets)

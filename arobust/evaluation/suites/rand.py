@@ -14,7 +14,7 @@ from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, L1Apgd
 from arobust.attacks.base import Trial
 from arobust.attacks.threats import ThreatModel, require_norm
-from arobust.evaluation.engine.progress import Ledger
+from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.stages import Clean, Column, Stage
 
 STEPS = 100
@@ -35,8 +35,8 @@ class _L1Apgd(L1Apgd):
     loss = _either_loss
 
 
-def _both_losses(clean: Clean, ledger: Ledger) -> np.ndarray:
-    return np.stack([clean.labels, clean.rivals[0]])
+def _both_losses(clean: Clean, progress: Progress) -> np.ndarray:
+    return np.stack([clean.labels, clean.target_classes[0]])
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:

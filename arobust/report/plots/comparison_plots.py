@@ -29,7 +29,7 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
     rows, shared = comparison.rows, comparison.first_results
     panels = {"Clean": ["clean"]}
     for norm, eps in shared.eps.items():
-        columns = [name for name, facts in shared.columns.items() if facts.norm == norm]
+        columns = [name for name, info in shared.columns.items() if info.norm == norm]
         is_weak = any(shared.columns[name].attack == "dense_pgd" for name in columns)
         panels[f"{NORMS[norm]} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
     panels["Worst case"] = ["worst_case"]

@@ -62,7 +62,7 @@ def test_eat_prefers_the_norm_that_breaks_more(attacked, broken, linf):
 
 def attacker():
     trials = Trial(GRAY, ZERO, ZERO, example_keys(jax.random.key(0), jnp.arange(1)))
-    return Attacker(linear, trials, AttackSettings(steps=10), WarmUp(jnp.int32(1), 1), pieces=1)
+    return Attacker(linear, trials, AttackSettings(steps=10), WarmUp(jnp.int32(1), 1), microbatches=1)
 
 
 @pytest.mark.slow

@@ -7,35 +7,37 @@ from arobust.models import zoo
 from tests.helpers import relative_error
 from tests.models.expected import gradient_tolerance
 
-TWINNED = [name for name, entry in zoo.MODELS.items() if entry.twin_names]
+WITH_EQUIVALENT = [name for name, entry in zoo.MODELS.items() if entry.pytorch_names]
 # These are larger sizes of networks that CI compares.
 LARGER = ("resnet18", "resnet50", "resnet101", "wide_resnet50", "vit_b16", "vgg16", "poolformer_s24", "levit256")
 MARKS = dict.fromkeys((*LARGER, "densenet201", "pvtv2_b2"), pytest.mark.exhaustive)
 
 
 @pytest.fixture
-def twins():
+def equivalents():
     """Imports PyTorch and timm only when a test needs them, since that is slow."""
-    return pytest.importorskip("benchmarks.twins", reason="needs the `torch` extra")
+    return pytest.importorskip("benchmarks.equivalents", reason="needs the `torch` extra")
 
 
 @pytest.mark.slow
-def test_every_twin_belongs_to_a_network_that_claims_one(twins):
-    assert set(twins.TWINS) == set(TWINNED)
+def test_every_equivalent_belongs_to_a_network_that_claims_one(equivalents):
+    assert set(equivalents.EQUIVALENTS) == set(WITH_EQUIVALENT)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in TWINNED])
-def test_logits_and_input_gradients_are_the_twins(name, twins):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in WITH_EQUIVALENT]
+)
+def test_logits_and_input_gradients_are_the_equivalents(name, equivalents):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
     images = np.random.default_rng(0).random((2, size, size, 3), np.float32)
-    logits, gradients = twins.relative_errors(*twins.random_pair(name), images)
+    logits, gradients = equivalents.relative_errors(*equivalents.random_pair(name), images)
     assert logits < 1e-4
     assert gradients < gradient_tolerance(zoo.find(name).family)
 
 
 @pytest.mark.slow
-def test_pretrained_resnet50_gives_timms_logits(twins, real_data):
+def test_pretrained_resnet50_gives_timms_logits(equivalents, real_data):
     timm = pytest.importorskip("timm")
     name, model = "timm/resnet50.a1_in1k", arobust.create_model("resnet50", num_classes=1000, image_size=224)
     try:
@@ -47,5 +49,5 @@ def test_pretrained_resnet50_gives_timms_logits(twins, real_data):
     images = data.EvaluationImages(sample, 224, 0.875)[:]
     mean, std = (np.float32(reference.pretrained_cfg[key]) for key in ("mean", "std"))
     logits = np.asarray(model(images))
-    assert relative_error(logits, reference(twins.to_torch((images - mean) / std)).numpy()) < 1e-4
+    assert relative_error(logits, reference(equivalents.to_torch((images - mean) / std)).numpy()) < 1e-4
     assert (logits.argmax(-1) == np.array([0, 217, 482, 491, 497, 566, 569, 571, 574, 701])[sample.labels]).mean() > 0.5

@@ -1,4 +1,4 @@
-"""Builds the twins: PyTorch networks that compute the same functions as ours, for tests and benchmarks."""
+"""Builds the equivalents: PyTorch networks that compute the same functions as ours, for tests and benchmarks."""
 
 import tempfile
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def _cifar_levit() -> Any:
     return net
 
 
-TWINS: dict[str, Callable[[], Any]] = {
+EQUIVALENTS: dict[str, Callable[[], Any]] = {
     "resnet18_cifar": partial(_cifar_resnet, models.resnet18),
     "resnet50_cifar": partial(_cifar_resnet, models.resnet50),
     "vgg16_cifar": _cifar_vgg,
@@ -90,18 +90,18 @@ class Normalized(nn.Module):  # type: ignore[name-defined]
 
 
 def random_pair(name: str) -> tuple[Any, Any]:
-    """Returns our network and its twin, in evaluation mode, with the same random weights and statistics."""
+    """Returns our network and its equivalent, in evaluation mode, with the same random weights and statistics."""
     torch.manual_seed(0)
-    twin = TWINS[name]()
+    equivalent = EQUIVALENTS[name]()
     # A fresh network's zero heads, tables and biases, and its unit scales, would hide mistakes.
-    for key, tensor in twin.state_dict().items():
+    for key, tensor in equivalent.state_dict().items():
         if tensor.is_floating_point() and (tensor.ndim == 1 or "bias" in key or not tensor.any()):
             tensor.add_(0.2 * torch.rand_like(tensor) - 0.1)
     ours: Any = arobust.create_model(name, num_classes=10, image_size=zoo.find(name).image_size)
     with tempfile.TemporaryDirectory() as folder:
-        save_file(twin.state_dict(), Path(folder, "twin.safetensors"))
-        arobust.load_weights(ours, Path(folder, "twin.safetensors"))
-    return ours, Normalized(twin, np.array(ours.mean[...]), np.array(ours.std[...])).eval().requires_grad_(False)
+        save_file(equivalent.state_dict(), Path(folder, "equivalent.safetensors"))
+        arobust.load_weights(ours, Path(folder, "equivalent.safetensors"))
+    return ours, Normalized(equivalent, np.array(ours.mean[...]), np.array(ours.std[...])).eval().requires_grad_(False)
 
 
 def to_torch(images: np.ndarray) -> Any:
@@ -109,10 +109,10 @@ def to_torch(images: np.ndarray) -> Any:
     return torch.tensor(np.asarray(images)).permute(0, 3, 1, 2).contiguous()
 
 
-def relative_errors(ours: Any, twin: Any, images: np.ndarray) -> tuple[float, float]:
+def relative_errors(ours: Any, equivalent: Any, images: np.ndarray) -> tuple[float, float]:
     """Returns the relative L2 errors of our logits, and of our input gradient of a random weighted sum of them."""
     inputs = to_torch(images).requires_grad_()
-    logits = twin(inputs)
+    logits = equivalent(inputs)
     mix = np.random.default_rng(0).standard_normal(logits.shape, np.float32)
     (gradient,) = torch.autograd.grad(logits, inputs, torch.tensor(mix))
 
