@@ -117,7 +117,7 @@ def relative_errors(ours: Any, equivalent: Any, images: np.ndarray) -> tuple[flo
     (gradient,) = torch.autograd.grad(logits, inputs, torch.tensor(mix))
 
     @jax.jit
-    def both(classifier: modules.Classifier, images: Any) -> tuple[jax.Array, jax.Array]:
+    def both(classifier: modules.LogitsFunction, images: Any) -> tuple[jax.Array, jax.Array]:
         logits, pull_back = jax.vjp(classifier, images)
         return logits, pull_back(mix)[0]
 

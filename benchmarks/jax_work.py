@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from arobust.adapters import modules
+from arobust.adapters.feedback import query
 from arobust.adapters.microbatches import count_microbatches, in_microbatches
-from arobust.attacks.base import Trial, example_keys, query, run_steps
+from arobust.attacks.base import Trial, batch_loss, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
 from arobust.attacks.threats import Linf
 from arobust.config.schema import AttackSettings, OptimizerSettings, TrainSettings
@@ -55,7 +56,7 @@ def attack_from_host(model: Any, images: np.ndarray, labels: np.ndarray, steps: 
     trials = Trial(part, targets, targets, keys)
 
     def iterate(classifier: Any, rule: Pgd, trials: Trial, states: Any) -> Any:
-        return jax.vmap(rule.update)(states, trials, query(classifier, rule, states.point, trials))
+        return jax.vmap(rule.update)(states, trials, query(classifier, batch_loss(rule, trials), states.point))
 
     start = jax.device_put(jax.vmap(rule.init)(trials), devices.batched(_mesh()))
     lowered: Any = jax.jit(iterate, out_shardings=devices.batched(_mesh())).lower(classifier, rule, trials, start)

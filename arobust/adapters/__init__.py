@@ -1,1 +1,1 @@
-"""Makes the models that users bring callable in one way: from NHWC pixels in [0, 1] to logits."""
+"""Gives every kind of model one interface, `classifier.Classifier`. `kinds.py` has the table of those kinds."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust.adapters import jax_models
+from arobust.adapters import jax_classifier
 from arobust.runtime import devices, tuning
 
 _MICROBATCH_PIXELS = 32 * 32 * 32
@@ -57,7 +57,7 @@ def in_threads(attack: jax.stages.Wrapped, shared: tuple, batch: Any, count: int
 def treats_images_apart(classifier: Any, images: jax.Array, count: int) -> bool:
     """Returns whether microbatches get the same logits as the whole batch. Under batch statistics they do not."""
     try:
-        if jax_models.calls_python(classifier, images.shape):  # Callbacks from several threads can deadlock.
+        if jax_classifier.calls_python(classifier, images.shape):  # Callbacks from several threads can deadlock.
             return False
         whole = np.asarray(_logits(classifier, images))
         parts = _join(np.stack([_logits(classifier, part) for part in deal(images, count)]))

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 
 from arobust.errors import UserError
 
-# A classifier maps pixels in [0, 1] to logits.
-Classifier = Callable[[Float[Array, "batch height width channels"]], Float[Array, "batch classes"]]
+# Maps pixels in [0, 1] to logits.
+LogitsFunction = Callable[[Float[Array, "batch height width channels"]], Float[Array, "batch classes"]]
 Weights = dict[str, jax.Array]
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -40,7 +40,7 @@ def in_float32(model: Model) -> Model:
     return view
 
 
-def as_classifier(model: Classifier) -> Partial:
+def as_classifier(model: LogitsFunction) -> Partial:
     """Returns `model` in evaluation mode, as a callable that `jit` takes as an argument, with NNX weights traced."""
     if isinstance(model, nnx.Module):
         return Partial(_apply, *nnx.split(in_mode(model, training=False)))

@@ -1,102 +1,156 @@
-"""Calls a live PyTorch module on NumPy images. PyTorch is imported only once a user has passed such a module."""
+"""Adapts a live PyTorch module. The attacks stay compiled JAX on one CPU device, and PyTorch is called between steps.
+
+A callback from inside the compiled step would be shorter, but it can deadlock, and it repeats the forward pass.
+"""
 
 import contextlib
+import dataclasses
+import functools
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import Partial
 
-from arobust.adapters import mistakes
+from arobust.adapters import feedback, mistakes
+from arobust.adapters.classifier import Classifier, Memory
+from arobust.adapters.feedback import Feedback
+from arobust.adapters.pytorch_network import TorchNetwork
+from arobust.adapters.tensors import channels_last, is_tensor, to_numpy
 from arobust.errors import UserError
-
-# Takes the loss's gradient with respect to the logits, and returns that with respect to the images.
-PullBack = Callable[[np.ndarray], np.ndarray]
+from arobust.runtime import devices
 
 
-def is_module(model: object) -> bool:
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+@dataclasses.dataclass(eq=False)
+class TorchClassifier(Classifier):
+    """Runs the module on the device and in the precision that its weights have, and leaves their `.grad` as it is."""
 
+    def __post_init__(self) -> None:
+        self._torch, self._module = sys.modules["torch"], self.original(self.model)
+        weights = [each for each in (*self._module.parameters(), *self._module.buffers()) if each.is_floating_point()]
+        self._device = weights[0].device if weights else self._torch.device("cpu")
+        self._dtype = weights[0].dtype if weights else self._torch.float32
+        self._memory_format = self._torch.contiguous_format
 
-def is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module | TorchNetwork)
 
+    @staticmethod
+    def storable(model: Any) -> TorchNetwork:
+        return model if isinstance(model, TorchNetwork) else TorchNetwork.of(model.eval())
 
-def to_numpy(value: Any) -> Any:
-    """Returns a tensor from any device as a NumPy array, and anything else as it is."""
-    if not is_tensor(value):
-        return value
-    # NumPy has no bfloat16.
-    return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    @staticmethod
+    def original(model: Any) -> Any:
+        return model.synchronised() if isinstance(model, TorchNetwork) else model
 
+    @staticmethod
+    @contextlib.contextmanager
+    def evaluation_mode(model: Any) -> Iterator[None]:
+        modes = [(layer, layer.training) for layer in model.modules()]
+        model.eval()
+        try:
+            yield
+        finally:
+            model.train(modes[0][1])
+            for layer, was_training in modes:
+                layer.training = was_training
 
-@contextlib.contextmanager
-def evaluation_mode(module: Any) -> Iterator[None]:
-    """Puts a module in evaluation mode, and afterwards gives each of its layers back the mode that it had."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        module.train(modes[0][1])
-        for layer, was_training in modes:
-            layer.training = was_training
+    take_images = staticmethod(channels_last)
 
-
-class TorchClassifier:
-    """Gives a module's logits and input gradients, on the device and in the precision that its weights have.
-
-    It takes no gradient of the weights, so their `.grad` stays as it is.
-    """
-
-    def __init__(self, module: Any) -> None:
-        import torch
-
-        self._torch, self._module = torch, module
-        weights = [each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
-        self._device = weights[0].device if weights else torch.device("cpu")
-        self._dtype = weights[0].dtype if weights else torch.float32
-        self._memory_format = torch.contiguous_format
-
-    def count_classes(self, shape: tuple[int, ...]) -> int:
-        """Calls the module for the first time, on NHWC images of this shape, and returns its number of logits."""
-        pixels = np.full((2, *shape[1:]), 0.5, np.float32)
-        with self.seeded(0):
-            with mistakes.explained_first_call((2, shape[3], *shape[1:3]), is_pytorch=True):
-                classes = self.logits(pixels).shape[1]
+    @functools.cached_property
+    def classes(self) -> int:
+        pixels = np.full((2, *self.shape[1:]), 0.5, np.float32)
+        with self._seeded(0):
+            with mistakes.explained_first_call((2, self.shape[3], *self.shape[1:3]), is_pytorch=True):
+                classes = self._logits(pixels).shape[1]
             # Convolutions are faster with the channels last in memory, but a module that calls `view` refuses that.
             self._memory_format = self._torch.channels_last
             try:
-                self.logits(pixels)
+                self._logits(pixels)
             except RuntimeError:
                 self._memory_format = self._torch.contiguous_format
         return classes
 
-    def logits(self, pixels: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return devices.data_mesh(jax.devices("cpu")[:1])
+
+    def memory(self) -> Memory | None:
+        if self._device.type != "cuda":
+            return None
+        return Memory(self._torch.cuda.mem_get_info(self._device)[1], self.kept_per_image())
+
+    def logits(self, pixels: np.ndarray, examples: np.ndarray) -> np.ndarray:
+        def alone(image: np.ndarray, example: int) -> np.ndarray:
+            with self._seeded(zlib.crc32(f"verdict {self.seed} {example}".encode())):
+                return self._logits(image[None])
+
+        with self._at_highest():
+            # One image at a time, since PyTorch has one stream of random numbers for a whole batch.
+            return np.concatenate(list(map(alone, pixels, examples))) if self.randomised else self._logits(pixels)
+
+    def query(self, loss: Partial, points: Any, with_gradient: bool, rows: np.ndarray, keys: Any = None) -> Feedback:
+        seeded = contextlib.nullcontext() if keys is None else self._seeded(zlib.crc32(np.asarray(keys).tobytes()))
+        with seeded, self._at_highest() if self.searches_at_highest else contextlib.nullcontext():
+            return self._feedback(loss, np.asarray(points), with_gradient, rows)
+
+    def probe(self, loss: Partial, points: np.ndarray, with_gradient: bool) -> Feedback:
+        with self._seeded(0), self._at_highest():
+            return self._feedback(loss, points, with_gradient, np.arange(len(points)))
+
+    def kept_per_image(self) -> int:
+        """Returns the bytes that each image adds to what the backward pass needs."""
+
+        def kept(count: int) -> int:
+            sizes: list[int] = []
+
+            def count_and_keep(tensor: Any) -> Any:
+                sizes.append(tensor.nbytes)
+                return tensor.detach()
+
+            with self._seeded(0), self._torch.autograd.graph.saved_tensors_hooks(count_and_keep, lambda same: same):
+                self._recorded(np.full((count, *self.shape[1:]), 0.5, np.float32))
+            return sum(sizes)
+
+        return (kept(4) - kept(2)) // 2
+
+    def _feedback(self, loss: Partial, points: np.ndarray, with_gradient: bool, rows: np.ndarray) -> Feedback:
+        """Runs the module on the `rows` alone. The others get zeros as their logits and gradient."""
+
+        def padded(values: np.ndarray) -> np.ndarray:
+            whole = np.zeros((len(points), *values.shape[1:]), np.float32)
+            whole[rows] = values
+            return whole
+
+        if not with_gradient:
+            return _loss_of_logits(loss, padded(self._logits(points[rows])), False)
+        images, logits = self._recorded(points[rows])
+        found, gradient = _loss_of_logits(loss, padded(to_numpy(logits)), True), None
+        if logits.requires_grad:
+            with self._torch.inference_mode(False):
+                outer = self._torch.tensor(np.asarray(found.gradient)[rows], dtype=logits.dtype, device=logits.device)
+                [gradient] = self._torch.autograd.grad(logits, images, outer, allow_unused=True)
+        if gradient is None:
+            raise mistakes.no_gradient("its logits are not connected to its input", is_pytorch=True)
+        return found._replace(gradient=padded(to_numpy(gradient.permute(0, 2, 3, 1))))
+
+    def _logits(self, pixels: np.ndarray) -> np.ndarray:
         with self._torch.no_grad():
             return to_numpy(self._forward(self._to_tensor(pixels)))
 
-    def logits_and_pull_back(self, pixels: np.ndarray) -> tuple[np.ndarray, PullBack]:
-        """Returns the logits, and a function that finishes the backward pass. That function can be called once."""
-        torch = self._torch
-        with torch.inference_mode(False), torch.enable_grad():
+    def _recorded(self, pixels: np.ndarray) -> tuple[Any, Any]:
+        """Returns the tensors of the images and of their logits, ready for a backward pass."""
+        with self._torch.inference_mode(False), self._torch.enable_grad():
             images = self._to_tensor(pixels).requires_grad_()
-            logits = self._forward(images)
-
-        def pull_back(cotangent: np.ndarray) -> np.ndarray:
-            gradient = None
-            if logits.requires_grad:
-                with torch.inference_mode(False):
-                    outer = torch.tensor(cotangent, dtype=logits.dtype, device=logits.device)
-                    [gradient] = torch.autograd.grad(logits, images, outer, allow_unused=True)
-            if gradient is None:
-                raise mistakes.no_gradient("its logits are not connected to its input", is_pytorch=True)
-            return to_numpy(gradient.permute(0, 2, 3, 1))
-
-        return to_numpy(logits), pull_back
+            return images, self._forward(images)
 
     @contextlib.contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
+    def _seeded(self, seed: int) -> Iterator[None]:
         """Makes the module's random draws follow from `seed`, and afterwards restores PyTorch's generators."""
         torch, device = self._torch, self._device
         accelerator = {} if device.type == "cpu" else {"devices": [device], "device_type": device.type}
@@ -105,9 +159,9 @@ class TorchClassifier:
             yield
 
     @contextlib.contextmanager
-    def at_highest(self, wanted: bool = True) -> Iterator[None]:
+    def _at_highest(self) -> Iterator[None]:
         """Keeps a GPU from multiplying float32 as TF32, as PyTorch's convolutions do by default."""
-        backends, applies = self._torch.backends, wanted and self._device.type == "cuda"
+        backends, applies = self._torch.backends, self._device.type == "cuda"
         matmul = backends.cuda.matmul
         with contextlib.ExitStack() as undo:
             for old, new in ((matmul, matmul), (backends.cudnn, backends.cudnn.conv)) if applies else ():
@@ -120,26 +174,6 @@ class TorchClassifier:
                 undo.callback(setattr, switch, name, earlier)
                 setattr(switch, name, value)
             yield
-
-    def gpu_memory(self) -> int | None:
-        """Returns the bytes of the module's CUDA device, or None if it is on another."""
-        return self._torch.cuda.mem_get_info(self._device)[1] if self._device.type == "cuda" else None
-
-    def kept_per_image(self, image_shape: tuple[int, ...]) -> int:
-        """Returns the bytes that each image adds to what the backward pass needs."""
-
-        def kept(count: int) -> int:
-            sizes: list[int] = []
-
-            def count_and_keep(tensor: Any) -> Any:
-                sizes.append(tensor.nbytes)
-                return tensor.detach()
-
-            with self.seeded(0), self._torch.autograd.graph.saved_tensors_hooks(count_and_keep, lambda same: same):
-                self.logits_and_pull_back(np.full((count, *image_shape), 0.5, np.float32))
-            return sum(sizes)
-
-        return (kept(4) - kept(2)) // 2
 
     def _to_tensor(self, pixels: np.ndarray) -> Any:
         images = self._torch.tensor(pixels, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)
@@ -161,3 +195,9 @@ class TorchClassifier:
             )
         logits = logits.reshape(len(images), -1)
         return self._torch.cat([self._torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _loss_of_logits(loss: Partial, logits: jax.Array, with_gradient: bool) -> Feedback:
+    """Returns the loss, and its gradient with respect to the logits."""
+    return feedback.query(lambda same: same, loss, logits, with_gradient)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from arobust.adapters.pytorch import is_module, is_tensor, to_numpy
+from arobust.adapters.tensors import is_tensor, to_numpy
 
 
 class TorchNetwork(nnx.Module):
     """Holds a PyTorch module, and a copy of its state dict as NNX variables. Make one with `TorchNetwork.of`.
 
-    It cannot be called or trained. Evaluation takes the module out of it with `unwrap`.
+    It cannot be called or trained. `synchronised` gives the module back.
     """
 
     def __init__(self, module: Any, state: dict[str, nnx.Variable]) -> None:
@@ -54,10 +54,3 @@ class TorchNetwork(nnx.Module):
                     weight = np.asarray(self.state[name][...])
                     owner = "attention" if name.endswith("in_proj_weight") else owner
                     yield name, owner, weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
-
-
-def unwrap(model: Any) -> Any | None:
-    """Returns the PyTorch module that `model` is or holds, or None for any other model."""
-    if isinstance(model, TorchNetwork):
-        return model.synchronised()
-    return model if is_module(model) else None

@@ -10,7 +10,7 @@ from flax import nnx
 from arobust.adapters import modules
 from arobust.adapters.pytorch_network import TorchNetwork
 from arobust.analysis import measures
-from arobust.runs.records import Analysis, Histogram, KindMeasures, LayerMeasures
+from arobust.runs.analysis import Analysis, Histogram, KindMeasures, LayerMeasures
 
 KINDS = ("attention", "mlp", "convolution", "dense")
 _BINS = 101  # odd, so that one is centred on zero

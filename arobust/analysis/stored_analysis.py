@@ -14,8 +14,8 @@ from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.models.two_block import TwoBlock
 from arobust.runs import records
+from arobust.runs.analysis import Analysis, Certificate
 from arobust.runs.directory import RunDirectory
-from arobust.runs.records import Analysis, Certificate
 
 _CHUNK = 256
 

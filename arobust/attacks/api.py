@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float
 
 from arobust.adapters import inputs, microbatches, mistakes
-from arobust.adapters.modules import Classifier, as_classifier, is_built_in
+from arobust.adapters.modules import LogitsFunction, as_classifier, is_built_in
 from arobust.adapters.tracing import as_traced_now, cache_key_of
 from arobust.attacks.base import Trial, example_keys, run_steps
 from arobust.attacks.projected_gradient import Pgd
@@ -23,7 +23,7 @@ from arobust.runtime import devices
 
 
 def pgd(
-    model: Classifier,
+    model: LogitsFunction,
     images: ArrayLike,
     labels: ArrayLike,
     *,
@@ -101,7 +101,7 @@ def _attack(classifier: Partial, attack: Pgd, trials: Trial, built_in: bool) -> 
 
 
 def _run_steps(classifier: Partial, attack: Pgd, trials: Trial, mesh: Mesh | None = None) -> jax.Array:
-    return run_steps(for_attack(classifier, trials.image, mesh), attack, trials, allow_infinity=True)
+    return run_steps(for_attack(classifier, trials.image, mesh), attack, trials)
 
 
 _nested = jax.jit(_run_steps)

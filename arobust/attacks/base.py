@@ -10,8 +10,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from arobust.adapters.feedback import Feedback, query
 from arobust.attacks.losses import without_infinity
 from arobust.attacks.pytrees import pytree
 from arobust.attacks.threats import Image, ThreatModel, require_norm
@@ -35,20 +37,6 @@ class Trial(NamedTuple):
     label: jax.Array
     target: jax.Array
     key: jax.Array
-
-
-class Feedback(NamedTuple):
-    """Holds the model's answer at the point that the attack asked for.
-
-    Attributes:
-        logits: The model's output there.
-        loss: The attack's loss of those logits.
-        gradient: The loss's gradient with respect to the point, or None if the query did not ask for it.
-    """
-
-    logits: Float[Array, " classes"]
-    loss: Float[Array, ""]
-    gradient: Any
 
 
 @dataclass_transform(frozen_default=True)
@@ -131,45 +119,24 @@ def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def query(
-    classifier: Callable[[jax.Array], jax.Array],
-    attack: Attack,
-    points: Array,
-    trials: Trial,
-    with_gradient: bool = True,
-    *,
-    allow_infinity: bool = False,
-) -> Feedback:
-    """Runs the model on a batch of points, and returns each one's logits, loss and, if asked for, gradient.
-
-    With `allow_infinity`, the loss sees a finite stand-in for any logit of -inf. Training goes without, since the extra
-    operation changes how XLA rounds, and so the weights that a run ends with.
-    """
-
-    def total(points: jax.Array) -> tuple[jax.Array, Feedback]:
-        logits = classifier(points).astype(jnp.float32)
-        losses = jax.vmap(attack.loss)(without_infinity(logits) if allow_infinity else logits, trials)
-        # A sum, not a mean, so that an example's gradient does not depend on the batch size.
-        return losses.sum(), Feedback(logits, losses, None)
-
-    if not with_gradient:
-        return total(points)[1]
-    gradient, feedback = jax.grad(total, has_aux=True)(points)
-    return feedback._replace(gradient=gradient)
+def batch_loss(attack: Attack, trials: Trial) -> Partial:
+    """Returns the function from a batch's logits to the attack's losses. A logit of -inf gets a finite stand-in."""
+    return Partial(_batch_loss, attack, trials)
 
 
-def run_steps(
-    classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial, *, allow_infinity: bool = False
-) -> jax.Array:
+def _batch_loss(attack: Attack, trials: Trial, logits: jax.Array) -> jax.Array:
+    return jax.vmap(attack.loss)(without_infinity(logits), trials)
+
+
+def run_steps(classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial) -> jax.Array:
     """Takes all of an attack's steps on a batch, in one compiled loop, and returns the last points.
 
     An example that met a non-finite gradient comes back as NaN, so that it cannot pass for a failed attack.
-    `allow_infinity` is as for `query`.
     """
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         states, finite = carry
-        feedback = query(classifier, attack, states.point, trials, allow_infinity=allow_infinity)
+        feedback = query(classifier, batch_loss(attack, trials), states.point)
         finite &= jax.vmap(lambda gradient: jnp.isfinite(gradient).all())(feedback.gradient)
         return jax.vmap(attack.update)(states, trials, feedback), finite
 

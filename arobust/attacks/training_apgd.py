@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from arobust.adapters.feedback import query
 from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, ApgdState, L1Apgd, L1ApgdState, no_visit
-from arobust.attacks.base import ITERATION_SCOPE, Attack, Trial, choose, query
+from arobust.attacks.base import ITERATION_SCOPE, Attack, Trial, batch_loss, choose
 from arobust.attacks.threats import L1, ThreatModel
 
 _FIRST_SHARE_IN_L1 = 0.05
@@ -63,7 +64,7 @@ def strongest(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
 
     def step(_: jax.Array, carry: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, jax.Array, jax.Array]:
         states, survived, finite = carry
-        feedback = query(classifier, attack, states.point, trials)
+        feedback = query(classifier, batch_loss(attack, trials), states.point)
         survived &= feedback.logits.argmax(-1) == trials.label
         finite &= jax.vmap(lambda gradient: jnp.isfinite(gradient).all())(feedback.gradient)
         return jax.vmap(attack.update)(states, trials, feedback), survived, finite
@@ -72,7 +73,7 @@ def strongest(classifier: Callable[[jax.Array], jax.Array], attack: Attack, tria
     start = jax.vmap(attack.init)(trials), everyone, everyone
     with jax.named_scope(ITERATION_SCOPE):
         states, survived, finite = jax.lax.fori_loop(0, attack.steps, step, start)
-    last = query(classifier, attack, states.point, trials, with_gradient=False)
+    last = query(classifier, batch_loss(attack, trials), states.point, with_gradient=False)
     found = stronger(
         Strongest(states.best.point, states.best.loss, survived),
         Strongest(states.point, last.loss, last.logits.argmax(-1) == trials.label),

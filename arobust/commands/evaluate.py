@@ -6,7 +6,8 @@ from arobust.analysis import training_alarms
 from arobust.report.render import terminal
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
-from arobust.runs.records import Results
+from arobust.runs.provenance import Training
+from arobust.runs.results import Results
 from arobust.runtime import hosts
 from arobust.workflows import evaluation
 from arobust.workflows import job as jobs
@@ -23,9 +24,9 @@ def main(workdir: str, checkpoint: str | None, overrides: Mapping[str, str]) -> 
 def show(run: RunDirectory, results: Results) -> None:
     """Prints the results as a table, and where they are stored."""
     if hosts.is_leader():
-        log, settings = run.read_metrics(), run.read_settings()
-        checkpoint = checkpoint_choice.describe(log, results.step, run.read_metadata().total_steps)
-        alarms = training_alarms.at_step(log, results.step, settings)
-        terminal.print_results(results, settings.train, checkpoint, alarms.values())
-        print("Results:", run.shown(run.evaluation(results.evaluation).results))
+        log, training = run.read_metrics(), Training(run.read_settings(), run.read_metadata())
+        checkpoint = checkpoint_choice.describe(log, results.step, training.metadata.total_steps)
+        alarms = training_alarms.at_step(log, results.step, training.settings)
+        terminal.print_results(results, training, checkpoint, alarms.values())
+        print("Results:", run.shown(run.evaluations.folder(results.evaluation).results))
         print("Report: ", run.shown(run.report))

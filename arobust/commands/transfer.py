@@ -11,12 +11,11 @@ from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.evaluation import suites, transfer
-from arobust.evaluation.stored import run_evaluation
 from arobust.report import transfer_report
 from arobust.report.render import pages, terminal, text_formats
 from arobust.runs import buckets, finding
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import files, user_code
+from arobust.runtime import files
 from arobust.weights import networks
 from arobust.workflows import job as jobs
 
@@ -36,7 +35,10 @@ def main(subjects: list[str], output: str, overrides: Mapping[str, str]) -> None
     folder, test = Path(output).expanduser(), _shared_test_set(runs, settings)
     first = next(iter(settings.values()))
     with _claimed(folder):
-        started = {name: _start(runs[name], settings[name], test) for name in runs}
+        started = {
+            name: jobs.start_evaluator(networks.restore(run)[0], test, settings[name]).driver
+            for name, run in runs.items()
+        }
         shown = first.data.image_size, first.data.test_crop_fraction
         found = transfer.measure(started, first.eval.eps.linf, f"{test.full_fingerprint()} {shown}", folder / _PROGRESS)
         files.write_atomically(folder / _TABLE, text_formats.as_csv(transfer_report.csv_lines(found)))
@@ -49,7 +51,7 @@ def _settings(name: str, run: RunDirectory, overrides: Mapping[str, str]) -> Set
     settings = jobs.with_overrides(run.read_settings(), overrides, _OVERRIDABLE)
     with _about(name):
         networks.check_name(settings.model.name)
-        if not user_code.is_import_path(settings.eval.suite) and suites.find(settings.eval.suite).randomised:
+        if suites.is_randomised(settings.eval.suite):
             raise UserError("Its network is randomised, and this attack would not be valid for it. Leave it out.")
     return settings
 
@@ -72,11 +74,6 @@ def _shared_test_set(runs: Mapping[str, RunDirectory], settings: Mapping[str, Se
             if (earlier := seen.setdefault(what, (name, value)))[1] != value:
                 raise UserError(f"{earlier[0]} and {name} differ in {what}.")
     return test
-
-
-def _start(run: RunDirectory, settings: Settings, test: data.Split) -> transfer.Network:
-    model = networks.restore(run)[0]
-    return transfer.Network(model, run_evaluation.start_evaluator(model, test, settings).driver)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The `verify` command: derives a run's figures again from its weights, its data and its stored images."""
 
+import contextlib
 import math
 import shlex
 from collections.abc import Iterator, Mapping
@@ -9,9 +10,10 @@ from arobust.adapters import modules
 from arobust.analysis import sparsity, stored_analysis
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
-from arobust.evaluation.stored import outdated, run_evaluation, verification
-from arobust.evaluation.stored.output_fingerprint import Signer
-from arobust.runs import checkpoint_files, records
+from arobust.evaluation import suites
+from arobust.evaluation.stored import outdated, verification
+from arobust.evaluation.stored.subject import Subject
+from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.weights import networks
@@ -25,22 +27,26 @@ _NEVER_CHECKED = (
 )
 
 
+class _CannotCheck(Exception):
+    """An evaluation can be neither confirmed nor faulted, for the reason given."""
+
+
 def main(workdir: str, overrides: Mapping[str, str]) -> None:
     run = RunDirectory.open(workdir)
     settings = jobs.with_overrides(run.read_settings(), overrides, allowed=("data.dir", "eval.batch_size"))
-    if not (folders := [folder for folder in run.evaluations() if folder.is_finished()]):
+    if not (folders := run.evaluations.finished()):
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     model, step = networks.restore(run)
     job = Job(run, settings, model, None, jobs.load_split(settings, "test", run.read_metadata().class_names))
-    lines, problems, checked = [], [*_run_problems(job, folders), *_analysis_problems(job)], 0
+    subject = jobs.subject_of(run, settings, model, step, job.test, randomised=False)
+    lines, problems, checked = [], [*_run_problems(job), *_analysis_problems(job)], 0
     for folder in folders:
         name = folder.path.name
         try:
-            its_job, its_step = _at_step(job, step, folder.read_results().step)
-            if reason := _reason_to_skip(its_job, folder, its_step):
-                lines.append(f"{name}: not checked, since {reason}.")
-                continue
-            (found, coverage), checked = _check_evaluation(its_job, folder, its_step), checked + 1
+            (found, coverage), checked = _check_evaluation(job, subject, folder), checked + 1
+        except _CannotCheck as reason:
+            lines.append(f"{name}: not checked, since {reason}.")
+            continue
         except DamagedError as error:
             found, coverage = [str(error)], ""
         problems += [f"{name}: {problem}" for problem in found]
@@ -57,52 +63,40 @@ def main(workdir: str, overrides: Mapping[str, str]) -> None:
     print(*lines, _NEVER_CHECKED, sep="\n")
 
 
-def _at_step(job: Job, step: int, wanted: int) -> tuple[Job, int]:
-    """Returns (job, step), with the weights of the earlier step `wanted` if its checkpoint exists, else unchanged."""
-    if wanted >= step or wanted not in checkpoint_files.saved_steps(job.run.checkpoints):
-        return job, step
-    return job._replace(model=networks.restore(job.run, checkpoint=str(wanted))[0]), wanted
-
-
-def _reason_to_skip(job: Job, folder: EvaluationFolder, step: int) -> str | None:
-    results = folder.read_results()
-    if results.step < step and results.weights_sha256 != modules.fingerprint(job.model):
-        return f"it is of step {results.step} and that checkpoint is gone"
-    signature, test = folder.read_signature(), job.test.first(results.examples)
-    if signature and signature.data_dir != job.settings.data.dir and signature.data_sha256 != test.full_fingerprint():
-        if signature.data_dir.startswith(run_evaluation.IN_MEMORY):
-            return "it is of other test images, which were passed to `arobust.evaluate`"
-        return f"it is of other test images, for which pass --config.data.dir={shlex.quote(signature.data_dir)}"
-    return None
-
-
-def _check_evaluation(job: Job, folder: EvaluationFolder, step: int) -> tuple[list[str], str]:
-    """Returns the problems of one evaluation, and a description of what was checked."""
-    results, settings = folder.read_results(), job.settings
-    test, signature = job.test.first(results.examples), folder.read_signature()
-    if results.weights_sha256 != modules.fingerprint(job.model) or not outdated.is_of_images(results, signature, test):
-        return ["the weights or the test images are not those that were evaluated"], ""
-    if signature and not Signer(job.model).matches(signature):
-        return ["the network no longer computes what it did when it was evaluated"], ""
+def _check_evaluation(job: Job, subject: Subject, folder: EvaluationFolder) -> tuple[list[str], str]:
+    """Returns the problems of one evaluation, and a description of what was checked. It may raise `_CannotCheck`."""
+    results, its_subject = folder.read_results(), subject.as_evaluated_in(folder)
+    if its_subject is None and results.step < subject.step:
+        raise _CannotCheck(f"it is of step {results.step} and that checkpoint is gone")
+    if its_subject is None:
+        return [f"its weights, of step {results.step}, are not among the run's checkpoints"], ""
+    changes = its_subject.changes_since(folder)
+    if "images" in changes and results.data_dir is None:
+        raise _CannotCheck("it is of other test images, such as some that were passed to `arobust.evaluate`")
+    if "images" in changes and results.data_dir != subject.data_dir:
+        flag = f"--config.data.dir={shlex.quote(results.data_dir or '')}"
+        raise _CannotCheck(f"it is of other test images, for which pass {flag}")
+    if changes:
+        return [outdated.REASONS[changes[0]]], ""
     expected = {
-        "model": settings.model.name,
-        "dataset": settings.data.name,
-        "method": records.training_method(settings.train),
-        "step": step,
-        "examples": len(test),
+        "model": subject.name,
+        "dataset": subject.options.name,
+        "method": subject.method,
+        "step": its_subject.step,
     }
     problems = [
         f"the results' {field} is {getattr(results, field)!r}, and the run's is {value!r}"
         for field, value in expected.items()
         if getattr(results, field) != value
     ]
-    seeded, randomised = parsing.override(settings, {"seed": results.seed}), results.suite == "rand"
-    evaluator = run_evaluation.start_evaluator(job.model, test, seeded, randomised=randomised, show_progress=False)
+    settings = parsing.override(job.settings, {"seed": results.seed, "eval.search_precision": results.search_precision})
+    options = {"randomised": suites.is_randomised(results.suite), "show_progress": False}
+    evaluator = jobs.start_evaluator(its_subject.model, job.test.first(results.examples), settings, **options)
     problems += verification.find_problems(folder, results, evaluator)
     return problems, verification.describe_coverage(results, evaluator)
 
 
-def _run_problems(job: Job, folders: list[EvaluationFolder]) -> Iterator[str]:
+def _run_problems(job: Job) -> Iterator[str]:
     metadata, train = job.run.read_metadata(), job.settings.train
     if metadata.class_names != list(job.test.class_names):
         yield "the run's class names are not those of the test set"
@@ -110,17 +104,12 @@ def _run_problems(job: Job, folders: list[EvaluationFolder]) -> Iterator[str]:
         yield f"the network has {modules.count_parameters(job.model):,} parameters, not {metadata.parameters:,}"
     if metadata.total_steps != train.epochs * -(-metadata.train_examples // train.batch_size):
         yield "the run's number of steps does not follow from its config and its number of training images"
-    if job.run.has_main_results():
-        main = job.run.read_main_results()
-        if main is None or main != _results_or_none(job.run.evaluation(main.evaluation)):
-            yield "the top results.json is not that of any evaluation"
-
-
-def _results_or_none(folder: EvaluationFolder) -> records.Results | None:
-    try:
-        return folder.read_results()
-    except DamagedError:
-        return None
+    store = job.run.evaluations
+    if store.main.exists():
+        with contextlib.suppress(DamagedError):
+            if (main := store.read_main()) and main == store.folder(main.evaluation).read_results():
+                return
+        yield "the top results.json is not that of any evaluation"
 
 
 def _analysis_problems(job: Job) -> Iterator[str]:

@@ -54,9 +54,9 @@ EXPERIMENTS = {
 }
 
 
-def family(settings: Settings) -> str:
+def family(model_name: str) -> str:
     """Returns the paper's group for the network: "CNN", "transformer", "hybrid", or else "other"."""
-    entry = zoo.MODELS.get(settings.model.name)
+    entry = zoo.MODELS.get(model_name)
     if entry and entry.family == "cnn":
         return "CNN"
     return next((name for name, members in FAMILIES.items() if entry and entry.family in members), "other")

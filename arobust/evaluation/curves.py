@@ -41,7 +41,7 @@ def accuracy_curve(
     radii = [eps for eps in radii if eps < 1 or not isinstance(threat, Linf)]
     correct = np.tile(evaluator.clean.correct, (len(radii), 1))
     survivors = np.zeros_like(evaluator.clean.correct)
-    symptoms: dict[str, np.ndarray] = {}
+    found: dict[str, np.ndarray] = {}
     for index in range(len(radii) - 1, 0, -1):
         [column] = fast.columns(type(threat)(radii[index]), evaluator.classes)
         column = dataclasses.replace(column, attack=f"curve_{fast.REVISION}_{index}")
@@ -49,5 +49,5 @@ def accuracy_curve(
         survivors |= progress.unbroken
         correct[index] = survivors
         for name, seen in diagnostics.by_example(column, progress, collapsed=evaluator.collapsed).items():
-            symptoms[name] = seen | symptoms.get(name, False)
-    return Curve(radii, correct, tuple(diagnostics.describe(f"curve_{threat.name}", symptoms)))
+            found[name] = seen | found.get(name, False)
+    return Curve(radii, correct, tuple(diagnostics.describe(f"curve_{threat.name}", found)))

@@ -1,18 +1,12 @@
 """Finds reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
-from arobust.adapters import jax_models, modules
-from arobust.adapters.tracing import as_traced_now
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.progress import Progress
-from arobust.evaluation.engine.pytorch_driver import PyTorchDriver
 from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
 
@@ -127,11 +121,11 @@ def of_accuracy(answers: np.ndarray, labels: np.ndarray) -> list[str]:
     return [_CHANCE.format(accuracy=accuracy, chance=chance)] if accuracy <= bound < 0.75 else []
 
 
-def of_model(model: Any, driver: Driver) -> list[str]:
+def of_model(driver: Driver) -> list[str]:
     """Returns a warning if the model is randomised, mixes the images of a batch, or returns probabilities."""
     pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
     logits, warnings = driver.predict(pixels), []
-    if _differ(logits, driver.predict(pixels, _traced_anew(model, driver, pixels.shape))):
+    if _differ(logits, driver.variant(driver.classifier.redrawn(), driver.batch_size).predict(pixels)):
         warnings.append(_RANDOMISED)
     elif _depends_on_place(driver):
         warnings.append(_FROZEN_NOISE)
@@ -158,20 +152,9 @@ def of_randomised_model(driver: Driver) -> list[str]:
     return [] if any(_differ(first, other) for other in others) else [_NOT_RANDOM]
 
 
-def _traced_anew(model: Any, driver: Driver, shape: tuple[int, ...]) -> Any:
-    """Returns a JAX model with other random state, since randomness from Python is frozen into a compiled program."""
-    if isinstance(driver, PyTorchDriver):
-        return None
-    if isinstance(model, nnx.Module):
-        model = nnx.clone(model)
-        modules.reseed(model, jax.random.key(1))
-    return as_traced_now(jax_models.for_evaluation(model), shape)
-
-
 def _depends_on_place(driver: Driver) -> bool:
     """Returns whether copies of one image get different logits within one batch."""
-    if driver.batch_size == 1:
-        driver = type(driver)(driver.classifier, driver.images, driver.labels, batch_size=2, seed=0, mesh=driver.mesh)
+    driver = driver.variant(driver.classifier, max(driver.batch_size, 2))
     logits = driver.predict(driver.pixels(np.zeros(1, int)).repeat(driver.batch_size, 0))
     return _differ(logits, np.roll(logits, 1, 0))
 
@@ -184,7 +167,7 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[str, np.ndarray]:
-    """Returns, for each symptom that has a warning, which examples showed it in this finished column.
+    """Returns, for each diagnostic that has a warning, which examples showed it in this finished column.
 
     A `collapsed` model (see `of_collapse`) has useless gradients because there is nothing to find. They count as signs
     of masking only if random search did find something.
@@ -195,17 +178,15 @@ def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[s
             by_search |= progress.stages[stage.name].broken
     if collapsed and not by_search.any():
         return {name: seen for name, seen in progress.diagnostics.items() if name != "zero_gradient"}
-    # In L1, APGD often stops short of the worst point, so Square can come closer on a sound model too.
+    # In L1, APGD often stops short of the worst point, so Square can come closer without any masking.
     black_box_wins = masking.black_box_wins(progress) & (column.threat.name != "l1")
     black_box = (by_search | black_box_wins) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or black_box_wins.any())
     return progress.diagnostics | {"black_box": black_box, "misleading_gradient": masking.misled(progress)}
 
 
-def describe(subject: str, symptoms: Mapping[str, np.ndarray]) -> list[str]:
-    """Returns a warning for each symptom that any example showed. `subject` names the figure, such as a column."""
-    return [
-        f"{subject}: {_DIAGNOSTICS[name].format(count=seen.sum())}" for name, seen in symptoms.items() if seen.any()
-    ]
+def describe(subject: str, found: Mapping[str, np.ndarray]) -> list[str]:
+    """Returns a warning for each diagnostic that any example showed. `subject` names the figure, such as a column."""
+    return [f"{subject}: {_DIAGNOSTICS[name].format(count=seen.sum())}" for name, seen in found.items() if seen.any()]
 
 
 def of_column(column: Column, progress: Progress, *, collapsed: bool) -> list[str]:

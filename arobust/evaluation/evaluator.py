@@ -11,11 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from arobust.adapters import inputs
+from arobust.adapters.kinds import adapt
 from arobust.attacks import losses
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
+from arobust.evaluation.engine import batch_size as batch_sizes
 from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.make_driver import make_driver
 from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
@@ -34,23 +35,21 @@ class Evaluator:
 
     Attributes:
         driver: Puts batches through the model.
-        classes: The number of logits that the model gives.
         clean: The model's answers on the clean images.
+        clean_passes: The forward and backward passes that those answers and the checks took.
         warnings: Reasons to doubt any figure of this model, found before attacking it.
         collapsed: Whether the model ignores its input or always answers one class.
         show_progress: Whether to show progress bars, and log a line for each finished stage.
         saves_on_stop: Whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
-        randomised: Whether the model's answers are random, as the suite `rand` takes them to be.
     """
 
     driver: Driver
-    classes: int
     clean: Clean
+    clean_passes: np.ndarray
     warnings: list[str]
     collapsed: bool
     show_progress: bool
     saves_on_stop: bool
-    randomised: bool
     _saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
@@ -78,16 +77,23 @@ class Evaluator:
         images = images if isinstance(getattr(images, "dtype", None), np.dtype) else np.asarray(images)
         images, labels = jax.device_get(images), inputs.flat_labels(np.asarray(labels))
         inputs.check_layout(images, labels)
-        options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "mesh": mesh or devices.data_mesh()}
-        driver, classes = make_driver(model, images, labels.astype(np.int32), randomised=randomised, **options)
-        inputs.check_labels(labels, classes)
-        driver.searches_at_highest = search_precision == "highest"
-        clean, answers, constant_logits = _judge_clean(driver, classes, saves_on_stop)
+        mesh, is_highest = mesh or devices.data_mesh(), search_precision == "highest"
+        shape = (batch_sizes.choose(batch_size, images.shape, mesh.size, None), *images.shape[1:])
+        classifier = adapt(
+            model, shape, offered_mesh=mesh, randomised=randomised, seed=seed, searches_at_highest=is_highest
+        )
+        inputs.check_labels(labels, classifier.classes)
+        driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed)
+        clean, answers, constant_logits = _judge_clean(driver, saves_on_stop)
         warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})
-        warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(model, driver)
+        warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(driver)
         collapse = diagnostics.of_collapse(driver, answers, constant_logits)
         warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
-        return cls(driver, classes, clean, warnings, bool(collapse), show_progress, saves_on_stop, randomised)
+        return cls(driver, clean, driver.passes.copy(), warnings, bool(collapse), show_progress, saves_on_stop)
+
+    @property
+    def classes(self) -> int:
+        return self.driver.classifier.classes
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Progress:
         """Runs the column's stages, or resumes them from `storage`, and returns its progress. Every host must call it.
@@ -95,16 +101,13 @@ class Evaluator:
         `unbroken` marks the examples to attack, by default all that are correct when clean.
         """
         unbroken = self.clean.correct if unbroken is None else unbroken
-        progress, spared = (
-            Progress.open(unbroken, self.driver.images.shape[1:], storage),
-            self.clean.correct & ~unbroken,
-        )
+        progress = Progress.open(unbroken, self.driver.images.shape[1:], storage)
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
             for stage in column.stages if column.threat.eps > 0 else ():
                 if stage.name not in progress.stages:
                     progress.begin(stage.name, stage.choose_targets(self.clean, progress))
                 if progress.open_trials(stage.name).any():
-                    self._run(f"{column.name}: {stage.name}", stage, progress, spared)
+                    self._run(f"{column.name}: {stage.title or stage.name}", stage, progress, ~unbroken)
             progress.save()
             if self.saves_on_stop:
                 _stop_if_asked(Rendezvous(), progress)
@@ -113,13 +116,14 @@ class Evaluator:
     def _run(self, title: str, stage: Stage, progress: Progress, spared: np.ndarray) -> None:
         """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals.
 
-        `spared` marks the correct examples that are not under attack, which count towards the accuracy that is shown.
+        `spared` marks the examples that are not under attack. If correct, they count in the accuracy that is shown.
         """
 
         def accuracy() -> str:
-            return f"accuracy so far {(progress.unbroken | spared).mean():.1%}"
+            return f"accuracy so far {(progress.unbroken | (spared & self.clean.correct)).mean():.1%}"
 
-        total = int(progress.open_trials(stage.name).sum())
+        waiting, earlier_passes = progress.open_trials(stage.name), progress.passes - self.driver.passes
+        total = int(waiting.sum())
         shown, rendezvous = time.monotonic(), Rendezvous()
         with progress_bar(title, total, "trial", show=self.show_progress) as bar:
 
@@ -127,8 +131,10 @@ class Evaluator:
                 bar.set_postfix_str(accuracy(), refresh=False)
                 bar.update(total - int(progress.open_trials(stage.name).sum() - in_slots) - bar.n)
 
-            for in_slots in self.driver.run(stage, progress):
-                now = time.monotonic()
+            for ended, in_slots in self.driver.run(stage, progress.stages[stage.name].targets, waiting):
+                for outcome in ended:
+                    progress.record(stage.name, outcome)
+                progress.passes, now = earlier_passes + self.driver.passes, time.monotonic()
                 if now - shown > 0.2:
                     shown = now
                     show(in_slots)
@@ -139,7 +145,7 @@ class Evaluator:
                     _stop_if_asked(rendezvous, progress)
             show(0)
         if self.show_progress:
-            logger.info("%s broke %d of the images; %s", title, progress.stages[stage.name].broken.sum(), accuracy())
+            logger.info("%s: broke %d of the images; %s", title, progress.stages[stage.name].broken.sum(), accuracy())
 
 
 def _stop_if_asked(rendezvous: Rendezvous, progress: Progress | None = None) -> None:
@@ -150,15 +156,15 @@ def _stop_if_asked(rendezvous: Rendezvous, progress: Progress | None = None) -> 
         raise StoppedTogether(signal)
 
 
-def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None]:
+def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None]:
     """Checks and classifies the clean images.
 
     Returns:
-        The verdicts and target_classes; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that all
-        images share, or None if they differ.
+        The verdicts and target classes; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that
+        all images share, or None if they differ.
     """
     parts, constant_logits, rendezvous = [], None, Rendezvous()
-    answers: list[np.ndarray] = []
+    classes, answers = driver.classifier.classes, list[np.ndarray]()
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)
@@ -172,9 +178,7 @@ def _judge_clean(driver: Driver, classes: int, obeys_signals: bool) -> tuple[Cle
         usable = np.where(is_answer(logits)[:, None], np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
         own = np.arange(classes) == labels[:, None]
         margins = np.where(own, -np.inf, usable - usable[own][:, None])
-        target_classes = np.argsort(-margins, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
-        parts.append(
-            (labels, is_correct(logits, labels), target_classes.T, np.take_along_axis(margins, target_classes, 1).T)
-        )
+        nearest = np.argsort(-margins, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
+        parts.append((labels, is_correct(logits, labels), nearest.T, np.take_along_axis(margins, nearest, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
     return clean, np.concatenate(answers), constant_logits

@@ -1,6 +1,6 @@
 """Holds what an evaluation found: a verdict per example and column, from which every figure derives.
 
-The fields of results.json are in `runs/records.py`.
+The fields of results.json are in `runs/results.py`.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from scipy import stats
 from arobust.attacks.threats import format_radius
 from arobust.errors import UserError
 from arobust.evaluation.engine.image_store import ImageStore
+from arobust.runs.columns import ColumnInfo, upper_bound_notes
 
 
 class StoredColumn(NamedTuple):
@@ -36,15 +37,16 @@ class StoredColumn(NamedTuple):
 class AdversarialImages(Mapping[str, np.ndarray]):
     """Maps a column's name to the test images with its adversarial ones put in. It builds each array on demand."""
 
-    def __init__(self, originals: Any, stores: Mapping[str, ImageStore | StoredColumn]) -> None:
-        self._originals, self.stores = originals, stores
-        self.convert: Callable[[np.ndarray], Any] = lambda images: images  # into the form that the user passed
+    def __init__(
+        self, originals: Any, stores: Mapping[str, ImageStore | StoredColumn], as_given: Callable[[np.ndarray], Any]
+    ) -> None:
+        self._originals, self.stores, self._as_given = originals, stores, as_given
 
     def __getitem__(self, column: str) -> np.ndarray:
         store = self.stores[column]
         images = np.array(self._originals[:], np.float32)
         images[store.examples] = store.read()
-        return self.convert(images)
+        return self._as_given(images)
 
     def __contains__(self, column: object) -> bool:
         return column in self.stores
@@ -80,7 +82,7 @@ class Evaluation:
     clean                 100.0%  34.2 to 100.0
     pgd_linf     8/255     50.0%    9.5 to 90.5
     worst_case             50.0%    9.5 to 90.5
-    PGD alone gives an upper bound. ...
+    No strong attack was run in Linf, so the accuracy there and the worst case are upper bounds: ...
     >>> found.robust
     array([False,  True])
     >>> [round(bound, 2) for bound in found.intervals["worst_case"]]
@@ -94,7 +96,8 @@ class Evaluation:
     warnings: list[str]
     forward_passes: int
     backward_passes: int
-    _radii: dict[str, tuple[str, float]] = dataclasses.field(default_factory=dict)  # each column's norm and radius
+    _columns: dict[str, ColumnInfo] = dataclasses.field(default_factory=dict)
+    _eps: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def robust(self) -> np.ndarray:
@@ -134,14 +137,11 @@ class Evaluation:
     def _table(self) -> list[list[str]]:
         rows, intervals = [[f"{len(self.robust):,} images", "radius", "accuracy", "95% interval"]], self.intervals
         for name, accuracy in self.accuracy.items():
-            radius = format_radius(*self._radii[name]) if name in self._radii else ""
+            radius = format_radius(info.norm, self._eps[info.norm]) if (info := self._columns.get(name)) else ""
             rows.append(
                 [name, radius, f"{accuracy:.1%}", "{:.1f} to {:.1f}".format(*np.multiply(100, intervals[name]))]
             )
         return rows
 
     def _notes(self) -> list[str]:
-        norms = {norm for norm, _ in self._radii.values()}
-        is_bound = any(f"pgd_{norm}" in self._radii and f"autoattack_{norm}" not in self._radii for norm in norms)
-        bound = "PGD alone gives an upper bound. For a sound figure, use the suite 'fast' or 'autoattack'."
-        return [bound] * is_bound + [f"Warning: {warning}" for warning in self.warnings]
+        return upper_bound_notes(self._columns.values()) + [f"Warning: {warning}" for warning in self.warnings]

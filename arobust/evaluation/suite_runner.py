@@ -1,6 +1,7 @@
 """Runs a suite's columns one after another, and gathers what they found into an `Evaluation`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,25 +22,31 @@ def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
 
 
 def run_columns(
-    evaluator: Evaluator, columns: Sequence[Column], storage: Callable[[Column], Storage | None] = lambda column: None
+    evaluator: Evaluator,
+    columns: Sequence[Column],
+    storage: Callable[[Column], Storage | None] = lambda column: None,
+    as_given: Callable[[np.ndarray], Any] = np.asarray,
 ) -> Evaluation:
-    """Runs each column, and gathers the verdicts and warnings. `storage` says where a column saves its progress."""
+    """Runs each column, and gathers the verdicts and warnings.
+
+    `storage` says where a column saves its progress, and `as_given` turns images into the form that the user passed.
+    """
     refuse_repeats([column.name for column in columns], "columns")
     by_column: dict[str, Progress] = {}
-    warnings, passes = list(evaluator.warnings), np.array([evaluator.driver.predictions, 0])
+    warnings, passes = list(evaluator.warnings), evaluator.clean_passes.copy()
     if not columns:
         warnings.append(diagnostics.NO_ATTACK)
     for column in columns:
         progress = by_column[column.name] = evaluator.attack(column, storage(column))
         warnings += diagnostics.of_column(column, progress, collapsed=evaluator.collapsed)
         passes += progress.passes
+    stores = {name: progress.store for name, progress in by_column.items()}
     return Evaluation(
         correct={"clean": evaluator.clean.correct, **{name: progress.unbroken for name, progress in by_column.items()}},
-        adversarial=AdversarialImages(
-            evaluator.driver.images, {name: progress.store for name, progress in by_column.items()}
-        ),
+        adversarial=AdversarialImages(evaluator.driver.images, stores, as_given),
         warnings=warnings,
         forward_passes=int(passes[0]),
         backward_passes=int(passes[1]),
-        _radii={column.name: (column.threat.name, column.threat.eps) for column in columns},
+        _columns={column.name: column.info for column in columns},
+        _eps={column.threat.name: column.threat.eps for column in columns},
     )

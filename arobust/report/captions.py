@@ -4,29 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from arobust.attacks.threats import format_radius
-from arobust.config.schema import Settings, TrainSettings
-from arobust.runs.records import (
-    NO_TRAINING,
-    Certificate,
-    CorruptionScores,
-    Results,
-    RunMetadata,
-    WeightMeasures,
-    training_method,
-    training_radii,
-)
+from arobust.runs import columns
+from arobust.runs.analysis import Certificate, WeightMeasures
+from arobust.runs.columns import norm_title
+from arobust.runs.provenance import Training
+from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime.user_code import is_import_path
 
-NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
-ATTACKS = {
-    "pgd": "PGD-20",
-    "dense_pgd": "Dense PGD-20 (weak)",
-    "autoattack": "AutoAttack",
-    "fast": "Fast",
-    "rand": "APGD over 20 draws",
-}
 # Those that are not written in capitals.
-METHODS = {"vanilla": "Vanilla", "eat": "E-AT", NO_TRAINING: "Not trained here"}
+METHODS = {"vanilla": "Vanilla", "eat": "E-AT", "": "Not trained here"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
@@ -42,29 +28,30 @@ class AccuracyLine(NamedTuple):
     high: float
 
 
-def method_key(train: TrainSettings) -> str:
-    """Returns the method as it is typed, such as "trades+awp"."""
+def method_key(training: Training | None) -> str:
+    """Returns the method as it is typed, such as "trades+awp", or nothing if the weights were not trained here."""
+    if not training or not (train := training.settings.train).epochs:
+        return ""
     return train.method + "+awp" * bool(train.awp_gamma)
 
 
-def method_name(train: TrainSettings) -> str:
+def method_name(training: Training | None) -> str:
     """Returns a name such as "TRADES + AWP". A user's own objective goes by that of its class."""
-    method = training_method(train)
+    method, _, awp = method_key(training).partition("+")
     name = method.partition(":")[2] if is_import_path(method) else METHODS.get(method, method.upper())
-    return name + " + AWP" * bool(train.awp_gamma and train.epochs)
+    return name + " + AWP" * bool(awp)
 
 
-def describe_training(settings: Settings, metadata: RunMetadata) -> str:
+def describe_training(training: Training | None) -> str:
     """Returns a phrase such as "9 epochs of PGD training on 50,000 images, against Linf attacks of radius 8/255"."""
-    if not settings.train.epochs:
+    if not training or not (epochs := training.settings.train.epochs):
         return "evaluated without training"
-    text = f"{settings.train.epochs} epochs of {method_name(settings.train)} training on {metadata.train_examples:,} images"
+    metadata = training.metadata
+    text = f"{epochs} epochs of {method_name(training)} training on {metadata.train_examples:,} images"
     if metadata.extra_examples:
         text += f" and {metadata.extra_examples:,} extra ones"
-    attacks = [
-        f"{NORMS[norm]} attacks of radius {format_radius(norm, eps)}"
-        for norm, eps in training_radii(settings, metadata).items()
-    ]
+    radii = metadata.training_radii.items()
+    attacks = [f"{norm_title(norm)} attacks of radius {format_radius(norm, eps)}" for norm, eps in radii]
     return f"{text}, against {' and '.join(attacks)}" if attacks else text
 
 
@@ -72,7 +59,7 @@ def describe_column(column: str, results: Results) -> tuple[str, str]:
     """Returns a column's title and radius, such as ("PGD-20, Linf", "8/255"). "clean" has no radius."""
     if (info := results.columns.get(column)) is None:
         return column.replace("_", " ").capitalize(), ""
-    title = f"{ATTACKS.get(info.attack, info.attack)}, {NORMS[info.norm]}"
+    title = f"{info.title}, {norm_title(info.norm)}"
     return title, format_radius(info.norm, results.eps[info.norm])
 
 
@@ -85,40 +72,32 @@ def accuracy_lines(results: Results) -> list[AccuracyLine]:
     ]
 
 
-def distinct_titles(evaluations: Sequence[tuple[Results, Settings]]) -> list[str]:
+def distinct_titles(evaluations: Sequence[Results]) -> list[str]:
     """Returns a title for each evaluation. Where two would be the same, both also say what tells them apart."""
-    details: list[Callable[[Results, Settings], str]] = [
-        lambda results, settings: f"at {settings.data.image_size} px",
-        lambda results, settings: f"crop fraction {settings.data.test_crop_fraction:g}",
-        lambda results, settings: "EXIF rotation" if settings.data.exif_rotation else "no EXIF rotation",
-        lambda results, settings: f"suite revision {results.suite_revision}",
-        lambda results, settings: f"images {results.data_sha256[:8]}",
+    details: list[Callable[[Results], str]] = [
+        lambda results: f"at {results.preprocessing.image_size} px",
+        lambda results: f"crop fraction {results.preprocessing.crop_fraction:g}",
+        lambda results: "EXIF rotation" if results.preprocessing.exif_rotation else "no EXIF rotation",
+        lambda results: f"suite revision {results.suite_revision}",
+        lambda results: f"{results.search_precision} search precision",
+        lambda results: f"images {(results.full_data_sha256 or results.data_sha256)[:8]}",
     ]
     titles = []
     for each in evaluations:
-        alike = [other for other in evaluations if _title(other[0]) == _title(each[0])]
-        telling = [detail(*each) for detail in details if len({detail(*other) for other in alike}) > 1]
-        titles.append(_title(each[0]) + (f" ({', '.join(telling)})" if telling else ""))
+        alike = [other for other in evaluations if _title(other) == _title(each)]
+        telling = [detail(each) for detail in details if len(set(map(detail, alike))) > 1]
+        titles.append(_title(each) + (f" ({', '.join(telling)})" if telling else ""))
     return titles
 
 
 def _title(results: Results) -> str:
-    radii = ", ".join(f"{NORMS[norm]} {format_radius(norm, eps)}" for norm, eps in results.eps.items())
+    radii = ", ".join(f"{norm_title(norm)} {format_radius(norm, eps)}" for norm, eps in results.eps.items())
     attacks = f"the {results.suite} suite at {radii}" if radii else "no attack"
     return f"{results.dataset}, {results.examples:,} test images: {attacks}"
 
 
 def upper_bound_notes(results: Results) -> list[str]:
-    """Returns a caution if PGD or a user's own attack is the only one in some norm, and otherwise nothing."""
-    stronger = {info.norm for info in results.columns.values() if info.attack in ("autoattack", "fast", "rand")}
-    if not (norms := [NORMS[norm] for norm in results.eps if norm not in stronger]):
-        return []
-    attack = "your own" if is_import_path(results.suite) else "PGD"
-    listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
-    return [
-        f"In {listed} the only attack is {attack}, so that accuracy and the worst case are upper bounds: a stronger "
-        "attack usually finds less. For a sound figure, evaluate with --config.eval.suite=fast."
-    ]
+    return columns.upper_bound_notes(results.columns.values())
 
 
 def measures(name: str, of: WeightMeasures) -> list[str]:

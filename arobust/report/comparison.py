@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from arobust.report import captions, published, statistics, varied_keys
 from arobust.report.stored_run import StoredEvaluation, StoredRun
+from arobust.runs.analysis import Analysis
 from arobust.runs.checkpoint_choice import BEST
-from arobust.runs.records import NO_TRAINING, Analysis, CorruptionScores, Results, training_method
+from arobust.runs.provenance import NO_TRAINING, are_seeds, training_method
+from arobust.runs.results import CorruptionScores, Results
 
 
 class Member(NamedTuple):
@@ -48,7 +49,7 @@ class Row:
 
     @property
     def method(self) -> str:
-        return training_method(self.run.settings.train)
+        return training_method(self.run.training.settings.train) if self.run.training else NO_TRAINING
 
     @functools.cached_property
     def correct(self) -> dict[str, np.ndarray]:
@@ -94,7 +95,7 @@ class Row:
         """
         if not self.run.counterpart.experiment:
             return []
-        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.metadata.total_steps
+        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.total_steps
         found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
         if self.members[0].is_best:
             found.append("it is the checkpoint that did best on held-out training images")
@@ -176,7 +177,7 @@ class Comparison:
             return {f"{len(rows)} {name}": rho} if (rho := statistics.rank_correlation(*points)) else {}
 
         found: dict[str, statistics.Estimate] = {}
-        methods = {row: captions.method_name(row.run.settings.train) for row in rows}
+        methods = {row: captions.method_name(row.run.training) for row in rows}
         for method in dict.fromkeys(methods.values()):
             found |= over(f"{method} rows", [row for row in rows if methods[row] == method])
         return found or over("rows of mixed training methods", rows)
@@ -184,18 +185,17 @@ class Comparison:
 
 def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
     """Groups the evaluations of each run's newest and best weights into tables, with the most telling one first."""
-    tables: dict[str, list[Member]] = defaultdict(list)
+    members = []
     for run in runs:
         newest = max(each.results.step for each in run.evaluations)
         for each in sorted(run.evaluations, key=lambda each: each.folder.path):
-            members = tables[_table_key(run, each.results)]
             if is_best := each.results.step == run.best_step:
                 members.append(Member(run, each, is_best=True))
-            if each.results.step == newest and (newest == run.metadata.total_steps or not is_best):
+            if each.results.step == newest and (newest == run.total_steps or not is_best):
                 members.append(Member(run, each))
-    tables = {key: members for key, members in tables.items() if members}
-    titles = captions.distinct_titles([(first.results, first.run.settings) for first, *_ in tables.values()])
-    found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables.values(), titles, strict=True)]
+    tables = _group(members, _share_a_table)
+    titles = captions.distinct_titles([first.results for first, *_ in tables])
+    found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables, titles, strict=True)]
     found.sort(key=_precedence)
     shown = [{(each.run.name, each.results.step) for row in table.rows for each in row.members} for table in found]
     return [
@@ -205,47 +205,36 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
 
 
 def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
-    """Assignments tables by the most rows, then the most norms, and then sound attacks before upper bounds."""
+    """Assignments tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
     results = comparison.first_results
     return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
 
 
-def _table_key(run: StoredRun, results: Results) -> str:
-    images = (
-        results.dataset,
-        results.data_sha256,
-        run.settings.data.image_size,
-        run.settings.data.test_crop_fraction,
-        run.settings.data.exif_rotation,
-    )
-    attacks = results.suite, results.suite_revision, results.eps, list(results.columns)
-    return json.dumps([images, results.examples, attacks], sort_keys=True)
+def _group(members: list[Member], belong_together: Callable[[Member, Member], bool]) -> list[list[Member]]:
+    """Puts each member into the first group that it belongs to with all of that group's members."""
+    groups: list[list[Member]] = []
+    for member in members:
+        group = next((group for group in groups if all(belong_together(member, other) for other in group)), None)
+        groups.append([member]) if group is None else group.append(member)
+    return groups
+
+
+def _share_a_table(first: Member, second: Member) -> bool:
+    ours, theirs = first.results, second.results
+    return ours.is_comparable(theirs) and (ours.dataset, ours.columns) == (theirs.dataset, theirs.columns)
+
+
+def _share_a_row(first: Member, second: Member) -> bool:
+    ours, theirs = (BEST if member.is_best else member.results.step for member in (first, second))
+    return ours == theirs and are_seeds((first.run.training, first.results), (second.run.training, second.results))
 
 
 def _rows(members: list[Member]) -> list[Row]:
-    """Puts runs that were trained alike, from the same data and the same starting weights, into one row."""
-    rows: dict[Any, Row] = {}
-    repeats: Counter[Any] = Counter()
-    for member in members:
-        run, results = member.run, member.results
-        start = (
-            run.metadata.train_data_sha256,
-            run.metadata.extra_data_sha256,
-            run.metadata.initial_weights_sha256,
-            run.metadata.parameters,
-        )
-        # Given weights that were only evaluated are one network, whatever the seed of the attacks.
-        given = results.weights_sha256 if results.method == NO_TRAINING else None
-        step = BEST if member.is_best else results.step
-        training = json.dumps([run.training_values, run.metadata.objective_sha256, step, start, given], sort_keys=True)
-        # A second run with the same seed or the same weights is no new sample, so it gets a row of its own.
-        repeats[training, given or run.settings.seed] += 1
-        rows.setdefault((training, repeats[training, given or run.settings.seed]), Row([])).members.append(member)
-    return [row for row in rows.values() if not _repeats_the_last(row)]
+    return [row for row in map(Row, _group(members, _share_a_row)) if not _repeats_the_last(row)]
 
 
 def _repeats_the_last(row: Row) -> bool:
-    return all(member.is_best and member.results.step == member.run.metadata.total_steps for member in row.members)
+    return all(member.is_best and member.results.step == member.run.total_steps for member in row.members)
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
@@ -261,7 +250,7 @@ def _ranked(rows: list[Row]) -> list[Row]:
         first = row.members[0]
         if first.is_best:
             return " (best)"
-        if first.results.step < first.run.metadata.total_steps:
+        if first.results.step < first.run.total_steps:
             return f" (step {first.results.step:,})"
         return " (last)" * (first.run.best_step is not None)
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from arobust.analysis import training_alarms
 from arobust.config import keys, paper
-from arobust.config.schema import Settings
 from arobust.errors import DamagedError
 from arobust.models import zoo
 from arobust.runs import checkpoint_choice
+from arobust.runs.analysis import Analysis
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
-from arobust.runs.records import Analysis, Results, RunMetadata
+from arobust.runs.provenance import OWN_MODEL, Training
+from arobust.runs.results import Results
 
 
 class StoredEvaluation(NamedTuple):
@@ -29,61 +30,71 @@ class StoredRun:
 
     Attributes:
         name: What the report calls it.
+        training: Its config and metadata, or None if it holds only evaluations from `arobust.evaluate`.
         evaluations: The finished evaluations that could be read, with the config's own first.
         damage: A sentence for each file that could not be read, and that the report does without.
     """
 
     name: str
-    settings: Settings
-    metadata: RunMetadata
+    training: Training | None
     metrics: list[dict[str, float]]
     analysis: Analysis | None
     evaluations: list[StoredEvaluation]
     damage: list[str]
 
+    @property
+    def model_name(self) -> str:
+        return self.training.settings.model.name if self.training else OWN_MODEL
+
+    @property
+    def parameters(self) -> int:
+        if self.training:
+            return self.training.metadata.parameters
+        return max((each.results.parameters for each in self.evaluations), default=0)
+
+    @property
+    def total_steps(self) -> int:
+        return self.training.metadata.total_steps if self.training else 0
+
+    @property
+    def family(self) -> str:
+        return paper.family(self.model_name)
+
     @functools.cached_property
     def training_values(self) -> dict[str, Any]:
-        return keys.training_values(self.settings)
+        return keys.training_values(self.training.settings) if self.training else {}
 
     @functools.cached_property
     def single_values(self) -> dict[str, Any]:
         """The training values with each option as a key of its own. A zoo network's defaults are filled in."""
-        known = zoo.MODELS[name].options if (name := self.settings.model.name) in zoo.MODELS else {}
+        known = zoo.MODELS[self.model_name].options if self.model_name in zoo.MODELS else {}
         found = {f"model.options.{key}": option.default for key, option in known.items()}
-        found |= keys.with_options(self.settings)
+        found |= keys.with_options(self.training.settings) if self.training else {}
         return {key: value for key, value in found.items() if key in self.training_values or key not in keys.KEYS}
 
     @functools.cached_property
     def counterpart(self) -> paper.Counterpart:
-        return paper.counterpart(self.settings)
+        return paper.counterpart(self.training.settings) if self.training else paper.Counterpart("", ())
 
     @functools.cached_property
     def best_step(self) -> int | None:
-        return checkpoint_choice.best_step(self.metrics, self.metadata.total_steps)
+        return checkpoint_choice.best_step(self.metrics, self.total_steps)
 
     def checkpoint(self, results: Results) -> str:
         """Says in words which weights were evaluated, or nothing if they are the last and there is no best."""
-        return checkpoint_choice.describe(self.metrics, results.step, self.metadata.total_steps)
+        return checkpoint_choice.describe(self.metrics, results.step, self.total_steps)
 
     def warnings(self, results: Results) -> list[str]:
         """Returns the reasons to doubt an evaluation: the alarms of training up to its step, and its own warnings."""
-        return [*training_alarms.at_step(self.metrics, results.step, self.settings).values(), *results.all_warnings]
-
-    @property
-    def family(self) -> str:
-        return paper.family(self.settings)
+        alarms = training_alarms.at_step(self.metrics, results.step, self.training.settings) if self.training else {}
+        return [*alarms.values(), *results.all_warnings]
 
 
 def read_run(run: RunDirectory, name: str) -> StoredRun:
     """Reads a run. It raises a UserError only if the config or run.json cannot be read, or a format is too new."""
-    settings, metadata, analysis, main = (
-        run.read_settings(),
-        run.read_metadata(),
-        run.read_analysis(),
-        run.read_main_results(),
-    )
+    training, analysis, main = run.read_training(), run.read_analysis(), run.evaluations.read_main()
     evaluations, damage = [], []
-    for folder in filter(EvaluationFolder.is_finished, run.evaluations()):
+    for folder in run.evaluations.finished():
         try:
             results = folder.read_results()
             evaluations.append(StoredEvaluation(folder, results, folder.read_verdicts(results)))
@@ -92,4 +103,4 @@ def read_run(run: RunDirectory, name: str) -> StoredRun:
     if analysis is None and run.analysis.exists():
         damage.append(f"{run.analysis} is damaged, so those weights are not shown; `arobust analyze` rebuilds it.")
     evaluations.sort(key=lambda each: main is None or each.results.evaluation != main.evaluation)
-    return StoredRun(name, settings, metadata, run.read_metrics(), analysis, evaluations, damage)
+    return StoredRun(name, training, run.read_metrics(), analysis, evaluations, damage)

@@ -72,11 +72,11 @@ def ranking(comparison: Comparison) -> Table:
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
         line = [
             Cell("\N{EN DASH}".join(map(str, ranks))),
-            _name(row)._replace(detail=row.run.settings.model.name),
-            Cell(method_name(row.run.settings.train), seeds),
+            _name(row)._replace(detail=row.run.model_name),
+            Cell(method_name(row.run.training), seeds),
         ]
         line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
-        line += [Cell(f"{row.run.metadata.parameters / 1e6:.2f}")]
+        line += [Cell(f"{row.run.parameters / 1e6:.2f}")]
         line += [
             Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", "", _paper(paper))
         ] * shows_vanilla

@@ -10,7 +10,7 @@ import numpy as np
 from arobust.attacks.threats import format_radius
 from arobust.report import statistics
 from arobust.report.tables import Cell, Table
-from arobust.runs.records import Transfer
+from arobust.runs.results import Transfer
 
 _LONGEST_WHOLE_NAME = 24
 

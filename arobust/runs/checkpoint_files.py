@@ -9,7 +9,6 @@ import logging
 import os
 import re
 import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from arobust.errors import DamagedError, UserError
+from arobust.runs import migrations
 from arobust.runs.plain_paths import plain_path
 from arobust.runtime import failures, files, hosts
 
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
-_INDEX = "manifest.ocdbt"  # of the arrays in an item's folder
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
@@ -101,33 +100,16 @@ def read(directory: Path, step: int, tables: Sequence[str]) -> dict[str, Any]:
     items = {"progress": progress}
     with _as_damage(folder), contextlib.closing(ocp.PyTreeCheckpointHandler(**_alone())) as reader:
         for name in tables:
-            if progress.get("crc32", {}).get(name) == _checksum({}) and not (folder / name).exists():
+            if progress["crc32"][name] == _checksum({}) and not (folder / name).exists():
                 items[name] = {}
                 continue
-            with _readable(folder / name) as item:
+            with migrations.checkpoint_table(folder / name, version) as table, plain_path(table) as plain:
+                item = epath.Path(plain)
                 as_numpy = {path: ocp.RestoreArgs(np.ndarray) for path in reader.metadata(item).tree}
                 items[name] = reader.restore(item, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-            if "crc32" in progress and _checksum(items[name]) != progress["crc32"][name]:
+            if _checksum(items[name]) != progress["crc32"][name]:
                 raise ValueError(f"its {name} do not match their checksum")
     return items
-
-
-@contextlib.contextmanager
-def _readable(item: Path) -> Iterator[epath.Path]:
-    """Yields a path at which Orbax can read one table of a checkpoint.
-
-    Under a path with brackets, arobust 0.1 saved the arrays of its one process but not the index that Orbax merges
-    from them. That process's own index serves as well.
-    """
-    parts = list(item.glob("ocdbt.process_*"))
-    if (item / _INDEX).exists() or len(parts) != 1:
-        with plain_path(item) as plain:
-            yield epath.Path(plain)
-        return
-    with tempfile.TemporaryDirectory(prefix="arobust-") as scratch:
-        for path in (item / "_METADATA", *parts[0].iterdir()):
-            Path(scratch, path.name).symlink_to(path.resolve())
-        yield epath.Path(scratch)
 
 
 def read_newest(directory: Path, tables: Sequence[str]) -> dict[str, Any]:

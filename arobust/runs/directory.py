@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import os
 import time
@@ -15,9 +14,10 @@ import filelock
 from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
-from arobust.runs import buckets, records
-from arobust.runs.evaluation_folder import EvaluationFolder
-from arobust.runs.records import Analysis, Results, RunMetadata
+from arobust.runs import buckets, migrations, records
+from arobust.runs.analysis import Analysis
+from arobust.runs.evaluation_store import EvaluationStore
+from arobust.runs.provenance import RunMetadata, Training
 from arobust.runtime import files, hosts, rendezvous
 
 logger = logging.getLogger(__name__)
@@ -41,11 +41,9 @@ class RunDirectory:
         self.report = path / REPORT_NAME
         self._config = path / "config.json"
         self._metadata = path / "run.json"
-        self._results = path / "results.json"
-        self._evaluations = path / "evaluations"
-        self._outdated = self._evaluations / "outdated"
+        self.evaluations = EvaluationStore(path)
         self._sweeps = path / "sweeps.json"
-        self._products = (self.metrics, self._evaluations, self._results, self.analysis, self.report)
+        self._products = (self.metrics, self.evaluations.path, self.evaluations.main, self.analysis, self.report)
 
     @classmethod
     def open(cls, place: str | os.PathLike[str], *, weights_only: bool = False) -> Self:
@@ -98,14 +96,21 @@ class RunDirectory:
         return f"{str(self).rstrip('/')}/{path.relative_to(self.path).as_posix()}" if self._bucket else str(path)
 
     def is_started(self) -> bool:
-        return self._config.exists()
+        """Returns whether it holds a training run, and not just evaluations from `arobust.evaluate`."""
+        return self._config.exists() and not migrations.holds_only_evaluations(self.path)
 
     def looks_like_a_run(self) -> bool:
-        """Tells a run, even a damaged one, from another folder that happens to hold a config.json."""
-        marks = self._config, self._metadata, self.checkpoints, self._evaluations
-        return sum(path.exists() for path in marks) > 2 or (self._config.is_file() and self._metadata.is_file())
+        """Tells a workdir, even a damaged one, from another folder that happens to hold a config.json."""
+        marks = self._config, self._metadata, self.checkpoints, self.evaluations.path
+        has_training = sum(path.exists() for path in marks) > 2 or (self._config.is_file() and self._metadata.is_file())
+        return has_training or self.evaluations.exists()
 
     def read_settings(self) -> Settings:
+        if self._holds_only_evaluations():
+            raise UserError(
+                f"{self} holds only evaluations from `arobust.evaluate`, and no network for the commands to use.\n"
+                "Call `arobust.evaluate` again, or compare its figures with `arobust report`."
+            )
         if not self._config.is_file():
             raise UserError(f"{self} is not a run: it has no config.json. Check --workdir.")
         try:
@@ -119,9 +124,16 @@ class RunDirectory:
         except DamagedError as error:
             raise DamagedError(f"{error}\nTo rebuild it, run the command that started this run again.") from error
 
+    def read_training(self) -> Training | None:
+        """Returns the config and the metadata, or None if the directory holds only evaluations."""
+        return None if self._holds_only_evaluations() else Training(self.read_settings(), self.read_metadata())
+
+    def _holds_only_evaluations(self) -> bool:
+        return not self.is_started() and not self.checkpoints.exists() and self.evaluations.exists()
+
     def known_class_names(self) -> list[str] | None:
         """Returns the run's classes in the order of its logits, or None if it has no readable run.json."""
-        with contextlib.suppress(DamagedError, NotADirectoryError):
+        with contextlib.suppress(DamagedError):
             return records.read(self._metadata, RunMetadata).class_names
         return None
 
@@ -138,59 +150,28 @@ class RunDirectory:
     def write_analysis(self, analysis: Analysis) -> None:
         records.write(self.analysis, analysis)
 
-    def evaluation(self, name: str) -> EvaluationFolder:
-        return EvaluationFolder(self._evaluations / name)
-
-    def evaluations(self) -> list[EvaluationFolder]:
-        """Returns the folders of all evaluations, finished or not."""
-        folders = map(EvaluationFolder, sorted(self._evaluations.glob("*")))
-        return [folder for folder in folders if folder.is_started() or folder.is_finished()]
-
-    def set_aside(self, folder: EvaluationFolder) -> Path:
-        """Moves an evaluation to where reports do not see it, and returns its new path."""
-        if (main := self.read_main_results()) and main.evaluation == folder.path.name:
-            self.set_main_results(None)
-        self._outdated.mkdir(exist_ok=True)
-        places = (self._outdated / f"{folder.path.name}-{number}" for number in itertools.count(1))
-        return folder.path.rename(next(place for place in places if not place.exists()))
-
-    def outdated_evaluations(self, name: str) -> list[EvaluationFolder]:
-        """Returns the evaluations that had this name before they were set aside."""
-        return [EvaluationFolder(path) for path in sorted(self._outdated.glob(f"{name}-*"))]
-
-    def has_main_results(self) -> bool:
-        return self._results.exists()
-
-    def read_main_results(self) -> Results | None:
-        """Returns the results.json at the top of the run, or None if it is missing or damaged."""
-        with contextlib.suppress(DamagedError):
-            return records.read_results(self._results)
-        return None
-
-    def set_main_results(self, folder: EvaluationFolder | None) -> None:
-        """Copies a finished evaluation's results to the top results.json. None removes that copy."""
-        if folder is None:
-            self._results.unlink(missing_ok=True)
-        else:
-            files.write_atomically(self._results, folder.results.read_bytes())
-
-    def read_sweep_receipts(self) -> dict[str, str]:
+    def read_completions(self) -> dict[str, str]:
         """Maps a hash of a sweep's settings to the name of the evaluation folder that was finished for them."""
         with contextlib.suppress(DamagedError, KeyError, TypeError, ValueError):
             return {key: str(name) for key, name in dict(files.read_json(self._sweeps)["finished"]).items()}
         return {}
 
-    def add_sweep_receipt(self, settings_hash: str, evaluation: str) -> None:
-        files.write_json(self._sweeps, {"finished": self.read_sweep_receipts() | {settings_hash: evaluation}})
+    def add_completion(self, settings_hash: str, evaluation: str) -> None:
+        files.write_json(self._sweeps, {"finished": self.read_completions() | {settings_hash: evaluation}})
+
+    def check_free(self, *, for_training: bool) -> None:
+        """Refuses a directory without a training run if it has files that would be overwritten or mistaken for ours."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"The workdir {self} is a file. Choose another --workdir.")
+        adds_to_evaluations = not for_training and self.evaluations.exists()
+        for path in (self.checkpoints, self.metrics, *(() if adds_to_evaluations else self._products)):
+            if path.exists():
+                raise UserError(f"{self} holds {path.name} but is not a run. Choose another --workdir.")
 
     def check_belongs(self, settings: Settings) -> None:
         """Refuses a directory that holds another config's run, or files that a run would overwrite."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"The workdir {self} is a file. Choose another --workdir.")
         if not self.is_started():
-            for path in (self.checkpoints, *self._products):
-                if path.exists():
-                    raise UserError(f"{self} holds {path.name} but is not a run. Choose another --workdir.")
+            self.check_free(for_training=True)
             return
         stored = keys.fixed_values(self.read_settings())
         differences = [
@@ -210,8 +191,8 @@ class RunDirectory:
         self.check_belongs(settings)
         if self.is_started():
             self._check_metadata(metadata)
-            main, stored = self.read_main_results(), self.read_settings().eval
-            if self.has_main_results() and (main is None or (main.suite, main.eps) == (stored.suite, stored.radii)):
+            main, stored = self.evaluations.read_main(), self.read_settings().eval
+            if self.evaluations.main.exists() and (main is None or main.answers(stored)):
                 # The top results.json answers the stored `eval` section, so that section stays.
                 settings = dataclasses.replace(settings, eval=stored)
         if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
@@ -219,11 +200,6 @@ class RunDirectory:
         if not self.is_started() or settings != self.read_settings():
             files.write_json(self._config, dataclasses.asdict(settings))
         self.publish()
-
-    def describe(self, settings: Settings, metadata: RunMetadata) -> None:
-        """Writes the config and the metadata of a directory that holds evaluations alone, and so has nothing to resume."""
-        records.write(self._metadata, metadata)
-        files.write_json(self._config, dataclasses.asdict(settings))
 
     def _check_metadata(self, metadata: RunMetadata) -> None:
         try:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arobust.adapters.output_fingerprint import OutputFingerprint
 from arobust.errors import DamagedError
 from arobust.runs import records
-from arobust.runs.records import EvaluationInputs, Results
+from arobust.runs.provenance import Provenance
+from arobust.runs.results import Results
 from arobust.runtime import files
 
 
@@ -29,68 +31,56 @@ class Samples(NamedTuple):
     answer: np.ndarray  # the wrong class that the model chose
 
 
-class Signature(NamedTuple):
-    """A network's outputs on a few images, and a hash of the test set, by which a later change in either is noticed.
-
-    Attributes:
-        images: A few of the test images.
-        logits: The network's answers to them.
-        gradients: A fingerprint of its input gradients: a few fixed weighted sums for each image.
-        data_dir: Where the test set was read from.
-        data_sha256: A hash of all evaluated images. `Results.data_sha256` is cheaper, and reads only some files.
-    """
-
-    images: np.ndarray
-    logits: np.ndarray
-    gradients: np.ndarray
-    data_dir: str = ""
-    data_sha256: str = ""
-
-
 class EvaluationFolder:
     """Names, reads and writes the files of one evaluation. It is finished once results.json exists."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.results = path / "results.json"
-        self._inputs = path / "settings.json"
-        self._signature = path / "signature.npz"
+        self._settings = path / "settings.json"
+        self.fingerprint = path / "signature.npz"
         self._verdicts = path / "verdicts.npz"
         self._samples = path / "samples.npz"
         self._curves = path / "curves.npz"
         self._progress = path / "progress"
 
     def is_started(self) -> bool:
-        return self._inputs.exists()
+        return self._settings.exists()
 
     def is_finished(self) -> bool:
         return self.results.exists()
 
-    def start(self, inputs: EvaluationInputs, signature: Signature) -> None:
+    def start(self, provenance: Provenance, fingerprint: OutputFingerprint) -> None:
+        """Stores the fingerprint, and the provenance with that fingerprint's id as its `computation`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.write_signature(signature)
-        records.write(self._inputs, inputs)
+        files.write_arrays(self.fingerprint, fingerprint._asdict())
+        records.write(self._settings, records.replace(provenance, computation=files.short_sha256(self.fingerprint)))
 
-    def write_signature(self, signature: Signature) -> None:
-        files.write_arrays(self._signature, {name: np.asarray(value) for name, value in signature._asdict().items()})
+    def read_fingerprint(self, provenance: Provenance) -> OutputFingerprint:
+        """Returns the output fingerprint that `provenance` names, or raises DamagedError."""
+        arrays = files.read_arrays(self.fingerprint)
+        if files.short_sha256(self.fingerprint) != provenance.computation:
+            raise DamagedError(f"{self.fingerprint} is not the file that the evaluation stored.")
+        return OutputFingerprint(*(arrays[name] for name in OutputFingerprint._fields))
 
-    def read_signature(self) -> Signature | None:
-        """Returns the signature, or None if it is damaged or the evaluation is from arobust 0.1, which took none."""
-        try:
-            arrays = files.read_arrays(self._signature)
-            data = str(arrays["data_dir"]), str(arrays["data_sha256"])
-            return Signature(arrays["images"], arrays["logits"], arrays["gradients"], *data)
-        except (DamagedError, KeyError):
-            return None
+    def read_settings(self) -> Provenance:
+        """Returns the provenance that the evaluation was started with."""
+        return records.read(self._settings, Provenance)
 
-    def read_inputs(self) -> EvaluationInputs:
-        return records.read(self._inputs, EvaluationInputs)
+    def read_provenance(self) -> Provenance:
+        return self.read_results() if self.is_finished() else self.read_settings()
+
+    def record_data_dir(self, data_dir: str) -> None:
+        """Records that the same test images are now read from another place."""
+        for path, record in ((self._settings, self.read_settings()), (self.results, self.read_provenance())):
+            if path.exists():
+                records.write(path, records.replace(record, data_dir=data_dir))
 
     def write_results(self, results: Results) -> None:
         records.write(self.results, results)
 
     def read_results(self) -> Results:
-        return records.read_results(self.results)
+        return records.read(self.results, Results)
 
     def write_verdicts(self, verdicts: Verdicts) -> None:
         files.write_arrays(self._verdicts, {"label": verdicts.labels, **verdicts.correct})
@@ -156,7 +146,7 @@ class EvaluationFolder:
         files.write_atomically(path, sha256)
 
     def check_progress(self) -> None:
-        """Raises DamagedError if the progress that an unfinished evaluation would resume from cannot be read."""
+        """Raises DamagedError if a file that an unfinished evaluation would resume from cannot be read."""
         for path in self._progress.glob("*.npz"):
             files.read_arrays(path)
 

@@ -1,6 +1,6 @@
 """The data mesh: weights are copied to every device, and batches are split among them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -106,6 +106,18 @@ def least_memory(mesh: Mesh) -> int:
 def describe(mesh: Mesh) -> str:
     """Returns the number and kind of the devices, such as "2 x cpu"."""
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def compile_for(
+    mesh: Mesh, function: Callable, *, at_highest: bool = True, built_in: bool = False, **options: Any
+) -> jax.stages.Wrapped:
+    """Jits a function of batches. With `at_highest`, it multiplies at full float32 precision whatever is set.
+
+    Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster.
+    """
+    function = jax.default_matmul_precision("highest")(function) if at_highest else function
+    for_xla = compiler_options(mesh, alone=True, built_in=built_in)
+    return jax.jit(function, out_shardings=batched(mesh), compiler_options=for_xla, **options)
 
 
 def compiler_options(mesh: Mesh, *, alone: bool = False, built_in: bool = False) -> dict[str, Any]:

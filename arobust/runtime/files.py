@@ -14,7 +14,7 @@ import numpy as np
 
 from arobust.errors import DamagedError, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # `runs/migrations.py` upgrades what earlier ones stored.
 
 
 def cache_folder() -> Path:
@@ -37,21 +37,26 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
     """Writes `fields`, and the format version before them."""
-    stamped = {"format_version": FORMAT_VERSION, **fields}
-    write_atomically(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
+    versioned = {"format_version": FORMAT_VERSION, **fields}
+    write_atomically(path, json.dumps(versioned, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Returns the fields that `write_json` was given."""
+    return read_versioned(path)[1]
+
+
+def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
+    """Returns a JSON file's format version, and its other fields."""
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format_version")
-    except (FileNotFoundError, IsADirectoryError) as error:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise DamagedError(f"{path} is missing.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"{path} is damaged, or was not written by arobust.") from error
     check_version(version, path)
-    return fields
+    return version, fields
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
@@ -85,10 +90,14 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def short_sha256(path: Path) -> str:
+    return sha256(path)[:16]
+
+
 def check_version(version: object, source: object) -> None:
-    """Refuses a file of another format version. `source` names the file in the message."""
-    if version != FORMAT_VERSION:
+    """Refuses a file of a format version that this release does not know. `source` names the file in the message."""
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{source} has format version {version!r}, and this arobust reads version {FORMAT_VERSION}.\n"
+            f"{source} has format version {version!r}, and this arobust reads versions up to {FORMAT_VERSION}.\n"
             "Upgrade arobust to open it."
         )

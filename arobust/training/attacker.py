@@ -49,7 +49,7 @@ class Attacker:
         microbatches: In how many parts the batch is attacked, one after another, so that each fits a CPU's cache.
     """
 
-    classifier: modules.Classifier
+    classifier: modules.LogitsFunction
     trials: Trial
     settings: AttackSettings
     warm_up: WarmUp
@@ -80,7 +80,7 @@ class Attacker:
             partial(training_apgd.strongest, self.classifier, attack), self.trials, self.microbatches
         )
 
-    def run(self, attack: Attack, *, target: jax.Array | modules.Classifier | None = None) -> jax.Array:
+    def run(self, attack: Attack, *, target: jax.Array | modules.LogitsFunction | None = None) -> jax.Array:
         """Takes all of an attack's steps, and returns the last points.
 
         `target` is what the attack reads as `trial.target`: an array, or a function of the clean images. By default it

@@ -9,20 +9,17 @@ from functools import partial
 import jax
 from flax import nnx
 
-from arobust.adapters import modules, pytorch
-from arobust.adapters.inputs import count_classes
-from arobust.adapters.pytorch_network import TorchNetwork
+from arobust.adapters import modules
+from arobust.adapters.kinds import kind_of
 from arobust.config.schema import Settings
 from arobust.errors import UserError, unknown
 from arobust.models import layers, zoo
 from arobust.runs import checkpoint_choice, checkpoint_files
 from arobust.runs.directory import RunDirectory
+from arobust.runs.provenance import OWN_MODEL
 from arobust.runtime import hosts, user_code
 
 logger = logging.getLogger(__name__)
-
-# The `model.name` of a run whose network was handed to `train` as an object.
-OWN_MODEL = "custom"
 
 
 def is_factory(name: str) -> bool:
@@ -88,7 +85,7 @@ def _create(settings: Settings, num_classes: int) -> nnx.Module:
             f"The factory {name} is {error}. It may ask for: {', '.join(options)}, and model.options."
         ) from error
     made = factory(**given)
-    return TorchNetwork.of(made.eval()) if pytorch.is_module(made) else made
+    return kind_of(made).storable(made)
 
 
 def _signature(factory: Callable[..., nnx.Module]) -> inspect.Signature:
@@ -120,8 +117,8 @@ def unused_keys(model: nnx.Module, settings: Settings, *, is_given: bool) -> dic
 
 def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> None:
     """Raises unless the network can be stored, and trained if that is asked, and has a logit for each class."""
-    is_pytorch = pytorch.is_module(model) or isinstance(model, TorchNetwork)
-    if is_pytorch and (settings.train.epochs or not isinstance(model, TorchNetwork)):
+    kind = kind_of(model)
+    if not kind.is_trainable and (settings.train.epochs or not isinstance(model, nnx.Module)):
         raise UserError(
             "A PyTorch module can be evaluated, but not trained. Pass it to arobust.evaluate, or return it from a "
             "factory and set train.epochs=0.\nTo fine-tune it, give its checkpoint to a zoo network as model.weights."
@@ -136,15 +133,11 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
             "The network has no nnx.Param, so there is nothing to train.\n"
             "Wrap its weights in nnx.Param, or set train.epochs=0 to evaluate it as it is."
         )
-    if is_pytorch and (settings.model.weights or hosts.count() > 1):
+    if not kind.is_trainable and (settings.model.weights or hosts.count() > 1):
         raise UserError(
             "A PyTorch factory loads its own weights, and runs on one host. Leave model.weights and the host flags out."
         )
-    shape = (2, settings.data.image_size, settings.data.image_size, 3)
-    if isinstance(model, TorchNetwork):
-        found = pytorch.TorchClassifier(model.module).count_classes(shape)
-    else:
-        found = count_classes(modules.as_classifier(model), shape)
+    found = kind(model, (2, settings.data.image_size, settings.data.image_size, 3)).classes
     if found != num_classes:
         raise UserError(
             f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.\n"
@@ -175,7 +168,7 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
     """
     place, checkpoint = checkpoint_choice.split_source(os.fspath(workdir))
     model = restore(RunDirectory.open(place, weights_only=True), into, checkpoint)[0]
-    return model.synchronised() if isinstance(model, TorchNetwork) else model
+    return kind_of(model).original(model)
 
 
 def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str | None = None) -> tuple[nnx.Module, int]:

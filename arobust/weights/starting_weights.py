@@ -11,6 +11,7 @@ from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
+from arobust.runs.provenance import OWN_MODEL
 from arobust.weights import loading, networks
 from arobust.weights.loading import Origin
 from arobust.weights.weight_files import MissingWeightsError
@@ -50,7 +51,7 @@ def _has_changed(model: nnx.Module, run: RunDirectory, settings: Settings, origi
         recorded = None
     if recorded and origin.sha256:
         return recorded != origin.sha256
-    is_users = networks.is_factory(settings.model.name) or settings.model.name == networks.OWN_MODEL
+    is_users = networks.is_factory(settings.model.name) or settings.model.name == OWN_MODEL
     if settings.train.epochs or not (origin.sha256 or is_users):
         return False
     # Without training, the checkpoint is the first weights. A user's network may have loaded them by itself.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust.adapters.pytorch import to_numpy
+from arobust.adapters.tensors import to_numpy
 from arobust.data.split import some_of
 from arobust.errors import UserError
 from arobust.runtime import failures

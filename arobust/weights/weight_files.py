@@ -62,12 +62,17 @@ def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, clas
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     content = safetensors.numpy.save(arrays, metadata={"arobust": json.dumps(about)})
     try:
-        if path.exists() and path.read_bytes() != content:
+        if path.exists() and not _is_export_of(path, arrays, class_names):
             raise UserError(f"{path} already exists. Choose another --output, or remove it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(path, content)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
+
+
+def _is_export_of(path: Path, arrays: dict[str, np.ndarray], names: list[str]) -> bool:
+    """Returns whether the file holds exactly these weights and classes, in whichever format version."""
+    return class_names(path) == names and safetensors.numpy.save(read(path).tensors) == safetensors.numpy.save(arrays)
 
 
 def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeights:

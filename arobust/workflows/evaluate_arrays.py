@@ -1,11 +1,11 @@
 """Provides `evaluate`, which attacks a model that is in memory, on images that are in memory."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from arobust.adapters import pytorch, pytorch_images
+from arobust.adapters.kinds import kind_of
+from arobust.adapters.tensors import to_numpy
 from arobust.evaluation import suites
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import Evaluation
@@ -61,20 +61,16 @@ def evaluate(
         >>> evaluate(model, images, np.array([0, 0]), eps={"linf": 8 / 255}, suite="pgd").accuracy
         {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
     """
-    chosen, threats, is_pytorch = suites.find(suite), threat_models(eps), pytorch.is_module(model)
-    pixels, as_given = pytorch_images.channels_last(images) if is_pytorch else (pytorch.to_numpy(images), None)
-    with pytorch.evaluation_mode(model) if is_pytorch else contextlib.nullcontext():
+    chosen, threats, kind = suites.find(suite), threat_models(eps), kind_of(model)
+    pixels, as_given = kind.take_images(images)
+    with kind.evaluation_mode(model):
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
-        evaluator = Evaluator.start(model, pixels, pytorch.to_numpy(labels), saves_on_stop=bool(workdir), **options)
+        evaluator = Evaluator.start(model, to_numpy(pixels), to_numpy(labels), saves_on_stop=bool(workdir), **options)
         columns = chosen.columns_for(threats, evaluator.classes)
         chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)  # checks a user's attack
         if workdir is None:
-            found = run_columns(evaluator, columns)
-        else:
-            # Imported here, so that a plain evaluation needs none of the libraries for configs, files and plots.
-            from arobust.workflows.evaluate_in_workdir import evaluate_in_workdir
+            return run_columns(evaluator, columns, as_given=as_given)
+        # Imported here, so that a plain evaluation needs none of the libraries for configs, files and plots.
+        from arobust.workflows.evaluate_in_workdir import evaluate_in_workdir
 
-            found = evaluate_in_workdir(workdir, model, evaluator, chosen, threats)
-    if as_given:
-        found.adversarial.convert = as_given
-    return found
+        return evaluate_in_workdir(workdir, evaluator, chosen, {each.name: each.eps for each in threats}, as_given)

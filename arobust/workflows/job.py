@@ -13,9 +13,14 @@ from arobust.config.schema import Settings
 from arobust.data.split import SplitName, some_of
 from arobust.errors import UserError
 from arobust.evaluation import suites
+from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.stored.array_test_set import TestSet
+from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suite_runner import threat_models
+from arobust.runs import records
 from arobust.runs.directory import RunDirectory
-from arobust.runtime import hosts, user_code
+from arobust.runs.provenance import RunMetadata, training_method
+from arobust.runtime import devices, hosts, user_code
 from arobust.training import objectives
 from arobust.weights import networks
 from arobust.weights.loading import Origin
@@ -45,11 +50,9 @@ def check_settings(settings: Settings) -> None:
     """Raises for any mistake that shows without loading the data, importing the user's code or using a device."""
     validation.check_ranges(settings)
     objectives.check_name(settings.train.method)
-    if (
-        not user_code.is_import_path(settings.eval.suite)
-        and suites.find(settings.eval.suite).randomised
-        and settings.eval.curves
-    ):
+    if not user_code.is_import_path(settings.eval.suite):
+        suites.find(settings.eval.suite)
+    if suites.is_randomised(settings.eval.suite) and settings.eval.curves:
         raise UserError("eval.curves uses the suite `fast`, which is not valid for a randomised model. Turn it off.")
 
 
@@ -120,6 +123,31 @@ def check_hosts_agree(job: Job) -> None:
             "the test data": job.test,
         }
         hosts.check_same(shared | {name: split.fingerprint() for name, split in splits.items() if split})
+
+
+def start_evaluator(model: Any, split: data.Split, settings: Settings, **options: bool) -> Evaluator:
+    """Returns an evaluator of the split's images, resized as the settings say, on the devices of all hosts."""
+    return Evaluator.start(
+        model,
+        data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction),
+        split.labels,
+        batch_size=settings.eval.batch_size,
+        seed=settings.seed,
+        mesh=devices.mesh_for(settings.data.image_size),
+        saves_on_stop=True,
+        search_precision=settings.eval.search_precision,
+        **options,
+    )
+
+
+def subject_of(
+    run: RunDirectory, settings: Settings, model: Any, step: int, test: TestSet, randomised: bool
+) -> Subject:
+    """Describes a run's network, with the weights of `step`, for a stored evaluation. Every host must call it."""
+    metadata = records.from_leader(run.read_metadata, RunMetadata)
+    notes = list(dict.fromkeys([*metadata.data_notes, *test.warnings]))
+    about = settings.model.name, training_method(settings.train), notes
+    return Subject(model, test, settings.data, len(metadata.class_names), randomised, step, run.checkpoints, *about)
 
 
 def restore_weights(job: Job, checkpoint: str | None = None) -> int:

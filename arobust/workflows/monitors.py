@@ -10,10 +10,9 @@ from arobust import data
 from arobust.analysis import training_alarms
 from arobust.config.schema import Settings
 from arobust.evaluation import suites
-from arobust.evaluation.stored import run_evaluation
 from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.training.loop import Listener, Monitor
-from arobust.workflows.job import Job
+from arobust.workflows.job import Job, start_evaluator
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def _measure(
     settings: Settings, name: str, split: data.Split, radii: dict[str, float], model: nnx.Module
 ) -> dict[str, float]:
     """Returns the accuracy on unaugmented images: clean, and in the worst case under PGD at `radii`."""
-    evaluator = run_evaluation.start_evaluator(model, split, settings, show_progress=False)
+    evaluator = start_evaluator(model, split, settings, show_progress=False)
     if not radii:
         return {f"{name}_clean_accuracy": float(evaluator.clean.correct.mean())}
     found = run_columns(evaluator, suites.find("pgd").columns_for(threat_models(radii), evaluator.classes))

@@ -12,12 +12,14 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from arobust import data
-from arobust.adapters import modules
+from arobust.adapters import modules, output_fingerprint
+from arobust.adapters.kinds import adapt
 from arobust.config import datasets, parsing, unused, validation
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.runs import checkpoint_files, records
 from arobust.runs.directory import RunDirectory
+from arobust.runs.provenance import OWN_MODEL, Architecture, RunMetadata
 from arobust.runtime import devices, hosts, user_code
 from arobust.training import checks, loop
 from arobust.training.plan import TrainingPlan
@@ -99,7 +101,7 @@ def _checked(settings: Settings, *, is_given: bool) -> Settings:
     if not is_given:
         networks.check_name(settings.model.name)
     elif not networks.is_factory(settings.model.name):
-        settings = parsing.override(settings, {"model.name": networks.OWN_MODEL})
+        settings = parsing.override(settings, {"model.name": OWN_MODEL})
     jobs.check_settings(settings)
     validation.check_batch(settings, _mesh(settings).size)
     return jobs.with_absolute_paths(settings)
@@ -147,7 +149,7 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
     run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
     radii, method = plan.radii if plan.total_steps else {}, settings.train.method
-    metadata = records.RunMetadata(
+    metadata = RunMetadata(
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
         train_data_sha256=job.train.fingerprint() if job.train else None,
@@ -162,9 +164,7 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         extra_examples=len(job.extra or ()),
         extra_data_sha256=job.extra.fingerprint() if job.extra else None,
     )
-    hosts.from_leader(
-        lambda: run.claim(settings, metadata, has_checkpoints=bool(checkpoint_files.saved_steps(run.checkpoints)))
-    )
+    hosts.from_leader(lambda: _claim(job, metadata))
     if hosts.from_leader(lambda: loop.is_finished(plan, run)):
         logger.info("Training in %s is already finished.", run)
         jobs.restore_weights(job)
@@ -178,6 +178,15 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     watching = monitors.monitors(job, radii), monitors.listener(settings, callback)
     loop.fit(job.model, plan, mesh, functools.partial(_batches, job), run, *watching)
     job.model.eval()
+
+
+def _claim(job: Job, metadata: RunMetadata) -> None:
+    has_checkpoints, size = bool(checkpoint_files.saved_steps(job.run.checkpoints)), job.settings.data.image_size
+    if metadata.total_steps and not has_checkpoints:
+        # Without gradients, which would take several times as long to compile.
+        found = output_fingerprint.of_architecture(adapt(job.model, (output_fingerprint.BATCH, size, size, 3)), False)
+        metadata = records.replace(metadata, architecture=Architecture(*found))
+    job.run.claim(job.settings, metadata, has_checkpoints=has_checkpoints)
 
 
 def _mesh(settings: Settings) -> Mesh:

@@ -116,7 +116,7 @@ def life_of_a_run() -> Iterator[str]:
                 time.sleep(0.01)
             first.kill()
         yield _outcome("a run that was killed after its first checkpoint carries on", [*command, *flags])
-        if results := run.read_main_results():
+        if results := run.evaluations.read_main():
             clean, robust = results.accuracy["clean"], results.accuracy["pgd_linf"]
             yield _finding(0.3 < robust < clean, f"it reaches {clean:.0%} clean and {robust:.0%} under PGD")
             yield _outcome("`verify` passes", [*command, "verify"])

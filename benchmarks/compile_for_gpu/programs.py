@@ -8,7 +8,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from arobust.adapters import jax_models, modules
+from arobust.adapters import jax_classifier, modules
+from arobust.adapters.classifier import Memory
+from arobust.attacks.pytrees import in_32_bits
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.evaluation import suites
@@ -64,23 +66,21 @@ def evaluation_rounds(
     suite, side = suites.find(settings.eval.suite), settings.data.image_size
     if suite.randomised:
         raise UserError(f"The rounds of the suite {suite.name!r} cannot be compiled here. Add --only=training.")
-    classifier = jax_models.for_evaluation(model)
+    classifier = jax_classifier.in_float32(model)
     shape = (settings.eval.examples or data.test_examples, side, side, 3)
-    memory = batch_size.Memory(
-        int(_USABLE_MEMORY * cards.MEMORY_BYTES), batch_size.kept_per_image(classifier, shape[1:])
-    )
+    memory = Memory(int(_USABLE_MEMORY * cards.MEMORY_BYTES), jax_classifier.kept_per_image(classifier, shape[1:]))
     size = batch_size.choose(settings.eval.batch_size, shape, mesh.size, memory)
-    images, key = jax.ShapeDtypeStruct((size, *shape[1:]), np.float32), jax.random.PRNGKey(0)
-    assignments = slots.Assignments(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
-    programs = driver.programs(mesh, settings.eval.search_precision == "highest", modules.is_built_in(model))
+    images, built_in = jax.ShapeDtypeStruct((size, *shape[1:]), np.float32), modules.is_built_in(model)
+    programs = driver.programs(mesh, "first_success", settings.eval.search_precision == "highest", built_in)
+    verdict = jax_classifier.verdict_program(mesh, built_in)
     whole, split = devices.replicated(mesh), devices.batched(mesh)
     columns = suite.columns_for(threat_models(settings.eval.radii), data.classes)
     attacks = {jax.tree.structure(stage.attack): stage.attack for column in columns for stage in column.stages}
-    for attack in attacks.values():
-        blank = _placed(slots.blank(attack, key, assignments, images), split)
+    for attack in map(in_32_bits, attacks.values()):
+        blank = _placed(slots.blank(attack, images), split)
         title = f"round of {type(attack).__name__} in {attack.threat.name}, batch {size}"
         yield title, programs.advance.lower(*_placed((classifier, attack), whole), blank)
-    yield f"verdict, batch {size}", programs.predict.lower(_placed(classifier, whole), _placed(images, split))
+    yield f"verdict, batch {size}", verdict.lower(_placed(classifier, whole), _placed(images, split))
 
 
 def _placed(tree: Any, sharding: NamedSharding) -> Any:

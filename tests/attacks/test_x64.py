@@ -1,6 +1,7 @@
 """With `jax_enable_x64`, attacks still work in float32, and draw the same random numbers."""
 
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 
 import arobust
+from arobust.attacks.pytrees import in_32_bits
 from arobust.attacks.threats import THREATS
 from arobust.evaluation import suites
 from arobust.evaluation.engine import slots
-from tests.helpers import GRAY, ZERO, W
+from tests.helpers import GRAY, W
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -33,11 +35,10 @@ def test_no_stage_of_any_suite_widens_its_state(norm, x64):
     """It only traces, so it can afford every attack."""
     columns = [column for suite in suites.SUITES.values() for column in suite.columns(THREATS[norm](0.1), 4)]
     attacks = {type(stage.attack): stage.attack for column in columns for stage in column.stages}
-    assignments = slots.Assignments(*[np.ones(1, bool)] * 2, *[ZERO] * 4)
     assert len(attacks) >= 5
-    for attack in attacks.values():
-        before = slots.blank(attack, jax.random.PRNGKey(0), assignments, GRAY)
-        after = jax.eval_shape(slots.advance, jax.tree_util.Partial(model), attack, before)
+    for attack in map(in_32_bits, attacks.values()):
+        before = slots.blank(attack, GRAY)
+        after = jax.eval_shape(partial(slots.advance, "first_success"), jax.tree_util.Partial(model), attack, before)
         dtypes = [[str(leaf.dtype) for leaf in jax.tree.leaves(tree)] for tree in (before, after)]
         assert dtypes[0] == dtypes[1] and not {"float64", "int64"} & set(dtypes[0]), attack
 
@@ -61,5 +62,6 @@ def test_pgd_takes_float64_arguments(norm, x64):
 def test_every_suite_breaks_the_linear_model_where_it_should(suite, norm, x64):
     # The first image survives all three radii. The second is a tenth as far from the boundary.
     images, eps = GRAY + np.array([0, 0.045])[:, None, None, None] * (W > 0), {"linf": 0.04, "l2": 0.08, "l1": 0.1}
-    found = arobust.evaluate(model, images, [0, 0], eps={norm: eps[norm]}, suite=suite)
+    attacked = (lambda images, key: model(images)) if suites.is_randomised(suite) else model
+    found = arobust.evaluate(attacked, images, [0, 0], eps={norm: eps[norm]}, suite=suite)
     assert all(found.correct[column].tolist() == [True, False] for column in found.adversarial)

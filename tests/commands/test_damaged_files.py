@@ -26,7 +26,9 @@ def test_the_top_results_are_rebuilt_by_another_evaluation_too(finished, untouch
     assert read(finished / "results.json") == read(untouched_run / "results.json")
 
 
-@pytest.mark.parametrize(("name", "is_repeated"), [("results.json", False), ("verdicts.npz", True)])
+@pytest.mark.parametrize(
+    ("name", "is_repeated"), [("results.json", False), ("verdicts.npz", True), ("signature.npz", True)]
+)
 def test_a_damaged_evaluation_is_mended_or_done_again(finished, untouched_run, name, is_repeated):
     next(finished.glob(f"evaluations/*/{name}")).write_text("x")
     assert main(["eval", f"--workdir={finished}"]) == 0

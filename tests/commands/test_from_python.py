@@ -26,7 +26,7 @@ def test_an_interrupted_evaluation_resumes_and_a_finished_one_is_read(task, tmp_
     expected, record, trials = arobust.evaluate(NearestMean(), *task, **OPTIONS, batch_size=8), Progress.record, []
 
     def stop_once(self, *arguments):
-        trials.append(arguments[2])
+        trials.append(arguments)
         if len(trials) == 20:
             raise KeyboardInterrupt
         record(self, *arguments)
@@ -40,6 +40,7 @@ def test_an_interrupted_evaluation_resumes_and_a_finished_one_is_read(task, tmp_
         np.testing.assert_array_equal(found.adversarial["pgd_linf"], expected.adversarial["pgd_linf"])
         assert str(found) == str(expected) and len(trials) <= expected.correct["clean"].sum() + 8
     assert read(tmp_path / "results.json")["accuracy"] == expected.accuracy
+    assert not (tmp_path / "config.json").exists() and main(["eval", f"--workdir={tmp_path}"]) == 2
     assert f"{100 * expected.accuracy['pgd_linf']:.1f}" in (tmp_path / "report.html").read_text()
 
 

@@ -12,7 +12,7 @@ import arobust
 from arobust.cli import main
 from arobust.data import corruptions
 from tests.commands.helpers import BEHAVIOUR, edit, exactly_robust, read, run_untrained, write_digits
-from tests.helpers import results_and_folder, snapshot, tiny_config
+from tests.helpers import snapshot, tiny_config, tiny_flags
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
@@ -27,7 +27,7 @@ def test_an_edited_forward_pass_is_evaluated_again_and_the_old_one_can_come_back
     with monkeypatch.context() as patch:
         patch.setitem(BEHAVIOUR, "forward", "rounded")
         assert main(["verify", f"--workdir={finished}"]) == 2
-        assert "no longer computes" in capsys.readouterr().err
+        assert "computes something else now" in capsys.readouterr().err
         assert run_untrained(finished) == 0
     assert "computes something else now" in capsys.readouterr().err
     assert accuracy(finished)["pgd_linf"] > exactly_robust(0.1) + 0.1  # Rounding hides the gradient from PGD.
@@ -38,12 +38,27 @@ def test_an_edited_forward_pass_is_evaluated_again_and_the_old_one_can_come_back
     assert read(finished / "results.json") == plain
 
 
-def test_an_evaluation_without_a_signature_is_kept_with_a_warning(finished, capsys):
-    results, folder = results_and_folder(finished)
-    (folder / "signature.npz").unlink()
-    assert run_untrained(finished) == 0
-    assert "If you have edited tests.commands.helpers:NearestMean" in capsys.readouterr().err
-    assert results_and_folder(finished)[0] == results
+def test_another_search_precision_is_another_evaluation(finished, capsys):
+    for precision, is_new in (("highest", True), ("highest", False), ("default", False)):
+        assert run_untrained(finished, f"--config.eval.search_precision={precision}") == 0
+        assert ("already finished: pgd" not in capsys.readouterr().err) == is_new
+    stored = sorted(read(path)["search_precision"] for path in finished.glob("evaluations/*/results.json"))
+    assert stored == ["default", "highest"] and main(["verify", f"--workdir={finished}"]) == 0
+
+
+def test_an_edited_factory_makes_no_second_seed(tmp_path, monkeypatch):
+    def rows():
+        lines = csv.DictReader(arobust.write_report(tmp_path).with_suffix(".csv").open())
+        return sorted((line["run"], line["seeds"]) for line in lines if line["column"] == "clean")
+
+    for seed, forward in enumerate(("plain", "plain", "rounded")):
+        monkeypatch.setitem(BEHAVIOUR, "forward", forward)
+        flags = tiny_flags(model__name="tests.commands.helpers:NearestMean", train__method="vanilla", seed=seed)
+        assert main([*flags, f"--workdir={tmp_path / f'{forward}-seed{seed}'}"]) == 0
+    assert rows() == [("plain", "2"), ("rounded", "1")]
+    # Evaluated as the edited network, it was still trained as the other.
+    assert main(["eval", f"--workdir={tmp_path / 'plain-seed0'}"]) == 0
+    assert rows() == [("plain-seed0", "1"), ("plain-seed1", "1"), ("rounded", "1")]
 
 
 def test_changed_test_images_replace_the_runs_results_and_another_test_set_does_not(tmp_path, capsys):

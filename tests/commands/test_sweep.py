@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,12 +12,11 @@ import pytest
 
 import arobust
 from arobust.cli import main
-from arobust.commands.sweep import completion, selection
-from arobust.config import paper, parsing, studies
+from arobust.commands.sweep import selection
+from arobust.config import paper, studies
 from arobust.report import published
-from arobust.workflows.evaluation import train_and_evaluate
-from tests.commands.helpers import UNTRAINED, write_digits
-from tests.helpers import ROOT, TINY_RUN, tiny_config
+from tests.commands.helpers import UNTRAINED, read, write_digits
+from tests.helpers import ROOT, TINY_RUN, tiny_flags
 
 TWENTY = [name.removeprefix("cifar10_") for name in arobust.list_configs() if re.match("cifar10_(?!fast)", name)]
 STUDIES = {
@@ -128,23 +128,17 @@ def test_a_mistake_is_refused_before_any_run(flags, message, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_finished_run_is_looked_at_again_once_its_data_may_have_changed(tmp_path, one_device):
-    overrides = {
-        "model.name": "two_block",
-        "train.method": "vanilla",
-        "data.name": "custom",
-        "data.dir": tmp_path / "d.npz",
-    }
-    settings = parsing.to_settings(tiny_config(**overrides))
-    write_digits(tmp_path / "d.npz")
-    run, results = train_and_evaluate(settings, tmp_path / "run", ())
-    completion.write(run, settings, results)
-    doubts = []
-    for shifts in ({"test_shift": 1}, {"train_shift": 1}, {}):
-        write_digits(tmp_path / "d.npz", **shifts)
-        doubts.append(completion.needs_another_look(run, settings, completion.hash_data))
-    run.analysis.write_text("")
-    assert [*doubts, completion.needs_another_look(run, settings, completion.hash_data)] == [True, True, False, True]
+def test_a_sweep_follows_the_code_of_a_zoo_network(tmp_path, monkeypatch):
+    """Its runs import a copy of the package, which is then edited."""
+    source = shutil.copytree(ROOT / "arobust", tmp_path / "arobust") / "models/two_block.py"
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = tiny_flags(model__name="two_block", train__method="vanilla", train__epochs=10, eval__norms="")[1:]
+    clean = []
+    for _ in range(2):
+        assert main(["sweep", "--configs=quickstart", *flags, f"--workdir={tmp_path / 'sweep'}"]) == 0
+        clean += [read(path)["accuracy"]["clean"] for path in tmp_path.glob("sweep/*/results.json")]
+        source.write_text(source.read_text().replace("relu(", "relu(-"))
+    assert clean[0] > 0.5 > 0.2 > clean[1]
 
 
 @pytest.mark.slow
@@ -176,11 +170,11 @@ def test_a_study_gives_its_runs_every_evaluation(tmp_path, capsys, monkeypatch):
         assert capsys.readouterr().out.startswith(status)
 
 
-def start(workdir, *flags, platform="cpu"):
+def start(workdir, *flags):
     options = TINY_RUN | {"model.name": "small_cnn", "train.epochs": 8, "train.checkpoint_every_epochs": 1}
     command = [sys.executable, ROOT / "launch.py", "sweep", f"--workdir={workdir}"]
     command += [*(f"--config.{key}={value}" for key, value in options.items()), "--configs=quickstart", *flags]
-    environment = os.environ | {"JAX_PLATFORMS": platform}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     return subprocess.Popen(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -226,8 +220,8 @@ def test_a_killed_sweep_and_two_at_once_end_as_an_undisturbed_one(undisturbed, t
     assert all(shares) and sorted(shares[0] + shares[1]) == [f"quickstart-pgd-seed{seed}" for seed in range(3)]
     assert outcome(tmp_path / "pair") == outcome(undisturbed)
 
-    # With no usable device, this passes only if nothing is run and the sweep itself touches none.
-    assert "0 of 3 runs remain" in finish(start(undisturbed, THREE, platform="nonexistent"))
+    assert "0 of 3 runs remain" in finish(start(tmp_path / "pair", THREE))
+    assert outcome(tmp_path / "pair") == outcome(undisturbed)
 
 
 @pytest.mark.slow

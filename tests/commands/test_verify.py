@@ -71,10 +71,13 @@ EDITS = {
     "intervals are not those": change_field("intervals", pgd_linf=[0.9, 1.0]),
     "eps are not those": change_results(eps={"linf": 0.3}),
     "suite are not those": change_results(suite="autoattack"),
-    "columns are not those": change_field("columns", pgd_linf={"attack": "autoattack", "norm": "linf"}),
+    "columns are not those": change_field(
+        "columns", pgd_linf={"attack": "pgd", "norm": "linf", "title": "Fast", "strength": "standard"}
+    ),
     "model is 'resnet50'": change_results(model="resnet50"),
     "step is 5": change_results(step=5),
-    "weights or the test images": change_results(weights_sha256="0"),
+    "weights of its step have changed": change_results(weights_sha256="0"),
+    "signature.npz is missing or damaged": lambda folder: (folder / "signature.npz").write_text("x"),
     "pictures that reports show": change_sample("original"),
     "answers that reports show": change_sample("answer"),
     "does not come out again from the weights": change_gini,
@@ -97,8 +100,8 @@ def test_an_edit_of_the_top_results_alone_is_noticed(finished, capsys):
     assert "top results.json" in capsys.readouterr().err
 
 
-def test_a_sound_run_passes_and_what_is_unchecked_is_named(finished, capsys):
-    results = RunDirectory(finished).read_main_results()
+def test_an_untouched_run_passes_and_what_is_unchecked_is_named(finished, capsys):
+    results = RunDirectory(finished).evaluations.read_main()
     broken = round(32 * (results.accuracy["clean"] - results.accuracy["pgd_linf"]))
     assert main(["verify", f"--workdir={finished}"]) == 0
     output = capsys.readouterr().out

@@ -1,41 +1,138 @@
-"""`format1` is a run as format version 1 stored it. Never regenerate it: a new format gets a folder beside it."""
+"""What each release stored must open whole. Never regenerate a fixture: a new format gets a folder beside them.
 
+`format1` is a run of arobust 0.1. The others were made by `make_fixture.py`, and `format1_v0.2.0` by that release.
+"""
+
+import csv
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import arobust
 from arobust.adapters import modules
 from arobust.cli import main
+from arobust.evaluation import transfer
+from arobust.evaluation.engine.progress import Progress
 from arobust.runtime import files
-from tests.helpers import final_state, relative_error, results_and_folder
+from tests.compatibility import make_fixture
+from tests.helpers import final_state, relative_error, results_and_folder, snapshot, verdicts
 
-STORED = Path(__file__).with_name("format1")
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@pytest.fixture(params=["format1_v0.2.0", pytest.param("format2", marks=pytest.mark.slow)])
+def stored(request, tmp_path):
+    return shutil.copytree(HERE / request.param, tmp_path / "stored")
 
 
 @pytest.fixture
-def run(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "run")
+def oldest(tmp_path):
+    return shutil.copytree(HERE / "format1", tmp_path / "run")
 
 
-def test_its_weights_and_results_open_whole(run, tmp_path, capsys):
-    results = results_and_folder(run)[0]
-    assert modules.fingerprint(arobust.load_model(run)) == results["weights_sha256"]
-    assert main(["verify", f"--workdir={run}"]) == 0
-    assert main(["eval", f"--workdir={run}"]) == 0
-    assert "already finished" in capsys.readouterr().err
-    assert results_and_folder(run)[0] == results
-    assert main(["report", str(run), f"--output={tmp_path / 'report'}"]) == 0
-    for page in (run / "report.html", tmp_path / "report/report.html"):
-        assert f"{100 * results['accuracy']['worst_case']:.1f}" in page.read_text()
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
-def test_its_training_resumes_to_the_same_weights(run):
-    shutil.rmtree(run / "checkpoints" / str(final_state(run)["step"]))
+def assert_reports_and_verifies(folder, runs, output, capsys):
+    """Returns the lines of the joint report."""
+    before = snapshot(folder)
+    assert main(["report", str(folder), f"--output={output}"]) == 0
+    for run in runs:
+        assert main(["verify", f"--workdir={run}"]) == 0
+        assert capsys.readouterr().out.count(": verified.") == 1 + len(list(run.glob("evaluations/*/results.json")))
+    assert snapshot(folder) == before
+    return read_csv(output / "report.csv")
+
+
+def test_the_oldest_run_opens_whole_and_is_reused(oldest, tmp_path, capsys):
+    results = results_and_folder(oldest)[0]
+    assert modules.fingerprint(arobust.load_model(oldest)) == results["weights_sha256"]
+    lines = assert_reports_and_verifies(oldest, [oldest], tmp_path / "report", capsys)
+    assert {line["column"]: float(line["accuracy"]) for line in lines} == results["accuracy"]
+    assert main(["eval", f"--workdir={oldest}"]) == 0
+    log = capsys.readouterr().err
+    assert "already finished" in log and "has no record of what the network computed" in log
+    assert results_and_folder(oldest)[0] == results
+    assert "against Linf attacks of radius" in (oldest / "report.html").read_text()
+
+
+def test_the_oldest_runs_training_resumes_to_the_same_weights(oldest):
+    shutil.rmtree(oldest / "checkpoints" / str(final_state(oldest)["step"]))
+    arobust.train(files.read_json(oldest / "config.json"), oldest)
+    assert relative_error(final_state(oldest)["weights"], final_state(HERE / "format1")["weights"]) < 1e-4
+
+
+def test_everything_reports_and_verifies_without_a_changed_byte(stored, tmp_path, capsys):
+    lines = assert_reports_and_verifies(stored, [stored / "run", *stored.glob("sweep/quick*")], tmp_path, capsys)
+    found = {line["run"]: (line["seeds"], float(line["accuracy"])) for line in lines if line["column"] == "pgd_linf"}
+
+    def accuracy(pattern):
+        return pytest.approx(np.mean([files.read_json(path)["accuracy"]["pgd_linf"] for path in stored.glob(pattern)]))
+
+    assert found.keys() == {"run (last)", "run (best)", "quickstart-pgd", "evaluate"}
+    assert found["run (last)"] == ("1", accuracy("run/results.json"))
+    assert found["quickstart-pgd"] == ("2", accuracy("sweep/*/results.json"))
+    assert found["evaluate"] == ("1", accuracy("evaluate/results.json"))
+    page = (tmp_path / "report.html").read_text()
+    assert all(part in page for part in ("Accuracy against radius", "Common corruptions", "PGD-20, Linf"))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_from_its_best_checkpoint_and_reuses_its_figures(stored, capsys):
+    run = stored / "run"
+    results, weights = results_and_folder(run)[0], final_state(run)["weights"]
+    assert main(["--config=quickstart", *make_fixture.flags(make_fixture.RUN), f"--workdir={run}"]) == 0
+    assert "broke" not in capsys.readouterr().err and results_and_folder(run)[0] == results
+    shutil.rmtree(run / "checkpoints" / str(results["step"]))
     arobust.train(files.read_json(run / "config.json"), run)
-    assert relative_error(final_state(run)["weights"], final_state(STORED)["weights"]) < 1e-4
+    assert relative_error(final_state(run)["weights"], weights) < 1e-3
+
+
+@pytest.mark.slow
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(stored, tmp_path, monkeypatch):
+    run, record, stages = stored / "interrupted", Progress.record, set()
+    shutil.rmtree((afresh := shutil.copytree(run, tmp_path / "afresh")) / "evaluations")
+    assert main(["eval", f"--workdir={afresh}"]) == 0
+    monkeypatch.setattr(Progress, "record", lambda self, *trial: stages.add(trial[0]) or record(self, *trial))
+    assert main(["eval", f"--workdir={run}"]) == main(["verify", f"--workdir={run}"]) == 0
+    assert stages and "first try" not in stages and len(list(run.glob("evaluations/*"))) == 1
+    np.testing.assert_equal(verdicts(run), verdicts(afresh))
+
+
+def test_an_export_and_a_folder_of_evaluations_are_used_again(stored, monkeypatch):
+    monkeypatch.setattr(Progress, "record", None)
+    found = make_fixture.evaluate_a_function(stored, workdir=stored / "evaluate")
+    assert found.accuracy == files.read_json(stored / "evaluate/results.json")["accuracy"]
+    assert "evaluated without training" in (stored / "evaluate/report.html").read_text()
+    assert main(["export", f"--workdir={stored / 'run'}", f"--output={stored / 'export.safetensors'}"]) == 0
+
+
+@pytest.mark.slow
+def test_a_sweep_and_a_transfer_repeat_nothing(stored, monkeypatch):
+    before = {path: path.read_bytes() for path in stored.glob("sweep/*/evaluations/*/results.json")}
+    assert main(make_fixture.sweep_arguments(stored)) == 0
+    assert {path: path.read_bytes() for path in stored.glob("sweep/*/evaluations/*/results.json")} == before
+    table = read_csv(stored / "transfer/transfer.csv")
+    monkeypatch.setattr(transfer, "_attacked", None)
+    assert main(make_fixture.transfer_arguments(stored)) == 0
+    assert [line["accuracy"] for line in read_csv(stored / "transfer/transfer.csv")] == [
+        each["accuracy"] for each in table
+    ]
+
+
+def test_a_sweep_finds_a_run_that_was_named_otherwise(stored, capsys):
+    (stored / "sweep/quickstart-pgd-seed1").rename(stored / "sweep/quickstart-earlier-name")
+    assert main([*make_fixture.sweep_arguments(stored), "--dry_run"]) == 0
+    assert [Path(line).name for line in capsys.readouterr().out.split()[1::2]] == [
+        "quickstart-pgd-seed0",
+        "quickstart-earlier-name",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,10 +147,10 @@ def test_its_training_resumes_to_the_same_weights(run):
         "checkpoints/6/progress/metadata",
     ],
 )
-def test_a_newer_format_is_refused_and_left_alone(run, name, capsys):
-    [path] = run.glob(name)
+def test_a_newer_format_is_refused_and_left_alone(oldest, name, capsys):
+    [path] = oldest.glob(name)
     content = path.read_text().splitlines()[0] if name.endswith("jsonl") else path.read_text()
     path.write_text(newer := json.dumps(json.loads(content) | {"format_version": files.FORMAT_VERSION + 1}))
-    assert main(["eval", f"--workdir={run}"]) == 2
+    assert main(["eval", f"--workdir={oldest}"]) == 2
     assert "Upgrade arobust" in capsys.readouterr().err
     assert path.read_text() == newer

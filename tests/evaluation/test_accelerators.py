@@ -7,7 +7,8 @@ import pytest
 from jax.tree_util import Partial
 
 import arobust
-from arobust.adapters import modules
+from arobust.adapters import jax_classifier, modules
+from arobust.adapters.classifier import Memory
 from arobust.attacks import fab
 from arobust.attacks.apgd import apgd
 from arobust.attacks.fab import Fab
@@ -18,17 +19,16 @@ from arobust.data import Split
 from arobust.evaluation.engine import batch_size, driver, rows, slots
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.stored import run_evaluation
 from arobust.runtime import devices
+from arobust.workflows import job
 from tests.helpers import TinyNet, random_linear, tiny_config
 
 
 def lowered_round(attack, searches_at_highest=False):
-    model, images, labels, _ = random_linear(examples=8)
-    assignments = slots.Assignments(*np.ones((2, 8), bool), *[labels.astype(np.int32)] * 4)
-    blank = slots.blank(attack, jax.random.PRNGKey(0), assignments, images)
-    programs = driver.programs(devices.data_mesh(jax.devices()[:1]), searches_at_highest)
-    traced = programs.predict.trace(Partial(model), images), programs.advance.trace(Partial(model), attack, blank)
+    (model, images, _, _), mesh = random_linear(examples=8), devices.data_mesh(jax.devices()[:1])
+    advance = driver.programs(mesh, "first_success", searches_at_highest, False).advance
+    verdict = jax_classifier.verdict_program(mesh, False).trace(Partial(model), images)
+    traced = verdict, advance.trace(Partial(model), attack, slots.blank(attack, images))
     return [each.lower(lowering_platforms=("cuda",)).as_text() for each in traced]
 
 
@@ -43,7 +43,7 @@ def test_the_key_chooses_the_searchs_precision():
     split = Split(np.zeros((8, 8, 8, 3), np.uint8), np.zeros(8, np.int32), ("a",))
     for value, expected in (("default", False), ("highest", True)):
         settings = parsing.to_settings(tiny_config(eval__search_precision=value))
-        assert run_evaluation.start_evaluator(TinyNet(), split, settings).driver.searches_at_highest == expected
+        assert job.start_evaluator(TinyNet(), split, settings).driver.classifier.searches_at_highest == expected
 
 
 @pytest.mark.parametrize("attack", [Fab(Linf(0.1), 5), Fab(L1(1.0), 5), apgd(L1(1.0), 5)], ids=["linf", "l1", "apgd"])
@@ -96,7 +96,7 @@ def test_rows_travel_to_and_from_their_places():
 def test_what_an_image_keeps_for_the_backward_pass():
     weights = jnp.ones((48, 1000))
     classifier = modules.as_classifier(lambda images: jnp.exp(images.reshape(len(images), -1) @ weights))
-    assert batch_size.kept_per_image(classifier, (4, 4, 3)) == 4 * 1000
+    assert jax_classifier.kept_per_image(classifier, (4, 4, 3)) == 4 * 1000
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_what_an_image_keeps_for_the_backward_pass():
     [(224, 60, 100, 128), (224, 6, 100, 16), (32, 60, 5, 512), (224, 1, 900, 1)],
 )
 def test_the_batch_fills_a_share_of_the_devices_memory(side, gigabytes, megabytes, expected):
-    memory = batch_size.Memory(gigabytes * 10**9, megabytes * 10**6)
+    memory = Memory(gigabytes * 10**9, megabytes * 10**6)
     assert batch_size.choose(None, (10_000, side, side, 3), 4, memory) == 4 * expected
     assert batch_size.choose(None, (10, side, side, 3), 4, memory) == min(12, 4 * expected)
 

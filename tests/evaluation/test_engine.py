@@ -41,12 +41,12 @@ def test_each_stage_that_ran_logs_a_line_unless_progress_is_hidden(caplog):
     assert caplog.messages == []
     start().attack(COLUMN)
     assert caplog.messages == [
-        "mine_linf: idle broke 0 of the images; accuracy so far 100.0%",
-        "mine_linf: pgd broke 2 of the images; accuracy so far 50.0%",
+        "mine_linf: idle: broke 0 of the images; accuracy so far 100.0%",
+        "mine_linf: pgd: broke 2 of the images; accuracy so far 50.0%",
     ]
 
 
-def test_a_progress_with_the_first_releases_keys_resumes(tmp_path):
+def test_progress_with_the_first_releases_keys_resumes(tmp_path):
     """In it, example 0 is broken and example 2's trial has ended in vain. A fresh run would find the opposite."""
     no, ended = np.zeros(4, bool), np.float32([[1, np.nan, -1, np.nan]])
     saved = {
@@ -63,4 +63,3 @@ def test_a_progress_with_the_first_releases_keys_resumes(tmp_path):
     files.write_arrays(tmp_path / "progress.npz", saved)
     progress = start().attack(Column("mine", THREAT, (PGD,)), Storage(tmp_path / "progress.npz", None, 0))
     assert progress.unbroken.tolist() == [False, True, True, False] and progress.passes.min() > 1000
-    assert set(saved) <= set(files.read_arrays(tmp_path / "progress.npz"))

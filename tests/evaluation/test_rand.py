@@ -1,5 +1,7 @@
 """The suite `rand`, and the warnings for randomised models under other suites."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,13 @@ from flax import nnx
 from scipy import stats
 
 import arobust
+from arobust.adapters.kinds import adapt
 from arobust.attacks import losses
 from arobust.attacks.base import Trial, example_keys
 from arobust.attacks.threats import Linf
 from arobust.cli import main
 from arobust.evaluation import suites
+from arobust.evaluation.engine import eot
 from arobust.evaluation.evaluator import Evaluator
 from tests.commands.helpers import NearestMean, exactly_robust, read, run_untrained
 from tests.helpers import GRAY, ZERO, W, example_from_the_manual, linear
@@ -36,10 +40,12 @@ def test_the_mean_of_twenty_draws_has_the_wrong_sign_as_rarely_as_it_should():
         return (1 + 3 * jax.random.rademacher(key, (len(images),))) * (images.sum((1, 2, 3)) - 1)
 
     images, labels = np.full((4000, 2, 2, 1), 0.25, np.float32), np.zeros(4000, np.int32)
-    driver = Evaluator.start(model, images, labels, batch_size=4000, seed=0, randomised=True).driver
     [column] = suites.find("rand").columns(Linf(0.1), 2)
     trials = Trial(images, labels, labels, example_keys(jax.random.PRNGKey(0), np.arange(4000)))
-    total, _ = driver._sum_draws(column.stages[0].attack, trials, images, 0)
+    slots = SimpleNamespace(trial=trials, state=SimpleNamespace(point=images))
+    total, _ = eot.mean_feedback(
+        adapt(model, images.shape, randomised=True), column.stages[0].attack, slots, None, labels
+    )
     assert (total.gradient[:, 0, 0, 0] < 0).mean() == pytest.approx(0.0577, abs=0.011)  # three standard errors
 
 

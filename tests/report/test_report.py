@@ -14,14 +14,20 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from arobust.attacks.threats import THREATS
 from arobust.cli import main
 from arobust.config import config_files, parsing
+from arobust.evaluation import suites
 from arobust.report.render import text_formats
+from arobust.runs import records
 from arobust.runtime import files
 from tests.helpers import snapshot, tiny_flags
 
 NAMES = ("<script>", "=1+1", "a_b&c", "$x^{2$ %|*[é]~#")
-PAPERS_COLUMNS = ("pgd_linf", "autoattack_linf", "pgd_l2", "dense_pgd_l1")
+COLUMNS = {
+    column.name: records.as_json(column.info)
+    for column in suites.find("paper").columns_for([kind(0.1) for kind in THREATS.values()], 10)
+}
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +49,12 @@ def add_run(template, tmp_path):
         settings = parsing.override(config_files.load_settings(config), {"seed": seed, **overrides})
         files.write_json(run / "config.json", dataclasses.asdict(settings))
         [folder], order = run.glob("evaluations/*"), np.arange(10_000)
-        verdicts = {"label": order % 10, "clean": order < 8000} | dict.fromkeys(PAPERS_COLUMNS, order < robust)
+        verdicts = {"label": order % 10, "clean": order < 8000} | dict.fromkeys(COLUMNS, order < robust)
         files.write_arrays(folder / "verdicts.npz", verdicts)
         radii = settings.eval.radii | (eps or {})
-        accuracy = {name: verdicts[name].mean() for name in ("clean", *PAPERS_COLUMNS)} | {"worst_case": robust / 1e4}
-        figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "columns": {}}
+        accuracy = {name: verdicts[name].mean() for name in ("clean", *COLUMNS)} | {"worst_case": robust / 1e4}
+        figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "columns": COLUMNS}
+        figures["preprocessing"] = {"image_size": settings.data.image_size, "crop_fraction": 1, "exif_rotation": True}
         figures |= {"dataset": settings.data.name, "suite": "paper", "eps": radii, "examples": 10_000, "seed": seed}
         edit(folder / "results.json", **figures)
         return run
@@ -131,7 +138,7 @@ def test_a_second_evaluation_gets_a_later_table_without_the_training_again(add_r
     verdicts = files.read_arrays(folder / "verdicts.npz")
     files.write_arrays(unattacked / "verdicts.npz", {name: verdicts[name] for name in ("label", "clean")})
     accuracy = {"clean": 0.8, "worst_case": 0.8}
-    figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "eps": {}}
+    figures = {"accuracy": accuracy, "intervals": dict.fromkeys(accuracy, (0, 1)), "eps": {}, "columns": {}}
     edit(unattacked / "results.json", evaluation=unattacked.name, **figures)
     report(tmp_path)
     first, second = re.split(r"^## ", (tmp_path / "runs/report.md").read_text(), flags=re.MULTILINE)[1:]

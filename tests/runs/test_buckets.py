@@ -92,7 +92,7 @@ def test_a_run_in_a_bucket_survives_a_kill_at_any_point_of_sending(bucket, tmp_p
     assert "Resuming from step 3" in capsys.readouterr().err
     resumed = RunDirectory.open(URL)
     np.testing.assert_equal(final_state(resumed.path), final_state(finished.path))
-    assert modules.fingerprint(arobust.load_model(URL)) == finished.read_main_results().weights_sha256
+    assert modules.fingerprint(arobust.load_model(URL)) == finished.evaluations.read_main().weights_sha256
 
 
 def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import arobust
 from arobust.cli import main
 from arobust.runs import checkpoint_files, plain_paths
+from arobust.runtime import files
 from tests.commands.helpers import exactly_robust, read, run_untrained
 from tests.helpers import tiny_flags
 
@@ -49,7 +50,8 @@ def without_links(monkeypatch):
     monkeypatch.setattr(plain_paths, "_is_plain", lambda folder: True)
 
 
-def test_what_the_first_release_saved_under_brackets_is_recovered(tmp_path, without_links):
+def test_what_the_first_release_saved_under_brackets_is_recovered(tmp_path, without_links, monkeypatch):
+    monkeypatch.setattr(files, "FORMAT_VERSION", 1)
     folder = tmp_path / "lr=[0.1]"
     checkpoint_files._save(folder, 1, TABLES, {})
     for place in (folder, shutil.copytree(folder, tmp_path / "renamed")):

@@ -1,5 +1,7 @@
 """Names the folder of each run in a sweep. A name is readable, and the same however the run was asked for."""
 
+import contextlib
+import glob
 import hashlib
 import re
 from collections.abc import Collection
@@ -14,16 +16,13 @@ from arobust.training.objectives import OBJECTIVES
 _LONGEST = 200  # File systems allow 255 bytes, and the sweep adds endings for its own files.
 
 
-def name(config: str, settings: Settings, grid: Collection[str], workdir: Path) -> str:
+def name(config: str, settings: Settings, grid: Collection[str]) -> str:
     """Returns "<config>-<method>[-<variations>][-<key>=<value>...]-seed<n>". `grid` are the keys to spell out."""
-    stem, *words = config_files.name_parts(config)
+    stem, *variations = config_files.name_parts(config)
     start, end = f"{stem}-{settings.train.method.replace(':', '.')}", f"-seed{settings.seed}"
-    plain = "".join(f"-{word}" for word in sorted(set(words) - set(OBJECTIVES)))
     text = config_files.after_colon(config)
     if set(re.findall(r"[^+,\s]+", text)) <= set(recipes.VARIATIONS):
-        middle = plain
-    elif not grid and _was_named_so(workdir / (start + plain + end), settings):
-        return start + plain + end
+        middle = "".join(f"-{part}" for part in sorted(set(variations) - set(OBJECTIVES)))
     else:  # A config that reads the text itself may give every character a meaning.
         middle = f"-{_safe(text)}"
     values = keys.with_options(settings)
@@ -34,13 +33,15 @@ def name(config: str, settings: Settings, grid: Collection[str], workdir: Path) 
     return start + middle + end
 
 
-def _was_named_so(folder: Path, settings: Settings) -> bool:
-    """Returns whether this run is in `folder`, under arobust 0.1's name, which kept only the text's sorted words."""
-    run = RunDirectory(folder)
-    try:
-        return run.is_started() and keys.fixed_values(run.read_settings()) == keys.fixed_values(settings)
-    except UserError:  # The run's own process will say what is damaged.
-        return True
+def of_stored_run(config: str, settings: Settings, workdir: Path, taken: Collection[str]) -> str | None:
+    """Returns the folder in which this config's run was started under another name, unless that is among `taken`."""
+    for path in sorted(workdir.glob(f"{glob.escape(config_files.name_parts(config)[0])}-*")):
+        with contextlib.suppress(UserError):
+            if path.name not in taken and keys.fixed_values(RunDirectory(path).read_settings()) == keys.fixed_values(
+                settings
+            ):
+                return path.name
+    return None
 
 
 def _safe(text: str) -> str:

@@ -5,7 +5,6 @@ would keep the GPU or TPU from its runs.
 """
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Collection, Iterator
@@ -79,7 +78,7 @@ class Sweep:
         return "started" if RunDirectory(self.path / name).is_started() else "new"
 
     def run(self, overridden: Collection[str]) -> Outcome:
-        """Does every run that is neither finished nor held by another copy of the sweep.
+        """Does or checks every run that no other copy of the sweep holds.
 
         `overridden` are the keys that flags have set, so that each run can say if one of them has no effect.
         """
@@ -104,11 +103,9 @@ class Sweep:
         failed, earlier = {}, {name: self._failure(name) for name in runs}
         waiting = [name for name, settings in runs.items() if not self._is_done(name, settings)]
         logger.info("%d of %d runs remain.", len(waiting), len(self.names))
-        if doubtful := self._done_but_doubtful(runs):
-            logger.info(
-                "%d finished runs are checked again, in case their code, weights or data changed.", len(doubtful)
-            )
-        waiting += doubtful
+        if finished := [name for name in runs if name not in waiting]:
+            logger.info("%d finished runs are checked, in case their code, weights or data changed.", len(finished))
+        waiting += finished
         # Another pass takes over from a copy that has died meanwhile.
         while True:
             elsewhere = []
@@ -116,7 +113,7 @@ class Sweep:
                 with self._claim(name) as claimed:
                     if not claimed:
                         elsewhere.append(name)
-                    elif name in doubtful or not self._is_done(name, runs[name]):
+                    elif name in finished or not self._is_done(name, runs[name]):
                         # A failure from before this sweep began is tried again. Another copy's fresh one is not.
                         if self._failure(name) == earlier[name]:
                             self._run_one(name, runs[name], overridden)
@@ -127,16 +124,7 @@ class Sweep:
             waiting = elsewhere
 
     def _is_done(self, name: str, settings: Settings) -> bool:
-        return completion.finished_results(RunDirectory(self.path / name), settings) is not None
-
-    def _done_but_doubtful(self, runs: dict[str, Settings]) -> list[str]:
-        data_hash = functools.cache(completion.hash_data)
-        return [
-            name
-            for name, settings in runs.items()
-            if self._is_done(name, settings)
-            and completion.needs_another_look(RunDirectory(self.path / name), settings, data_hash)
-        ]
+        return completion.is_finished(RunDirectory(self.path / name), settings)
 
     @contextlib.contextmanager
     def _claim(self, name: str) -> Iterator[bool]:

@@ -61,13 +61,26 @@ def select_runs(
 
     def runs(evaluation: Mapping[str, Any]) -> dict[str, Settings]:
         found: dict[str, Settings] = {}
+        configs = {}
         for seed, name, method, point in itertools.product(*choices):
             typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
             settings = parsing.override(loaded[name], {**evaluation, **typed, **seed, **method})
-            folder = folders.name(name, settings, {*chosen.grid, *grid}, workdir)
+            folder = folders.name(name, settings, {*chosen.grid, *grid})
             if found.setdefault(folder, settings) != settings:
                 raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
-        return found
+            configs[folder] = name
+        if chosen.grid or grid:  # A grid's values are part of each name, and the report labels its rows by them.
+            return found
+        placed: dict[str, Settings] = {}
+        for folder, settings in found.items():
+            taken = {*found, *placed}
+            other = (
+                None
+                if (workdir / folder).exists()
+                else folders.of_stored_run(configs[folder], settings, workdir, taken)
+            )
+            placed[other or folder] = settings
+        return placed
 
     return Selection([runs(evaluation) for evaluation in chosen.evaluations], overridden)
 

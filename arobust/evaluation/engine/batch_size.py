@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from arobust.runtime import devices
+from arobust.adapters.classifier import Memory
 
 LEAST_BATCH = 8  # even one example has several trials, and the test for dependence on batch mates needs some
 # On each accelerator. These fill the largest, and more slots would only idle once few examples are left.
@@ -20,13 +16,6 @@ _IMAGES_IN_A_SLOT = 16  # an attack's state, before and after a round
 _LONG_TRIAL = 1000  # a trial of this many rounds repays compiling for a batch size of its own
 _COST_IN_A_SMALL_BATCH = 1.2  # of an image, as a multiple of its cost in a full one
 _PIXELS_OF_COMPILING = 2**20  # Compiling a model takes about as long as attacking this many pixels for one round.
-
-
-class Memory(NamedTuple):
-    """Gives the bytes of one accelerator, and those that the model keeps of each image for the backward pass."""
-
-    total: int
-    per_image: int
 
 
 def choose(wanted: int | None, shape: tuple[int, ...], device_count: int, memory: Memory | None) -> int:
@@ -67,24 +56,3 @@ def slots_on_cpu(
 def equal_waves(trials: int, most: int) -> int:
     """Returns the size of the fewest equal groups, of at most `most`, that hold all the trials."""
     return math.ceil(trials / math.ceil(trials / most))
-
-
-def memory_for(classifier: Any, image_shape: tuple[int, ...], mesh: Mesh) -> Memory | None:
-    """Measures a JAX classifier against the smallest device of the mesh, without running it. A CPU gives None."""
-    if devices.is_cpu(mesh):
-        return None
-    return Memory(devices.least_memory(mesh), kept_per_image(classifier, image_shape))
-
-
-def kept_per_image(classifier: Any, image_shape: tuple[int, ...]) -> int:
-    """Returns the bytes that each image adds to what the backward pass needs. Compiling only lessens them."""
-
-    def kept(count: int) -> int:
-        images = jax.ShapeDtypeStruct((count, *image_shape), jnp.float32)
-        pull_back = jax.eval_shape(lambda model, images: jax.vjp(model, images)[1], classifier, images)
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pull_back))
-
-    try:
-        return (kept(2 * LEAST_BATCH) - kept(LEAST_BATCH)) // LEAST_BATCH
-    except Exception:  # The model has no gradient. If an attack needs one, that is explained there.
-        return 0

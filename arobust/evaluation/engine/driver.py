@@ -1,58 +1,51 @@
 """Runs a stage's trials from Python, and keeps the batch's slots (see `slots.py`) full of those still open.
 
 Each round is a separate call, because inside a compiled loop XLA on CPU takes many times longer over the convolutions
-of a user's own model. Every host keeps the same progress, and reads only the images for its own slots.
+of a user's own model. Every host takes the same decisions, and reads only the images for its own slots.
 """
 
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import Partial
 
-from arobust.adapters import mistakes
-from arobust.attacks.base import Attack
+from arobust.adapters import mistakes, modules
+from arobust.adapters.classifier import Classifier
+from arobust.attacks.base import Attack, batch_loss
+from arobust.attacks.pytrees import in_32_bits
 from arobust.errors import UserError
-from arobust.evaluation.engine import batch_size, rows
+from arobust.evaluation.engine import batch_size as batch_sizes
+from arobust.evaluation.engine import eot, rows
 from arobust.evaluation.engine import slots as device
-from arobust.evaluation.engine.progress import SKIP, Progress
+from arobust.evaluation.engine.progress import SKIP, Outcome
+from arobust.evaluation.engine.slots import Assignments, Goal, Slots, Status
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
 
 
 class Programs(NamedTuple):
-    """Holds the compiled functions through which the driver does all of its work on the devices."""
+    """Holds the compiled functions of `slots.py`."""
 
-    predict: jax.stages.Wrapped
     refill: jax.stages.Wrapped
     advance: jax.stages.Wrapped
-
-
-def compile_for(
-    mesh: Mesh, function: Callable, *, at_highest: bool = True, built_in: bool = False, **options: Any
-) -> jax.stages.Wrapped:
-    """Jits a function of batches. With `at_highest`, it multiplies at full float32 precision whatever is set.
-
-    Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster.
-    """
-    function = jax.default_matmul_precision("highest")(function) if at_highest else function
-    sharding, compiler_options = devices.batched(mesh), devices.compiler_options(mesh, alone=True, built_in=built_in)
-    return jax.jit(function, out_shardings=sharding, compiler_options=compiler_options, **options)
+    respond: jax.stages.Wrapped
 
 
 @functools.cache
-def programs(mesh: Mesh, searches_at_highest: bool = False, built_in: bool = False) -> Programs:
+def programs(mesh: Mesh, goal: Goal, searches_at_highest: bool, built_in: bool) -> Programs:
     """Returns the programs for a mesh. With `built_in`, they are only for models that `modules.is_built_in` accepts."""
+    advance = functools.partial(device.advance, goal)
     return Programs(
-        compile_for(mesh, lambda classifier, images: classifier(images).astype(jnp.float32), built_in=built_in),
-        compile_for(mesh, device.refill, donate_argnames="slots"),
-        compile_for(mesh, device.advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
+        devices.compile_for(mesh, device.refill, donate_argnames="slots"),
+        devices.compile_for(mesh, advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
+        devices.compile_for(mesh, functools.partial(device.respond, goal)),
     )
 
 
@@ -60,31 +53,30 @@ class Driver:
     """Puts batches through one classifier, to predict or to attack.
 
     Attributes:
-        classifier: The model, whose weights are on the devices.
+        classifier: The model.
         images: Anything with a `shape` that gives float pixels for an array of indices.
         labels: The class of each image.
-        batch_size: The number of rows in a batch, over all devices.
+        batch_size: The number of rows in a batch, over all devices. If None is given, it is chosen.
         seed: The seed of all trials.
-        mesh: The devices over which a batch is split.
-        predictions: How many images `predict` has put through the model, padding included.
-        searches_at_highest: Whether attacks multiply at full float32 precision, as every verdict does.
-        is_built_in: Whether the model has only arobust's own layers, which a GPU's compiler may optimise further.
+        passes: How many images have been put through the model, padding included, and how many of them backwards.
     """
 
-    searches_at_highest = is_built_in = False
-
     def __init__(
-        self, classifier: Any, images: Any, labels: np.ndarray, *, batch_size: int, seed: int, mesh: Mesh
+        self, classifier: Classifier, images: Any, labels: np.ndarray, batch_size: int | None, seed: int
     ) -> None:
-        self.classifier = classifier
-        self.images, self.labels = images, labels
-        self.batch_size, self.seed, self.mesh = batch_size, seed, mesh
-        self.predictions = 0
+        self.classifier, self.images, self.labels, self.mesh = classifier, images, labels, classifier.mesh
+        memory = None if batch_size else classifier.memory()
+        self.batch_size = batch_sizes.choose(batch_size, images.shape, self.mesh.size, memory)
+        self.seed, self.passes = seed, np.zeros(2, np.int64)
+        # A pass without a gradient keeps no activations, and on a CPU costs a sixth less for each image at 64 than 32.
+        self._most_forward_slots = batch_size or 3 * self.batch_size
         self._slot_counts: dict[tuple[type, str], set[int]] = {}  # those for which each kind of attack is compiled
 
-    @property
-    def _programs(self) -> Programs:
-        return programs(self.mesh, self.searches_at_highest, self.is_built_in)
+    def variant(self, classifier: Classifier, batch_size: int) -> "Driver":
+        """Returns a driver of the same images, whose passes count as this one's."""
+        other = Driver(classifier, self.images, self.labels, batch_size, self.seed)
+        other.passes = self.passes
+        return other
 
     def batches(self) -> list[np.ndarray]:
         """Returns the indices of all examples, cut into batches."""
@@ -102,146 +94,168 @@ class Driver:
         pixels[own] = self.images[examples[own]]
         return pixels
 
-    def predict(
-        self, pixels: np.ndarray, classifier: Partial | None = None, examples: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Returns the logits of at most one batch of images, from `classifier` or by default the driver's own.
+    def predict(self, pixels: np.ndarray, examples: np.ndarray | None = None) -> np.ndarray:
+        """Returns the images' logits. `examples` are the test images they come from, which choose a random draw."""
+        examples, parts = np.arange(len(pixels)) if examples is None else examples, []
+        for part in np.split(np.arange(len(pixels)), range(self.batch_size, len(pixels), self.batch_size)):
+            padded = np.resize(part, self.batch_size) if self.classifier.has_fixed_batch else part
+            parts.append(self.classifier.logits(pixels[padded], examples[padded])[: len(part)])
+            self.passes[0] += len(padded)
+        return np.concatenate(parts)
 
-        `examples` says which test images they come from. That matters only for a randomised model.
+    def run(self, stage: Stage, targets: np.ndarray, waiting: np.ndarray) -> Iterator[tuple[list[Outcome], float]]:
+        """Runs the `waiting` trials of a stage. That and `targets` are by (variant, example).
+
+        Every few rounds it yields the trials that have ended, and the work done on those still in the slots, counted in
+        whole trials. Once a trial has found its point, the other trials of that example are given up.
         """
-        padded = np.resize(pixels, (self.batch_size, *pixels.shape[1:]))
-        self.predictions += self.batch_size
-        model = self.classifier if classifier is None else devices.put(classifier, devices.replicated(self.mesh))
-        return devices.fetch(self._programs.predict(model, self._split(padded)))[: len(pixels)]
-
-    def run(self, stage: Stage, progress: Progress) -> Iterator[float]:
-        """Runs the stage's open trials, and records each in the progress as it ends.
-
-        It yields every few rounds, so that the caller can save and show progress. The value is the work done on the
-        trials that are still in the slots, counted in whole trials.
-        """
-        queue, targets = _queue(progress.open_trials(stage.name), progress), progress.stages[stage.name].targets
-        # A raw key, since a sharded array of typed keys cannot be donated.
-        name = zlib.crc32(f"{stage.name} {stage.attack.threat.name}".encode())
-        key = jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(name))
-        attack, key = devices.put((stage.attack, key), devices.replicated(self.mesh))
-        size = self._count_slots(stage, int((targets != SKIP).sum()))
-        assignments = device.Assignments(*np.zeros((2, size), bool), *np.zeros((4, size), np.int32))
+        model, size = self.classifier, self._count_slots(stage, int((targets != SKIP).sum()))
+        compiled = programs(self.mesh, stage.goal, model.searches_at_highest, modules.is_built_in(model.model))
+        attack, keys = devices.put(in_32_bits(stage.attack), devices.replicated(self.mesh)), self._keys(stage, targets)
         images = jax.ShapeDtypeStruct((size, *self.images.shape[1:]), jnp.float32)
-        slots = jax.tree.map(self._zeros, device.blank(attack, key, assignments, images))
+        slots, assignments = jax.tree.map(self._zeros, device.blank(attack, images)), Assignments.idle(size)
         busy, resumed, age = np.zeros(size, bool), np.zeros(size, bool), np.zeros(size)
+        is_done, candidates = np.zeros(len(self.labels), bool), defaultdict[int, list[Outcome]](list)
+        queue = (trial for trial in _in_order(waiting, stage.goal) if not is_done[trial[1]])
         # A look at the slots stalls the device, and a refill costs as much as a round on a small model.
         most_rounds = min(1 + stage.attack.rounds // (25 if devices.is_cpu(self.mesh) else 10), 25)
-        least_refill = max(size // 16, 1)
+        most_rounds, least_refill = 1 if model.randomised else most_rounds, max(size // 16, 1)
         while True:
             free = np.flatnonzero(~busy)
             trials = list(itertools.islice(queue, len(free))) if len(free) >= least_refill else []
             if trials or resumed.any():
-                assignments = self._assign(assignments._replace(keep=busy), free[: len(trials)], trials, targets)
-                slots = self._programs.refill(
-                    attack, key, self._with_images(slots, assignments), self._split(assignments)
-                )
+                assignments = self._assign(assignments._replace(keep=busy), free[: len(trials)], trials, targets, keys)
+                split = devices.put(assignments, devices.batched(self.mesh))
+                slots = compiled.refill(attack, self._with_images(slots, assignments), split)
                 busy, age[assignments.load] = busy | assignments.load, 0
             if not busy.any():
                 return
             # A trial whose success was not confirmed is at the boundary, and will soon wait to be judged again.
             rounds = 1 if resumed.any() else int(np.clip(stage.attack.rounds - age[busy].max(), 1, most_rounds))
-            for _ in range(rounds):
-                slots, passes = self._advance(attack, slots)
-                progress.passes += passes
+            with mistakes.explained_gradient():
+                for done in range(rounds):
+                    slots = self._advance(compiled, attack, slots, age + done)
             status = devices.fetch(slots.status)
-            resumed = self._settle(
-                progress, stage.name, slots, status, assignments, np.flatnonzero(busy & ~status.open)
-            )
-            # Once an example is broken, its other trials are given up.
-            busy = busy & (status.open | resumed) & progress.unbroken[assignments.example]
+            ended, resumed = self._settle(stage.goal, slots, status, assignments, np.flatnonzero(busy & ~status.open))
+            if stage.goal == "highest_loss":
+                ended = self._judge_candidates(ended, candidates, waiting)
+            is_done[[outcome.example for outcome in ended if outcome.point is not None]] = True
+            busy = busy & (status.open | resumed) & ~is_done[assignments.example]
             age += np.where(resumed, 1, rounds)
             if (age[busy] > 2 * stage.attack.rounds + most_rounds).any():
                 raise UserError(
                     f"The attack {type(attack).__name__} has not ended long after its {stage.attack.steps} steps.\n"
                     "Its `update` must add 1 to the state's `step`."
                 )
-            yield np.minimum(age[busy] / stage.attack.rounds, 1).sum()
+            yield ended, np.minimum(age[busy] / stage.attack.rounds, 1).sum()
 
-    def _advance(self, attack: Attack, slots: device.Slots) -> tuple[device.Slots, np.ndarray]:
-        """Runs one round, and returns the slots after it and how many forward and backward passes it took."""
-        with mistakes.explained_gradient():
-            slots = self._programs.advance(self.classifier, attack, slots)
-        return slots, len(slots.adversarial) * np.array([len(attack.queries), sum(attack.queries)])
+    def _advance(self, compiled: Programs, attack: Attack, slots: Slots, age: np.ndarray) -> Slots:
+        """Runs one round: as a single program if the model can be part of it, and otherwise query by query."""
+        model, passes = self.classifier, np.array([len(attack.queries), sum(attack.queries)])
+        if model.function is not None:
+            self.passes += len(age) * passes
+            return compiled.advance(model.function, attack, slots)
+        was_open = slots.status.open
+        live = np.flatnonzero(devices.fetch(was_open))
+        for with_gradient in attack.queries if len(live) else ():
+            if model.randomised:
+                slots = compiled.respond(attack, slots, was_open, *eot.mean_feedback(model, attack, slots, live, age))
+            else:
+                feedback = model.query(batch_loss(attack, slots.trial), slots.state.point, with_gradient, live)
+                slots = compiled.respond(attack, slots, was_open, feedback)
+        self.passes += len(age if model.has_fixed_batch else live) * passes * (eot.SAMPLES if model.randomised else 1)
+        return slots
 
     def _count_slots(self, stage: Stage, trials: int) -> int:
-        """Returns how many slots to use for a stage with this many trials. Only on a CPU does padding cost time."""
-        if not devices.is_cpu(self.mesh):
-            return self.batch_size
+        """Returns how many slots to use for a stage with this many trials."""
         attack, pixels = stage.attack, self.images.shape[1] * self.images.shape[2]
+        if not self.classifier.has_fixed_batch and not any(attack.queries):
+            return batch_sizes.equal_waves(trials, self._most_forward_slots)
+        if not self.classifier.has_fixed_batch or not devices.is_cpu(self.mesh):
+            return self.batch_size  # Empty slots cost nothing, and another size would be compiled again.
         used = self._slot_counts.setdefault((type(attack), attack.threat.name), set())
-        used.add(size := batch_size.slots_on_cpu(trials, attack.rounds, pixels, self.batch_size, self.mesh.size, used))
+        used.add(size := batch_sizes.slots_on_cpu(trials, attack.rounds, pixels, self.batch_size, self.mesh.size, used))
         return size
 
-    def _assign(
-        self, assignments: device.Assignments, free: np.ndarray, trials: list[tuple[int, int]], targets: np.ndarray
-    ) -> device.Assignments:
-        """Returns the assignments that start these (variant, example) trials in the `free` slots."""
-        # Copies, because a CPU device may still be reading the last assignments in place.
-        assignments = device.Assignments(*(field.copy() for field in assignments))
-        variants, examples = np.array(trials, int).reshape(-1, 2).T
-        assignments.load[:], assignments.load[free] = False, True
-        assignments.label[free], assignments.target[free] = self.labels[examples], targets[variants, examples]
-        assignments.example[free], assignments.variant[free] = examples, variants
-        return assignments
+    def _keys(self, stage: Stage, targets: np.ndarray) -> np.ndarray:
+        """Returns the random key of each variant. A suite's figures depend on exactly how these are derived."""
 
-    def _with_images(self, slots: device.Slots, assignments: device.Assignments) -> device.Slots:
+        def named(name: str) -> jax.Array:
+            return jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(zlib.crc32(name.encode())))
+
+        name, variants = f"{stage.name} {stage.attack.threat.name}", range(len(targets))
+        if self.classifier.randomised:
+            return np.array([named(f"{name} {variant}") for variant in variants])
+        return np.array([jax.random.fold_in(named(name), variant) for variant in variants])
+
+    def _assign(
+        self, earlier: Assignments, free: np.ndarray, trials: list[np.ndarray], targets: np.ndarray, keys: np.ndarray
+    ) -> Assignments:
+        """Returns the assignments that start these (variant, example) trials in the `free` slots."""
+        new = Assignments(*(field.copy() for field in earlier))  # A CPU device may still be reading the earlier ones.
+        variants, examples = np.array(trials, int).reshape(-1, 2).T
+        new.load[:], new.load[free] = False, True
+        new.label[free], new.target[free] = self.labels[examples], targets[variants, examples]
+        new.example[free], new.variant[free], new.key[free] = examples, variants, keys[variants]
+        return new
+
+    def _with_images(self, slots: Slots, assignments: Assignments) -> Slots:
         """Sends each slot that is to start a trial its clean image."""
-        images = rows.write(
-            slots.trial.image, np.flatnonzero(assignments.load), lambda at: self.pixels(assignments.example[at])
-        )
+        starting, examples = np.flatnonzero(assignments.load), assignments.example
+        images = rows.write(slots.trial.image, starting, lambda at: self.pixels(examples[at]))
         return slots._replace(trial=slots.trial._replace(image=images))
 
     def _settle(
-        self,
-        progress: Progress,
-        stage: str,
-        slots: device.Slots,
-        status: device.Status,
-        assignments: device.Assignments,
-        closed: np.ndarray,
-    ) -> np.ndarray:
-        """Enters the trials of the `closed` slots in the progress, and returns a mask of those that go on instead.
+        self, goal: Goal, slots: Slots, status: Status, assignments: Assignments, closed: np.ndarray
+    ) -> tuple[list[Outcome], np.ndarray]:
+        """Returns the outcomes of the `closed` slots, and a mask of those whose trials go on instead.
 
         A trial goes on if its point is not misclassified after all at full precision, and it has steps left.
         """
-        claimed, found = closed[status.broken[closed]], {}
-        if len(claimed):
-            points = rows.read(slots.adversarial, claimed)
-            holds = self._confirm(points, assignments.label[claimed], progress)
-            found = dict(zip(claimed[holds], points[holds], strict=True))
-        resumed = np.zeros_like(status.open)
+        claimed = closed[status.broken[closed]] if goal == "first_success" else closed
+        points = rows.read(slots.found, claimed)
+        if goal == "first_success" and len(claimed):
+            holds = ~device.is_correct(self.predict(points), assignments.label[claimed])
+            claimed, points = claimed[holds], points[holds]
+        found, ended, resumed = dict(zip(claimed, points, strict=True)), [], np.zeros_like(status.open)
         for slot in closed:
             if status.has_steps[slot] and slot not in found:
                 resumed[slot] = True
             else:
-                outcome = device.Status(*(field[slot] for field in status))
-                progress.record(stage, assignments.variant[slot], assignments.example[slot], outcome, found.get(slot))
-        return resumed
+                its_status = Status(*(field[slot] for field in status))
+                ended.append(Outcome(assignments.variant[slot], assignments.example[slot], its_status, found.get(slot)))
+        return ended, resumed
 
-    def _confirm(self, points: np.ndarray, labels: np.ndarray, progress: Progress) -> np.ndarray:
-        """Returns whether each of the search's successes is misclassified at full precision."""
-        before, starts = self.predictions, range(0, len(points), self.batch_size)
-        logits = np.concatenate([self.predict(points[start : start + self.batch_size]) for start in starts])
-        progress.passes[0] += self.predictions - before
-        self.predictions = before  # The progress's count is the one that a resumed evaluation keeps.
-        return ~device.is_correct(logits, labels)
+    def _judge_candidates(
+        self, ended: list[Outcome], candidates: dict[int, list[Outcome]], waiting: np.ndarray
+    ) -> list[Outcome]:
+        """Holds outcomes back in `candidates` until all of an example's are there, and then judges its best point.
+
+        A lucky draw must not break an image, so that verdict is taken once, on a draw that no attack has seen.
+        """
+        for outcome in ended:
+            candidates[outcome.example].append(outcome)
+        complete = [example for example, found in candidates.items() if len(found) == waiting[:, example].sum()]
+        if not complete:
+            return []
+        points = [max(candidates[each], key=lambda o: (o.status.error_rate, -o.variant)).point for each in complete]
+        logits, judged = self.predict(np.array(points), np.array(complete)), []
+        for example, point, its_logits in zip(complete, points, logits, strict=True):
+            survives = device.is_correct(its_logits, self.labels[example])
+            for variant, _, status, _ in candidates.pop(example):
+                status = status._replace(zero_gradient=status.zero_gradient and survives)
+                status = status._replace(nonfinite_logits=not device.is_answer(its_logits))
+                judged.append(Outcome(variant, example, status, None if survives else point))
+        return judged
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
         return devices.put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
 
-    def _split(self, batch: Any) -> Any:
-        return devices.put(batch, devices.batched(self.mesh))
 
+def _in_order(waiting: np.ndarray, goal: Goal) -> np.ndarray:
+    """Returns the (variant, example) of each waiting trial.
 
-def _queue(waiting: np.ndarray, progress: Progress) -> Iterator[tuple[int, int]]:
-    """Yields the waiting (variant, example) trials by variant, so that most examples break before their later ones."""
-    for variant, row in enumerate(waiting):
-        for example in np.flatnonzero(row):
-            if progress.unbroken[example]:
-                yield variant, int(example)
+    If a success ends the search, variants come in turn, so that most examples break before their later ones. Otherwise
+    an example's trials come together, so that few outcomes wait for each other.
+    """
+    return np.argwhere(waiting) if goal == "first_success" else np.argwhere(waiting.T)[:, ::-1]

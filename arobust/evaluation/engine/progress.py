@@ -1,7 +1,7 @@
-"""Progress records one column's progress: which trials have ended, and which examples they broke.
+"""Records one column's progress: which trials have ended, and which examples they broke.
 
 A trial's outcome depends only on the seed, the stage, the variant and the example. So an evaluation that is killed
-resumes from its progress alone, by running again the trials that had not ended.
+resumes from this record alone, by running again the trials that had not ended.
 """
 
 import copy
@@ -15,12 +15,21 @@ import numpy as np
 
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.slots import Status
+from arobust.runs import migrations
 from arobust.runtime import files, hosts
 
 SKIP = -1  # in a table of targets, stands where no trial is to run
 # The fields of `Status` that give reason to doubt a verdict.
 DIAGNOSTICS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits", "infeasible_point")
-_UNBROKEN = "standing"  # the key of `Progress.unbroken` in saved files
+
+
+class Outcome(NamedTuple):
+    """Describes a trial that has ended. `point` is the image that meets the stage's goal, if it found one."""
+
+    variant: int
+    example: int
+    status: Status
+    point: np.ndarray | None
 
 
 class StageRecord(NamedTuple):
@@ -29,7 +38,7 @@ class StageRecord(NamedTuple):
     Attributes:
         targets: By (variant, example), the trial's target class, or `SKIP`.
         best_loss: By (variant, example), the highest loss that the trial reached, or NaN until it has ended.
-        best_margin: Likewise, the highest lead of any wrong class over the label.
+        best_margin: Likewise, the highest margin of any wrong class over the label.
         broken: By example, whether this stage broke it.
     """
 
@@ -43,20 +52,20 @@ class Storage(NamedTuple):
     """Says where the leading host saves a column's progress.
 
     Attributes:
-        progress: The progress's file.
+        arrays: The file of the progress.
         images: The file of adversarial images, or None for a temporary one.
         most_bytes: The size past which no more images are kept.
         after_save: Is called after each save, for instance to upload the files.
     """
 
-    progress: Path
+    arrays: Path
     images: Path | None
     most_bytes: float
     after_save: Callable[[], None] = lambda: None
 
     def read(self) -> dict[str, Any]:
         """Returns the arrays of the saved progress, or an empty dict if none was saved."""
-        saved = files.read_arrays(self.progress) if self.progress.exists() else {}
+        saved = migrations.upgrade_progress(files.read_arrays(self.arrays)) if self.arrays.exists() else {}
         return saved and saved | {"stages": saved["stages"].tolist()}
 
 
@@ -66,7 +75,7 @@ class Progress:
 
     Attributes:
         unbroken: By example, whether it is under attack and no trial has broken it yet.
-        symptoms: For each name in `DIAGNOSTICS`, by example, whether any of its trials showed that symptom.
+        diagnostics: For each name in `DIAGNOSTICS`, by example, whether any of its trials showed it.
         gradient_errors: By example, the two errors that a `GradientCheck` measured, or NaN.
         passes: The numbers of forward and of backward passes so far.
         stages: The record of each stage that has begun, by name, in order.
@@ -75,7 +84,7 @@ class Progress:
     """
 
     unbroken: np.ndarray
-    symptoms: dict[str, np.ndarray]
+    diagnostics: dict[str, np.ndarray]
     gradient_errors: np.ndarray
     passes: np.ndarray
     stages: dict[str, StageRecord]
@@ -92,18 +101,16 @@ class Progress:
             store = ImageStore.open(image_shape, storage.images, storage.most_bytes, stored)
         else:
             store = ImageStore.open(image_shape, most_bytes=0 if storage else math.inf)
-        return cls(
-            unbroken=saved.get(_UNBROKEN, examples.copy()),
-            symptoms={name: saved.get(name, np.zeros_like(examples)) for name in DIAGNOSTICS},
-            gradient_errors=saved.get("gradient_errors", np.full((len(examples), 2), np.nan, np.float32)),
-            passes=saved.get("passes", np.zeros(2, np.int64)),
-            stages={
-                name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields))
-                for name in saved.get("stages", ())
-            },
-            store=store,
-            storage=storage if hosts.is_leader() else None,
-        )
+        kept = storage if hosts.is_leader() else None
+        if not saved:
+            errors, seen = np.full((len(examples), 2), np.nan, np.float32), np.zeros_like(examples)
+            diagnostics = {name: seen.copy() for name in DIAGNOSTICS}
+            return cls(examples.copy(), diagnostics, errors, np.zeros(2, np.int64), {}, store, kept)
+        stages = {
+            name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields)) for name in saved["stages"]
+        }
+        diagnostics = {name: saved[name] for name in DIAGNOSTICS}
+        return cls(saved["unbroken"], diagnostics, saved["gradient_errors"], saved["passes"], stages, store, kept)
 
     def begin(self, stage: str, targets: np.ndarray) -> None:
         """Adds a stage with these targets, by (variant, example). Examples that are already broken get no trials."""
@@ -116,28 +123,28 @@ class Progress:
         record = self.stages[stage]
         return np.isnan(record.best_loss) & (record.targets != SKIP) & self.unbroken
 
-    def record(self, stage: str, variant: int, example: int, outcome: Status, image: np.ndarray | None) -> None:
-        """Enters a trial that has ended. `image` is the adversarial image that it found, if any."""
-        record = self.stages[stage]
-        record.best_loss[variant, example] = outcome.best_loss
-        record.best_margin[variant, example] = outcome.best_margin
+    def record(self, stage: str, outcome: Outcome) -> None:
+        """Enters a trial that has ended. If it has a point, that is an adversarial image."""
+        record, (variant, example, status, image) = self.stages[stage], outcome
+        record.best_loss[variant, example] = status.best_loss
+        record.best_margin[variant, example] = status.best_margin
         for name, seen in self.diagnostics.items():
-            seen[example] |= getattr(outcome, name)
-        self.gradient_errors[example] = np.fmax(self.gradient_errors[example], outcome.gradient_errors)
+            seen[example] |= getattr(status, name)
+        self.gradient_errors[example] = np.fmax(self.gradient_errors[example], status.gradient_errors)
         if image is not None and self.unbroken[example]:
             self.store.add(example, image)
             self.unbroken[example], record.broken[example] = False, True
 
     def save(self) -> None:
-        """Saves the images and then the progress, so that a saved progress never lists an image that is missing."""
+        """Saves the images and then the progress, so that the latter never lists an image that is missing."""
         self.store.commit()
         if self.storage:
             arrays = {
                 f"{name}.{field}": value for name, r in self.stages.items() for field, value in r._asdict().items()
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
-            arrays |= self.diagnostics | {_UNBROKEN: self.unbroken, "passes": self.passes}
+            arrays |= self.diagnostics | {"unbroken": self.unbroken, "passes": self.passes}
             arrays["gradient_errors"] = self.gradient_errors
-            self.storage.progress.parent.mkdir(parents=True, exist_ok=True)
-            files.write_arrays(self.storage.progress, arrays)
+            self.storage.arrays.parent.mkdir(parents=True, exist_ok=True)
+            files.write_arrays(self.storage.arrays, arrays)
             self.storage.after_save()

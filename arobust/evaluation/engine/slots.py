@@ -3,17 +3,22 @@
 A slot is one row of the batch. It holds one trial at a time, and is refilled with another when that one has ended.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
+from arobust.adapters.feedback import Feedback, query
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Feedback, Trial, choose, query
+from arobust.attacks.base import Attack, Trial, batch_loss, choose
 from arobust.attacks.gradient_check import GradientCheck
-from arobust.attacks.pytrees import in_32_bits
 from arobust.kernels.substitution import with_fast_convolutions
+
+# Which point a trial is after. Under any goal but the first, it takes all of its steps.
+Goal = Literal["first_success", "highest_loss", "last_point"]
 
 # A margin below this share of the largest finite logit may change sign on other hardware. Such a point counts, but
 # the trial goes on in search of a clearer one.
@@ -28,7 +33,8 @@ class Status(NamedTuple):
         has_steps: Whether it could go on, should the driver not confirm its success.
         broken: Whether it has found a feasible point that is misclassified, at the search's precision.
         best_loss: The highest loss at a feasible point.
-        best_margin: The highest lead of a wrong class over the label at a feasible point.
+        best_margin: The highest margin of a wrong class over the label at a feasible point.
+        error_rate: The share of a randomised model's draws that misclassified the point of highest loss.
         zero_gradient: Whether the gradient was exactly zero at the first point.
         nonfinite_gradient: Whether any gradient held a NaN or an infinity.
         nonfinite_logits: Whether the logits at any feasible point were no answer (see `is_answer`).
@@ -41,6 +47,7 @@ class Status(NamedTuple):
     broken: Any
     best_loss: Any
     best_margin: Any
+    error_rate: Any
     zero_gradient: Any
     nonfinite_gradient: Any
     nonfinite_logits: Any
@@ -49,11 +56,11 @@ class Status(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Holds each slot's trial, the attack's state, the latest adversarial point that it found, and its status."""
+    """Holds each slot's trial, the attack's state, the point that has best met its goal, and its status."""
 
     trial: Trial
     state: Any
-    adversarial: jax.Array
+    found: jax.Array
     status: Status
 
 
@@ -62,6 +69,7 @@ class Assignments(NamedTuple):
 
     Where `load` is true, the slot starts the trial that the other fields describe, on the image that it already holds.
     Elsewhere it carries on if `keep` is true, even after a success, and gives up its trial if not.
+    `key` is shared by all trials of the same variant. It is raw, since sharded typed keys cannot be donated.
     """
 
     load: Any
@@ -70,6 +78,11 @@ class Assignments(NamedTuple):
     target: Any
     example: Any
     variant: Any
+    key: Any
+
+    @classmethod
+    def idle(cls, size: int) -> "Assignments":
+        return cls._make([*np.zeros((2, size), bool), *np.zeros((4, size), np.int32), np.zeros((size, 2), np.uint32)])
 
 
 def is_answer(logits: Any) -> Any:
@@ -82,64 +95,67 @@ def is_correct(logits: Any, labels: Any) -> Any:
     return (logits.argmax(-1) == labels) & is_answer(logits)
 
 
-def _fresh(attack: Attack, key: jax.Array, assignment: Assignments, image: jax.Array) -> Slots:
+def _fresh(attack: Attack, assignment: Assignments, image: jax.Array) -> Slots:
     """Returns one slot at the start of the trial that `assignment` describes."""
-    key = jax.random.fold_in(jax.random.fold_in(key, assignment.variant), assignment.example)
-    trial, no, worst = Trial(image, assignment.label, assignment.target, key), jnp.bool_(False), jnp.float32(-jnp.inf)
-    status = Status(
-        assignment.load, assignment.load, no, worst, worst, no, no, no, no, jnp.full(2, jnp.nan, jnp.float32)
-    )
-    return Slots(trial, in_32_bits(attack).init(trial), image, status)
+    trial = Trial(image, assignment.label, assignment.target, jax.random.fold_in(assignment.key, assignment.example))
+    no, worst, errors = jnp.bool_(False), jnp.float32(-jnp.inf), jnp.full(2, jnp.nan, jnp.float32)
+    status = Status(assignment.load, assignment.load, no, worst, worst, worst, no, no, no, no, errors)
+    return Slots(trial, attack.init(trial), image, status)
 
 
-def blank(attack: Attack, key: jax.Array, assignments: Assignments, images: jax.ShapeDtypeStruct) -> Slots:
-    """Returns the shapes and dtypes of the slots, without computing anything."""
-    return jax.eval_shape(jax.vmap(_fresh, (None, None, 0, 0)), attack, key, assignments, images)
+def blank(attack: Attack, images: jax.ShapeDtypeStruct) -> Slots:
+    """Returns the shapes and dtypes of the slots for a batch of images, without computing anything."""
+    return jax.eval_shape(jax.vmap(_fresh, (None, 0, 0)), attack, Assignments.idle(len(images)), images)
 
 
-def refill(attack: Attack, key: jax.Array, slots: Slots, assignments: Assignments) -> Slots:
+def refill(attack: Attack, slots: Slots, assignments: Assignments) -> Slots:
     """Starts, resumes and gives up trials as `assignments` says."""
 
     def refill_one(slot: Slots, assignment: Assignments) -> Slots:
         status = slot.status._replace(open=assignment.keep, broken=slot.status.broken & slot.status.open)
-        return choose(assignment.load, _fresh(attack, key, assignment, slot.trial.image), slot._replace(status=status))
+        return choose(assignment.load, _fresh(attack, assignment, slot.trial.image), slot._replace(status=status))
 
     return jax.vmap(refill_one)(slots, assignments)
 
 
-def advance(classifier: Partial, attack: Attack, slots: Slots) -> Slots:
-    """Runs one round: puts every slot's point through the model, judges it, and lets the attack choose the next."""
-    attack, before, fast = in_32_bits(attack), slots, Partial(with_fast_convolutions, classifier)
+def advance(goal: Goal, function: Partial, attack: Attack, slots: Slots) -> Slots:
+    """Runs one round: puts every slot's point through a JAX function, and responds to its answer."""
+    was_open, fast = slots.status.open, Partial(with_fast_convolutions, function)
     for with_gradient in attack.queries:
-        feedback = query(fast, attack, slots.state.point, slots.trial, with_gradient, allow_infinity=True)
-        slots = respond(attack, slots, feedback)
-    return hold_closed(before, slots)
+        feedback = query(fast, batch_loss(attack, slots.trial), slots.state.point, with_gradient)
+        slots = respond(goal, attack, slots, was_open, feedback)
+    return slots
 
 
-def hold_closed(before: Slots, after: Slots) -> Slots:
-    """Undoes a round for the trials that had closed before it, so that they can go on from where they stopped."""
-    return after._replace(state=jax.vmap(choose)(before.status.open, after.state, before.state))
+def respond(
+    goal: Goal, attack: Attack, slots: Slots, was_open: Any, feedback: Feedback, error_rate: Any = None
+) -> Slots:
+    """Judges every slot's point by the model's answer to it, and lets the attack choose the next.
+
+    A trial that had closed before this round (`was_open` is false) stays as it is, so that it can go on from there.
+    """
+    after = jax.vmap(functools.partial(_judge_and_update, goal, attack))(slots, feedback, error_rate)
+    return after._replace(state=jax.vmap(choose)(was_open, after.state, slots.state))
 
 
-def respond(attack: Attack, slots: Slots, feedback: Feedback) -> Slots:
-    """Judges every slot's point by the model's answer to it, and lets the attack choose the next."""
-    return jax.vmap(_judge_and_update, (None, 0, 0))(in_32_bits(attack), slots, feedback)
-
-
-def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
-    """Decides whether one slot's point is adversarial, notes any symptoms, and moves its attack on."""
-    trial, state, adversarial, old = slot
-    logits, gradient = feedback.logits, feedback.gradient
+def _judge_and_update(goal: Goal, attack: Attack, slot: Slots, feedback: Feedback, error_rate: Any) -> Slots:
+    """Decides whether one slot's point meets the goal, notes any diagnostics, and moves its attack on."""
+    trial, state, found, old = slot
+    logits, loss, gradient = feedback
     answered, margin = is_answer(logits), losses.margin(losses.without_infinity(logits), trial.label)
     feasible = attack.threat.contains(state.point, trial.image)
-    success = old.open & feasible & ~is_correct(logits, trial.label)
+    success = old.open & feasible & ~is_correct(logits, trial.label) & (goal == "first_success")
+    if goal == "highest_loss":
+        loss = jnp.where(jnp.isnan(loss), jnp.inf, loss)  # Logits that are no answer are the best outcome.
+    is_kept = {"first_success": success, "highest_loss": feasible & (loss > old.best_loss), "last_point": True}[goal]
     marginal = answered & (margin <= DECISIVE_MARGIN * jnp.where(jnp.isfinite(logits), jnp.abs(logits), 0).max())
     new = old._replace(
         open=~attack.is_last(state) & (~success | marginal),
         has_steps=~attack.is_last(state),
         broken=old.broken | success,
-        best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, feedback.loss, -jnp.inf)),
+        best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, loss, -jnp.inf)),
         best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),
+        error_rate=old.error_rate if error_rate is None else jnp.where(is_kept, error_rate, old.error_rate),
         nonfinite_logits=old.nonfinite_logits | (feasible & ~answered),
         infeasible_point=old.infeasible_point | ~feasible if attack._is_users else old.infeasible_point,
     )
@@ -150,8 +166,8 @@ def _judge_and_update(attack: Attack, slot: Slots, feedback: Feedback) -> Slots:
             nonfinite_gradient=old.nonfinite_gradient | ~jnp.isfinite(size),
         )
         feedback = feedback._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
-    adversarial = jnp.where(success, state.point, adversarial)
+    found = jnp.where(old.open & is_kept, state.point, found)
     state = attack.update(state, trial, feedback)
     if isinstance(attack, GradientCheck):
         new = new._replace(gradient_errors=attack.errors(state))
-    return Slots(trial, state, adversarial, choose(old.open, new, old))
+    return Slots(trial, state, found, choose(old.open, new, old))

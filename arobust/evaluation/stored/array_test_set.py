@@ -14,7 +14,7 @@ _CHUNK = 64
 class ArrayTestSet:
     """Holds float images and their labels, with the part of `data.Split`'s interface that evaluating a run uses."""
 
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, images: Any, labels: np.ndarray) -> None:
         self.images, self.labels = images, labels
@@ -23,7 +23,7 @@ class ArrayTestSet:
         return len(self.labels)
 
     def first(self, n: int) -> Self:
-        return self if n in (0, len(self)) else type(self)(self.images[:n], self.labels[:n])
+        return self if not 0 < n < len(self) else type(self)(self.images[:n], self.labels[:n])
 
     def fingerprint(self) -> str:
         """Returns a SHA-256 of the labels and pixels. For 8-bit images it equals that of a `Split` of them."""

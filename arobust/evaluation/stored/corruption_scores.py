@@ -12,7 +12,7 @@ from arobust.data import corruptions
 from arobust.evaluation import corruptions as scoring
 from arobust.evaluation.engine.driver import Driver
 from arobust.runs.evaluation_folder import EvaluationFolder
-from arobust.runs.records import CorruptionScores
+from arobust.runs.results import CorruptionScores
 from arobust.runtime import hosts
 from arobust.runtime.progress import progress_bar
 

@@ -3,107 +3,63 @@
 Nothing is deleted. Such an evaluation moves to evaluations/outdated/, and comes back if it becomes valid again.
 """
 
+import contextlib
 import logging
 
 from arobust.errors import DamagedError
-from arobust.evaluation.stored.array_test_set import TestSet
-from arobust.evaluation.stored.output_fingerprint import Signer
-from arobust.runs import checkpoint_files
+from arobust.evaluation.stored.subject import Subject
 from arobust.runs.directory import RunDirectory
-from arobust.runs.evaluation_folder import EvaluationFolder, Signature
-from arobust.runs.records import EvaluationInputs
+from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runs.evaluation_store import EvaluationStore
+from arobust.runs.provenance import Part, Provenance
 
 logger = logging.getLogger(__name__)
 
+REASONS: dict[Part, str] = {
+    "weights": "the weights of its step have changed",
+    "computation": "the network computes something else now: its code, or something that the code reads, has changed",
+    "images": "the test images have changed",
+}
 
-def review(
-    run: RunDirectory, wanted: EvaluationInputs, step: int, signer: Signer, test: TestSet, data_dir: str
-) -> None:
-    """Sets aside each of the run's evaluations that is outdated or damaged, before `wanted` is evaluated.
 
-    `signer` holds the network with the weights of `step`, and `test` is the whole test set, read from `data_dir`.
-    """
-
-    def why_outdated(folder: EvaluationFolder) -> str | None:
-        inputs, signature = _read_and_mend(run, folder), folder.read_signature()
-        its_signer: Signer | None = signer
-        if inputs.weights_sha256 != wanted.weights_sha256:
-            if not folder.is_finished():
-                return None
-            if (its_step := folder.read_results().step) == step:
-                return "the weights of its step have changed"
-            its_signer = _signer_of_step(run, its_step, signer)
-        if signature and its_signer and its_signer.can_check(inputs.suite) and not its_signer.matches(signature):
-            return "the network computes something else now: its code, or something that the code reads, has changed"
-        # An evaluation on another data.dir is of another test set, and stays valid.
-        is_same_place = signature.data_dir == data_dir if signature else _is_main(run, folder, data_dir)
-        is_wanted = folder.path.name == wanted.folder_name
-        if (is_same_place or is_wanted) and not is_of_images(inputs, signature, test.first(inputs.examples)):
-            return "the test images have changed"
-        return None
-
-    for folder in run.evaluations():
+def set_aside(run: RunDirectory, subject: Subject) -> None:
+    """Sets aside each of the run's evaluations that is outdated or damaged."""
+    for folder in run.evaluations.folders():
         try:
-            reason = why_outdated(folder)
+            place = _read_and_mend(run.evaluations, folder).data_dir
+            # An evaluation of images from elsewhere is of another test set, and stays valid.
+            is_here = place is not None and place == subject.data_dir
+            reasons = [REASONS[part] for part in subject.changes_since(folder) if part != "images" or is_here]
         except DamagedError as error:
-            reason = str(error).rstrip(".")
-        if reason:
-            place = run.shown(run.set_aside(folder))
-            logger.warning(
-                "The evaluation %s no longer holds, since %s. It is kept as %s.", folder.path.name, reason, place
-            )
-    if not run.evaluation(wanted.folder_name).path.exists():
-        _bring_back(run, wanted, signer, test.first(wanted.examples))
+            reasons = [str(error).rstrip(".")]
+        if reasons:
+            name, kept = folder.path.name, run.shown(run.evaluations.set_aside(folder))
+            logger.warning("The evaluation %s no longer holds, since %s. It is kept as %s.", name, reasons[0], kept)
 
 
-def _signer_of_step(run: RunDirectory, step: int, signer: Signer) -> Signer | None:
-    """Returns a signer with the weights of another step, or None if that checkpoint is gone or damaged."""
-    if step not in checkpoint_files.saved_steps(run.checkpoints):
-        return None
-    try:
-        return signer.with_weights(checkpoint_files.read(run.checkpoints, step, ["weights"])["weights"])
-    except DamagedError:
-        return None
+def bring_back(store: EvaluationStore, subject: Subject, wanted: Provenance) -> EvaluationFolder | None:
+    """Returns a finished evaluation with this provenance that was set aside and holds again, if there is one."""
+    for folder in store.outdated(wanted):
+        with contextlib.suppress(DamagedError):
+            folder.read_verdicts(results := folder.read_results())
+            if results.computation and not wanted.differences(results) and not subject.changes_since(folder):
+                logger.info("The evaluation %s holds again, and is brought back.", results.evaluation)
+                return store.bring_back(folder)
+    return None
 
 
-def is_of_images(inputs: EvaluationInputs, signature: Signature | None, test: TestSet) -> bool:
-    """Returns whether a stored evaluation was made on exactly these test images."""
-    if inputs.data_sha256 != test.fingerprint():
-        return False
-    return signature is None or signature.data_sha256 == test.full_fingerprint()
-
-
-def _read_and_mend(run: RunDirectory, folder: EvaluationFolder) -> EvaluationInputs:
+def _read_and_mend(store: EvaluationStore, folder: EvaluationFolder) -> Provenance:
     """Returns what the folder evaluates. Raises DamagedError if a file that it needs cannot be read or restored."""
     if not folder.is_finished():
         folder.check_progress()
-        return folder.read_inputs()
+        return folder.read_settings()
     try:
         results = folder.read_results()
     except DamagedError:
-        if (copy := run.read_main_results()) is None or copy.evaluation != folder.path.name:
+        if (copy := store.read_main()) is None or copy.evaluation != folder.path.name:
             raise
         folder.write_results(results := copy)
-    if results.folder_name != folder.path.name:
+    if not folder.path.name.startswith(results.folder_name):
         raise DamagedError("its results were edited")
     folder.read_verdicts(results)
     return results
-
-
-def _is_main(run: RunDirectory, folder: EvaluationFolder, data_dir: str) -> bool:
-    main = run.read_main_results()
-    return main is not None and main.evaluation == folder.path.name and run.read_settings().data.dir == data_dir
-
-
-def _bring_back(run: RunDirectory, wanted: EvaluationInputs, signer: Signer, test: TestSet) -> None:
-    for folder in run.outdated_evaluations(wanted.folder_name):
-        try:
-            results, signature = folder.read_results(), folder.read_signature()
-            folder.read_verdicts(results)
-        except DamagedError:
-            continue
-        is_same = results.folder_name == wanted.folder_name and is_of_images(results, signature, test)
-        if is_same and signature and signer.matches(signature):
-            folder.path.rename(run.evaluation(wanted.folder_name).path)
-            logger.info("The evaluation %s holds again, and is brought back.", wanted.folder_name)
-            return

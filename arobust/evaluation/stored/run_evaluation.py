@@ -1,160 +1,127 @@
-"""Evaluates a run's network and stores the outcome. Each distinct evaluation has a folder of its own."""
+"""Runs or resumes an evaluation in a workdir, or finds it finished. Each distinct one has a folder of its own."""
 
 import functools
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from arobust import data
-from arobust.adapters import any_model
-from arobust.config.schema import EvalSettings, Settings
-from arobust.evaluation import suites
+from arobust.adapters import output_fingerprint
+from arobust.config.schema import EvalSettings
+from arobust.data.corruptions import Corrupted
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.progress import Storage
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
-from arobust.evaluation.stored import corruption_scores, outdated, output_fingerprint
-from arobust.evaluation.stored.array_test_set import ArrayTestSet, TestSet
-from arobust.evaluation.stored.output_fingerprint import Signer
+from arobust.evaluation.stored import corruption_scores, outdated
+from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suite_runner import run_columns, threat_models
-from arobust.evaluation.suites import fast
+from arobust.evaluation.suites import Suite, fast
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
-from arobust.runs.records import ColumnInfo, EvaluationInputs, RadiusCurve, Results, StoredImages
+from arobust.runs.provenance import Architecture, Provenance
+from arobust.runs.results import RadiusCurve, Results, StoredImages
 from arobust.runtime import devices, files, hosts, user_code
 
 logger = logging.getLogger(__name__)
 
-IN_MEMORY = "in memory: "  # starts the `data.dir` of images that were passed to `evaluate`
 _SAMPLES_PER_COLUMN = 6
 
 
-def evaluate_run(
+def evaluate(
     run: RunDirectory,
-    settings: Settings,
-    model: Any,
-    step: int,
-    test: TestSet,
-    *,
-    suite: suites.Suite | None = None,
-    started: Evaluator | None = None,
+    subject: Subject,
+    suite: Suite,
+    options: EvalSettings,
+    seed: int,
+    start_evaluator: Callable[[], Evaluator],
+    corrupted: Corrupted | None = None,
 ) -> Results:
-    """Evaluates `model`, which holds the run's weights of `step`, as `settings.eval` says. Every host must call it.
+    """Evaluates the subject as `options` say, and reuses what is stored with the same provenance.
 
-    What is stored is reused, or resumed, if the weights, the computation, the images and the settings are the same.
-    Pass `suite` and `started` (an Evaluator of these images) to reuse ones that you already have.
+    `start_evaluator` is called only if there is something left to compute. Every host must call this function.
     """
-    options, subset, suite = (
-        settings.eval,
-        test.first(settings.eval.examples or 0),
-        suite or suites.find(settings.eval.suite),
+    columns, evaluator = (
+        suite.columns_for(threat_models(options.radii), subject.classes),
+        functools.cache(start_evaluator),
     )
-    images, classes = _pixels(subset, settings), len(hosts.from_leader(lambda: run.read_metadata().class_names))
-    columns = suite.columns_for(threat_models(options.radii), classes)
-    corrupted = corruption_scores.find(settings, test) if isinstance(test, data.Split) else None
-    inputs = EvaluationInputs(
-        suite=options.suite,
-        suite_revision=suite.revision_for(columns, images.shape[1:], classes),
-        eps=options.radii,
-        examples=len(subset),
-        seed=settings.seed,
-        weights_sha256=any_model.fingerprint(model, images.shape, randomised=suite.randomised),
-        data_sha256=subset.fingerprint(),
-    )
-    folder = run.evaluation(inputs.folder_name)
-    # Started only if it is needed, which it is not for a finished evaluation.
-    evaluator = functools.cache(
-        lambda: started or start_evaluator(model, subset, settings, randomised=suite.randomised)
-    )
+
+    def open_folder() -> str:
+        wanted = Provenance(
+            suite=options.suite,
+            suite_revision=suite.revision_for(columns, subject.classifier.shape[1:], subject.classes),
+            eps=options.radii,
+            seed=seed,
+            search_precision=options.search_precision,
+            weights_sha256=subject.weights_sha256,
+            computation=None,
+            architecture=None,
+            data_dir=subject.data_dir,
+            **subject.identify_images(options.examples or len(subject.test)),
+        )
+        return _open(run, subject, wanted).path.name
 
     def store(results: Results) -> Results:
         hosts.from_leader(lambda: folder.write_results(results))
         return results
 
-    if hosts.from_leader(lambda: _open(run, settings, inputs, Signer(model, randomised=suite.randomised), step, test)):
+    folder = run.evaluations.folder(hosts.from_leader(open_folder))
+    if hosts.from_leader(folder.is_finished):
         results = records.from_leader(folder.read_results, Results)
     else:
-        training_notes = hosts.from_leader(lambda: run.read_metadata().data_notes)
-        notes = list(dict.fromkeys([*training_notes, *test.notes]))
-        results = store(_attack(evaluator(), columns, settings, run, inputs, step, notes))
+        results = store(_attack(run, folder, subject, evaluator(), columns, options.store_megabytes))
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
     if corrupted:
-        scores = corruption_scores.score(lambda: evaluator().driver, corrupted, folder, settings.data)
+        scores = corruption_scores.score(lambda: evaluator().driver, corrupted, folder, subject.options)
         results = results if scores == results.corruptions else store(records.replace(results, corruptions=scores))
     if hosts.is_leader():
         folder.clear_progress(keep_curves=not options.curves)
-        _update_main_results(run, settings, results)
     return results
 
 
-def start_evaluator(
-    model: Any, split: TestSet, settings: Settings, *, randomised: bool = False, show_progress: bool = True
-) -> Evaluator:
-    """Returns an evaluator of the split's images, resized as the settings say, on the devices of all hosts."""
-    return Evaluator.start(
-        model,
-        _pixels(split, settings),
-        split.labels,
-        batch_size=settings.eval.batch_size,
-        seed=settings.seed,
-        mesh=devices.mesh_for(settings.data.image_size),
-        show_progress=show_progress,
-        saves_on_stop=True,
-        randomised=randomised,
-        search_precision=settings.eval.search_precision,
+def _open(run: RunDirectory, subject: Subject, wanted: Provenance) -> EvaluationFolder:
+    """Returns the folder of the evaluation with this provenance, and starts one if there is none."""
+    outdated.set_aside(run, subject)  # So any that is left with these weights is of the computation as it is now.
+    same = [folder for folder in run.evaluations.folders() if not wanted.differences(folder.read_provenance())]
+    if not (folder := same[0] if same else outdated.bring_back(run.evaluations, subject, wanted)):
+        images, with_gradients = output_fingerprint.choose_images(subject.pixels(wanted.examples)), bool(wanted.eps)
+        fingerprint = output_fingerprint.take(subject.classifier, images, with_gradients)
+        if subject.step:
+            architecture = Architecture(*output_fingerprint.of_architecture(subject.classifier, with_gradients))
+            wanted = records.replace(wanted, architecture=architecture)
+        (folder := run.evaluations.free_folder(wanted)).start(wanted, fingerprint)
+        return folder
+    stored, name = folder.read_provenance(), folder.path.name
+    logger.info(
+        "%s %s", "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation", name
     )
-
-
-def _pixels(test: TestSet, settings: Settings) -> Any:
-    if isinstance(test, ArrayTestSet):
-        return test.images
-    return data.EvaluationImages(test, settings.data.image_size, settings.data.test_crop_fraction)
-
-
-def _open(
-    run: RunDirectory, settings: Settings, inputs: EvaluationInputs, signer: Signer, step: int, test: TestSet
-) -> bool:
-    """Sets outdated evaluations aside, starts this one's folder if it is new, and returns whether it is finished."""
-    folder, options = run.evaluation(inputs.folder_name), settings.data
-    outdated.review(run, inputs, step, signer, test, options.dir)
-    if not (folder.is_started() or folder.is_finished()):
-        subset = test.first(inputs.examples)
-        images = output_fingerprint.choose_images(_pixels(subset, settings))
-        signed = signer.sign(images, with_gradients=bool(inputs.eps))
-        folder.start(inputs, signed._replace(data_dir=options.dir, data_sha256=subset.full_fingerprint()))
-        return False
-    state = "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation"
-    logger.info("%s %s", state, inputs.folder_name)
-    stored = folder.read_signature()
-    if stored and stored.data_dir != options.dir and not options.dir.startswith(IN_MEMORY):
-        folder.write_signature(stored._replace(data_dir=options.dir))
-    elif not stored and user_code.is_import_path(settings.model.name):
+    if wanted.data_dir not in (None, stored.data_dir):
+        folder.record_data_dir(subject.options.dir)
+    if not stored.computation and user_code.is_import_path(subject.name):
         logger.warning(
             "The evaluation %s has no record of what the network computed. If you have edited %s since, remove %s.",
-            *(inputs.folder_name, settings.model.name, run.shown(folder.path)),
+            *(name, subject.name, run.shown(folder.path)),
         )
-    return folder.is_finished()
+    return folder
 
 
 def _attack(
-    evaluator: Evaluator,
-    columns: list[Column],
-    settings: Settings,
     run: RunDirectory,
-    inputs: EvaluationInputs,
-    step: int,
-    notes: list[str],
+    folder: EvaluationFolder,
+    subject: Subject,
+    evaluator: Evaluator,
+    columns: Sequence[Column],
+    megabytes: float,
 ) -> Results:
-    """Runs the suite, stores its verdicts and images, and returns the results for the caller to store."""
-    folder = run.evaluation(inputs.folder_name)
+    """Runs the columns, stores their verdicts and images, and returns the results for the caller to store."""
 
     def storage(column: Column) -> Storage:
         paths = folder.progress(column.name), folder.unsorted_images(column.name)
-        return Storage(*paths, 1e6 * settings.eval.store_megabytes / len(columns), run.publish_progress)
+        return Storage(*paths, 1e6 * megabytes / len(columns), run.publish_progress)
 
     found = run_columns(evaluator, columns, storage)
     stores: dict[str, Any] = dict(found.adversarial.stores)
@@ -169,13 +136,14 @@ def _attack(
             broken = int((found.correct["clean"] & ~found.correct[name]).sum())
             stored[name] = StoredImages(len(examples), files.sha256(folder.images(name)), broken - len(examples))
     return Results(
-        **records.as_fields(inputs),
-        evaluation=inputs.folder_name,
-        model=settings.model.name,
-        dataset=settings.data.name,
-        method=records.training_method(settings.train),
-        step=step,
-        data_notes=notes,
+        **records.as_fields(records.from_leader(folder.read_settings, Provenance)),
+        evaluation=folder.path.name,
+        model=subject.name,
+        dataset=subject.options.name,
+        method=subject.method,
+        step=subject.step,
+        parameters=subject.classifier.count_parameters(),
+        data_notes=list(subject.notes),
         accuracy=found.accuracy,
         intervals=found.intervals,
         warnings=found.warnings,
@@ -184,7 +152,7 @@ def _attack(
         backward_passes=found.backward_passes,
         versions=records.library_versions(),
         devices=devices.describe(evaluator.driver.mesh),
-        columns={column.name: ColumnInfo(column.attack, column.threat.name) for column in columns},
+        columns={column.name: column.info for column in columns},
     )
 
 
@@ -219,25 +187,3 @@ def _trace_curves(
         norm: RadiusCurve(curve.eps, curve.correct.mean(1).tolist(), "fast", fast.REVISION, list(curve.warnings))
         for norm, curve in curves.items()
     }
-
-
-def _update_main_results(run: RunDirectory, settings: Settings, results: Results) -> None:
-    """Copies the results to the top results.json if they match the run's stored `eval` section, last step and data."""
-    own, final_step, main = run.read_settings(), run.read_metadata().total_steps, run.read_main_results()
-
-    def answers_the_config(each: Results) -> bool:
-        return (each.suite, each.eps, each.step) == (own.eval.suite, own.eval.radii, final_step)
-
-    is_own = answers_the_config(results) and settings.eval.examples == own.eval.examples
-    # Another data.dir may hold the same images, moved, or another test set. So it replaces no results.
-    if is_own and not settings.data.dir.startswith(IN_MEMORY) and (main is None or settings.data.dir == own.data.dir):
-        run.set_main_results(run.evaluation(results.evaluation))
-    elif main is not None and main.evaluation == results.evaluation:
-        run.set_main_results(run.evaluation(results.evaluation))  # It may have gained curves or corruptions.
-    elif main is None and run.has_main_results():
-        finished = [folder.read_results() for folder in run.evaluations() if folder.is_finished()]
-        fitting = [
-            each for each in finished if answers_the_config(each) and each.examples <= (own.eval.examples or 1e18)
-        ]
-        best = max(fitting, key=lambda each: (each.examples, each.suite_revision), default=None)
-        run.set_main_results(run.evaluation(best.evaluation) if best else None)

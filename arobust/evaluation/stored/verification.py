@@ -17,7 +17,7 @@ from arobust.evaluation.results import Evaluation
 from arobust.evaluation.suite_runner import threat_models
 from arobust.runs import records
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
-from arobust.runs.records import Results
+from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime import files
 
 _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
@@ -26,9 +26,9 @@ _SURVIVORS_ATTACKED = 64  # of each column
 
 def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluator) -> Iterator[str]:
     """Yields a phrase for each way in which the stored files contradict each other, the model or the test images."""
-    inputs = folder.read_inputs()
-    if not folder.path.name == results.evaluation == results.folder_name == inputs.folder_name:
-        changed = [name for name, value in records.as_fields(inputs).items() if getattr(results, name) != value]
+    started = folder.read_settings()
+    changed = [name for name, value in records.as_fields(started).items() if getattr(results, name) != value]
+    if changed or folder.path.name != results.evaluation or not folder.path.name.startswith(results.folder_name):
         yield f"the results' {', '.join(changed) or 'settings'} are not those that the evaluation was run with"
     verdicts = folder.read_verdicts(results)
     if not np.array_equal(verdicts.labels, evaluator.driver.labels):
@@ -41,7 +41,7 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
         yield from _image_problems(folder, results, column, verdicts, evaluator.driver)
         yield from _sample_problems(folder, column, samples.get(column), evaluator.driver)
     if (columns := _current_columns(results, evaluator)) is not None:
-        if {each.name: records.ColumnInfo(each.attack, each.threat.name) for each in columns} != results.columns:
+        if {each.name: each.info for each in columns} != results.columns:
             yield f"the columns are not those of the suite {results.suite}"
             return
         for each in columns:
@@ -58,13 +58,11 @@ def describe_coverage(results: Results, evaluator: Evaluator) -> str:
         sentences.append("The rest are not stored (see eval.store_megabytes), and could not be checked.")
     if _current_columns(results, evaluator) is not None:
         sentences.append(
-            f"Up to {_SURVIVORS_ATTACKED} survivors of each column withstood its first attack again; "
-            "that they and the others withstand the whole suite is not checked."
+            f"The first attack of each column was repeated on up to {_SURVIVORS_ATTACKED} robust images, which held. "
+            "The other attacks and images were not repeated."
         )
     else:
-        sentences.append(
-            "That the survivors are robust is not checked, since this revision of the suite is not at hand."
-        )
+        sentences.append("No attack was repeated, since this revision of the suite is not at hand.")
     if extras := [name for name in ("curves", "corruptions") if getattr(results, name)]:
         sentences.append(f"The {' and '.join(extras)} follow from their stored verdicts, which are not checked.")
     return " ".join(sentences)
@@ -94,7 +92,7 @@ def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdi
         correct = folder.read_corruptions(scores.source)
         is_whole = all(name in correct and correct[name].shape[1:] == (results.examples,) for name in corruptions.NAMES)
         derived_scores = is_whole and corruptions.scores(correct, on_imagenet=results.dataset == "imagenet")
-        if not derived_scores or scores != records.CorruptionScores(scores.source, scores.edition, **derived_scores):
+        if not derived_scores or scores != CorruptionScores(scores.source, scores.edition, **derived_scores):
             yield "the corruption scores are not those of the stored verdicts"
     by_norm = folder.read_curves() if results.curves else {}
     for norm, curve in (results.curves or {}).items():
@@ -124,7 +122,7 @@ def _image_problems(
     images, examples = folder.read_images(column)
     broken = set(np.flatnonzero(verdicts.correct["clean"] & ~verdicts.correct[column]))
     is_listed = len(images) == len(examples) == len(set(examples) & broken) == entry.images
-    if not is_listed or entry.omitted not in (None, len(broken) - entry.images):
+    if not is_listed or entry.omitted != len(broken) - entry.images:
         yield f"the images of {column} are not those of its broken examples"
         return
     norm = results.columns[column].norm
@@ -172,7 +170,7 @@ def _survivor_problems(evaluator: Evaluator, column: Column, robust: np.ndarray)
 
 
 def _is_tie(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns whether the label and its best rival are so close that other hardware may put either one ahead."""
+    """Returns whether the label and the best other class are so close that other hardware may put either one ahead."""
     own = np.arange(logits.shape[1]) == labels[:, None]
     scale = np.where(np.isfinite(logits), np.abs(logits), 0).max(1)
     return (

@@ -49,6 +49,11 @@ SUITES = {
 }
 
 
+def is_randomised(name: str) -> bool:
+    """Returns whether the suite of this name is for randomised models. It imports no user's attack."""
+    return name in SUITES and SUITES[name].randomised
+
+
 def find(suite: str | own_attack.AttackMaker) -> Suite:
     """Returns a suite by its name, or makes one of a user's attack, given as itself or as "package.module:name"."""
     if isinstance(suite, str) and user_code.is_import_path(suite):

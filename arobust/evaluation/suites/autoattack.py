@@ -26,14 +26,14 @@ def stages(threat: ThreatModel) -> tuple[Stage, ...]:
     require_norm(threat, _BUDGETS, "The suite 'autoattack'")
     budget = _BUDGETS[threat.name]
     return (
-        Stage("apgd-ce", apgd(threat, 100), untargeted(budget.restarts)),
-        Stage("apgd-t", apgd(threat, 100), likeliest(budget.targets)),
-        Stage("fab-t", Fab(threat, 100), likeliest(9)),
-        Stage("square", square(threat, 5000)),
+        Stage("apgd-ce", apgd(threat, 100), untargeted(budget.restarts), "APGD, 100 steps"),
+        Stage("apgd-t", apgd(threat, 100), likeliest(budget.targets), "targeted APGD, 100 steps"),
+        Stage("fab-t", Fab(threat, 100), likeliest(9), "targeted FAB, 100 steps"),
+        Stage("square", square(threat, 5000), title="Square, 5,000 queries"),
     )
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
     """Returns the column `autoattack_<norm>`, with a note if the model has too few classes for the DLR loss."""
     few = f"the DLR loss needs 4 classes and the model has {classes}, so targeted APGD used the margin loss instead."
-    return [Column("autoattack", threat, stages(threat), (few,) if classes < 4 else ())]
+    return [Column("autoattack", threat, stages(threat), "AutoAttack", "standard", (few,) if classes < 4 else ())]

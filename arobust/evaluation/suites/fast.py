@@ -2,7 +2,7 @@
 
 Nearly all that AutoAttack breaks falls to targeted APGD, and a few steps already show which target is nearest and
 whether it is in reach (as in Gao et al., "Fast and Reliable Evaluation of Adversarial Robustness with Minimum-Margin
-Attack", 2022). So every target gets a glance, the nearer ones get more, and only close calls get the full budget.
+Attack", 2022). So every target gets a few steps, the nearer ones more, and only close calls the full budget.
 
 Those savings rely on the gradient. So each survivor's gradient is then checked, and the images on which it cannot be
 trusted (see `masking.py`) get the whole of AutoAttack, with the very trials that the suite `autoattack` would run.
@@ -34,47 +34,48 @@ class _Effort(NamedTuple):
 
     steps: int
     targets: int
-    reach: float  # a target may still lack this share of the lead that it has gained
+    reach: float  # a target's margin may fall short of 0 by this share of what the attacks have added to it
 
 
 class _Budget(NamedTuple):
-    glance_steps: int
-    screen: _Effort
-    pursue: _Effort
-    finish: _Effort
+    first_steps: int
+    short: _Effort
+    medium: _Effort
+    full: _Effort
 
 
-_DENSE = _Budget(1, screen=_Effort(4, MOST_TARGETS, 1.2), pursue=_Effort(20, 3, 0.6), finish=_Effort(100, 2, 0.15))
+_DENSE = _Budget(1, short=_Effort(4, MOST_TARGETS, 1.2), medium=_Effort(20, 3, 0.6), full=_Effort(100, 2, 0.15))
 # L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
-_SPARSE = _Budget(3, screen=_Effort(10, 5, 2.0), pursue=_Effort(50, 2, 1.0), finish=_Effort(100, 2, 0.25))
+_SPARSE = _Budget(3, short=_Effort(10, 5, 2.0), medium=_Effort(50, 2, 1.0), full=_Effort(100, 2, 0.25))
 _BUDGETS = {"linf": _DENSE, "l2": _DENSE, "l1": _SPARSE}
 
 
 def columns(threat: ThreatModel, classes: int) -> list[Column]:
     """Returns the column `fast_<norm>`."""
 
-    def stage(name: str, steps: int, choose_targets: TargetRule) -> Stage:
-        return Stage(name, apgd(threat, steps, relative=False), choose_targets)
+    def stage(name: str, steps: int, targets: TargetRule | None = None, more: str = "") -> Stage:
+        title = f"{'targeted ' * bool(targets)}APGD, {steps} step{'s' * (steps > 1)}{more}"
+        return Stage(name, apgd(threat, steps, relative=False), targets or untargeted(), title)
 
     require_norm(threat, _BUDGETS, "The suite 'fast'")
-    glance_steps, screen, pursue, finish = _BUDGETS[threat.name]
+    first_steps, short, medium, full = _BUDGETS[threat.name]
     stages = (
-        stage("first try", glance_steps, untargeted()),
-        stage("survey", 10, untargeted()),
-        stage("glance", glance_steps, likeliest(MOST_TARGETS)),
-        stage("screen", screen.steps, _nearest_targets(screen.targets, reach=screen.reach)),
-        stage("pursue", pursue.steps, _nearest_targets(pursue.targets, reach=pursue.reach, always_one=True)),
-        stage("finish", finish.steps, _nearest_targets(finish.targets, reach=finish.reach)),
-        stage("restart", finish.steps, _nearest_targets(1, reach=finish.reach / 3, restarts=3)),
+        stage("first try", first_steps),
+        stage("survey", 10),
+        stage("glance", first_steps, likeliest(MOST_TARGETS)),
+        stage("screen", short.steps, _nearest_targets(short.targets, reach=short.reach)),
+        stage("pursue", medium.steps, _nearest_targets(medium.targets, reach=medium.reach, always_one=True)),
+        stage("finish", full.steps, _nearest_targets(full.targets, reach=full.reach)),
+        stage("restart", full.steps, _nearest_targets(1, reach=full.reach / 3, restarts=3), ", 3 restarts"),
         Stage(masking.CHECK, gradient_check(threat), _nearest_targets(1, reach=0, always_one=True)),
-        Stage(masking.PROBE, square(threat, PROBE_QUERIES), _sample_of_trusted),
+        Stage(masking.PROBE, square(threat, PROBE_QUERIES), _sample_of_trusted, f"Square, {PROBE_QUERIES} queries"),
         *map(_only_where_distrusted, autoattack.stages(threat)),
     )
-    return [Column("fast", threat, stages)]
+    return [Column("fast", threat, stages, "Fast", "standard")]
 
 
 def _best_margins(clean: Clean, progress: Progress) -> np.ndarray:
-    """Returns, by (rank, example), the greatest lead over the label that any trial for that rival has reached."""
+    """Returns, by (rank, example), the highest margin that any trial for that target class has reached."""
     margins = clean.margins
     for record in progress.stages.values():
         for targets, losses in zip(record.targets, record.best_loss, strict=True):
@@ -83,9 +84,9 @@ def _best_margins(clean: Clean, progress: Progress) -> np.ndarray:
 
 
 def _nearest_targets(count: int, *, reach: float, restarts: int = 1, always_one: bool = False) -> TargetRule:
-    """Returns the rule that aims `restarts` trials at each of the `count` target_classes that are nearest to winning.
+    """Returns the rule that aims `restarts` trials at each of the `count` classes that are nearest to winning.
 
-    A rival is skipped if its logit still trails the label's by over `reach` times what the attacks have gained for
+    A class is skipped if its logit still trails the label's by over `reach` times what the attacks have gained for
     it. With `always_one`, the nearest of all is never skipped.
     """
 

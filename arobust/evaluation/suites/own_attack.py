@@ -19,6 +19,7 @@ from arobust.runtime import failures
 # A subclass of `Attack` whose other fields have defaults, or any function that makes an attack.
 AttackMaker = Callable[[ThreatModel], Attack]
 
+# A user's column that starts like one of ours gets a prefix, so that names stay unique.
 _TAKEN = ("pgd", "dense_pgd", "autoattack", "fast", "rand", "curve")
 
 
@@ -40,7 +41,7 @@ def columns(make: AttackMaker, threat: ThreatModel, classes: int) -> list[Column
     if not isinstance(attack, Attack):
         raise UserError(f"{suite_name(make)} must make an arobust.attacks.Attack, not a {type(attack).__name__}.")
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(attack).__name__).strip("_").lower()
-    name = f"own_{name}" if name.startswith(_TAKEN) else name  # so that no report takes it for one of ours
+    name = f"own_{name}" if name.startswith(_TAKEN) else name
     # A new class each time, since `jit` would reuse its programs after a change in a global that the attack reads.
     fresh: Any = object.__new__(type(type(attack).__name__, (type(attack),), {"_is_users": True}))
     vars(fresh).update(vars(attack))

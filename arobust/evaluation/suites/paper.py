@@ -11,13 +11,14 @@ from arobust.evaluation.suites import autoattack, pgd
 
 WEAK_L1 = (
     "this is the paper's L1 attack, and it is weak: its steps are dense, so the accuracy is far too high. "
-    "For a sound figure use the suite 'fast' or 'autoattack'."
+    "For a reliable figure, use the suite 'fast' or 'autoattack'."
 )
 
 
 def _dense_pgd(threat: ThreatModel, classes: int) -> list[Column]:
     attack = DenseL1Pgd(threat, pgd.STEPS, 0.075 * threat.eps)
-    return [Column("dense_pgd", threat, (Stage("pgd", attack),), (WEAK_L1,))]
+    stage = Stage("pgd", attack, title=f"dense PGD, {pgd.STEPS} steps")
+    return [Column("dense_pgd", threat, (stage,), f"Dense PGD-{pgd.STEPS} (weak)", "weak", (WEAK_L1,))]
 
 
 _PGD_BY_NORM = {"linf": pgd.columns, "l2": pgd.columns, "l1": _dense_pgd}

@@ -17,4 +17,4 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
     """Returns the column `pgd_<norm>`."""
     require_norm(threat, RELATIVE_STEP_SIZES, "The suite 'pgd'")
     attack = Pgd(threat, STEPS, RELATIVE_STEP_SIZES[threat.name] * threat.eps)
-    return [Column("pgd", threat, (Stage("pgd", attack),))]
+    return [Column("pgd", threat, (Stage("pgd", attack, title=f"PGD, {STEPS} steps"),), f"PGD-{STEPS}")]

@@ -1,7 +1,7 @@
 """The `rand` suite attacks a randomised model, as the version of AutoAttack with that name does.
 
-It runs APGD on the cross-entropy and on the untargeted DLR loss, with each gradient a mean over draws. Unlike the
-authors' code, it steers by the mean loss too, and takes its verdict on a fresh draw: see `engine/random_driver.py`.
+It runs APGD on the cross-entropy and on the untargeted DLR loss, with each gradient a mean over EOT samples. Unlike
+the authors' code, it steers by the mean loss too, and takes its verdict on a fresh draw, which no attack has seen.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, L1Apgd
 from arobust.attacks.base import Trial
 from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.evaluation.engine import eot
 from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.stages import Clean, Column, Stage
 
@@ -43,4 +44,7 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
     """Returns the column `rand_<norm>`."""
     kinds = {"linf": _Apgd, "l2": _Apgd, "l1": _L1Apgd}
     require_norm(threat, kinds, "The suite 'rand'")
-    return [Column("rand", threat, (Stage("apgd-ce and apgd-dlr", kinds[threat.name](threat, STEPS), _both_losses),))]
+    attack, title = kinds[threat.name](threat, STEPS), f"APGD with {eot.SAMPLES} EOT samples"
+    stage = Stage("apgd-ce and apgd-dlr", attack, _both_losses, title, "highest_loss")
+    # In L1, two runs of APGD often stop short of the worst point, even on a linear model.
+    return [Column("rand", threat, (stage,), title, "upper_bound" if threat.name == "l1" else "standard")]

@@ -12,10 +12,11 @@ from matplotlib.lines import Line2D
 
 from arobust.attacks.threats import format_radius
 from arobust.report import statistics, tables, varied_keys
-from arobust.report.captions import KINDS, NORMS, method_name
+from arobust.report.captions import KINDS, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
+from arobust.runs.columns import norm_title
 
 _PALETTE = (BLUE, ORANGE, GREEN, PURPLE, GRAY)
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
@@ -30,8 +31,8 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
     panels = {"Clean": ["clean"]}
     for norm, eps in shared.eps.items():
         columns = [name for name, info in shared.columns.items() if info.norm == norm]
-        is_weak = any(shared.columns[name].attack == "dense_pgd" for name in columns)
-        panels[f"{NORMS[norm]} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
+        is_weak = any(shared.columns[name].strength == "weak" for name in columns)
+        panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
     panels["Worst case"] = ["worst_case"]
     figure = Figure(figsize=(WIDTH, 1.2 + 0.26 * len(rows)))
     for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
@@ -173,8 +174,7 @@ def _point_legend(figure: Figure, comparison: Comparison, rows: Sequence[Row]) -
     """Explains the families' colours and the methods' markers, each only if it tells rows apart."""
     families = {row.run.family: {"color": _FAMILY_COLORS[row.run.family], "linewidth": 5} for row in rows}
     methods = {
-        method_name(row.run.settings.train): _point(comparison, row) | {"color": "#5b6472", "linewidth": 0}
-        for row in rows
+        method_name(row.run.training): _point(comparison, row) | {"color": "#5b6472", "linewidth": 0} for row in rows
     }
     if entries := (families if _has_families(comparison) else {}) | (methods if len(methods) > 1 else {}):
         _legend(figure, entries)
@@ -183,7 +183,7 @@ def _point_legend(figure: Figure, comparison: Comparison, rows: Sequence[Row]) -
 def _color(comparison: Comparison, row: Row) -> Any:
     """Returns the colour of a row's network, or of the row itself if network and method do not tell all apart."""
     rows = comparison.rows
-    keys = [each.run.settings.model.name for each in rows]
+    keys = [each.run.model_name for each in rows]
     if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
         keys = [each.label for each in rows]
     place = sorted(set(keys)).index(keys[rows.index(row)])

@@ -3,7 +3,6 @@
 import base64
 import io
 import logging
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image
 from arobust.errors import DamagedError
 from arobust.report.captions import describe_column
 from arobust.report.stored_run import StoredEvaluation
+from arobust.runs.provenance import Training
 
 logger = logging.getLogger(__name__)
 
@@ -25,21 +25,21 @@ class Exhibit(NamedTuple):
     pictures: tuple[str, str, str]
 
 
-def exhibits(evaluation: StoredEvaluation, class_names: Sequence[str], most: int = 3) -> dict[str, list[Exhibit]]:
+def exhibits(evaluation: StoredEvaluation, training: Training | None, most: int = 3) -> dict[str, list[Exhibit]]:
     """Returns the first images that each attack broke, by a caption such as "PGD-20, Linf at 8/255"."""
     try:
         by_column = evaluation.folder.read_samples(evaluation.results)
     except DamagedError as error:
         logger.warning("%s The report does without those pictures.", error)
         return {}
-    labels = evaluation.verdicts.labels
+    labels, name = evaluation.verdicts.labels, training.metadata.class_names.__getitem__ if training else str
     found: dict[str, list[Exhibit]] = {}
     for column, samples in by_column.items():
         shown = found[" at ".join(describe_column(column, evaluation.results))] = []
         for example, original, adversarial, answer in zip(*(field[:most] for field in samples), strict=True):
             change = adversarial - original
             pictures = _png(original), _png(adversarial), _png(0.5 + change / (2 * np.abs(change).max() + 1e-12))
-            shown.append(Exhibit(int(example), class_names[labels[example]], class_names[answer], pictures))
+            shown.append(Exhibit(int(example), name(labels[example]), name(answer), pictures))
     return found
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from arobust.report import statistics, transfer_report
 from arobust.report.comparison import Comparison
 from arobust.report.plots.style import GRAY, WIDTH, embedded, shorten
-from arobust.runs.records import Transfer
+from arobust.runs.results import Transfer
 
 
 @embedded

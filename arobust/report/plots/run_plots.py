@@ -7,9 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from arobust.report.captions import KINDS, NORMS
+from arobust.report.captions import KINDS
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
-from arobust.runs.records import Histogram, RadiusCurve
+from arobust.runs.analysis import Histogram
+from arobust.runs.columns import norm_title
+from arobust.runs.results import RadiusCurve
 
 KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
 
@@ -56,7 +58,7 @@ def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
     """Adds an empty panel of accuracy against radius for each norm, and returns them."""
     panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
     for axes, norm in zip(panels, norms, strict=True):
-        axes.set(title=NORMS[norm], xlabel="radius", ylim=(0, 1.02), xmargin=0)
+        axes.set(title=norm_title(norm), xlabel="radius", ylim=(0, 1.02), xmargin=0)
         axes.locator_params("x", nbins=5)
         as_percent(axes)
     return panels

@@ -10,7 +10,7 @@ from arobust.report.comparison import Comparison
 from arobust.report.plots import comparison_plots, gallery, heat_maps, run_plots
 from arobust.report.stored_run import read_run
 from arobust.runs.directory import RunDirectory
-from arobust.runs.records import Transfer
+from arobust.runs.results import Transfer
 from arobust.runtime import files
 
 _TEMPLATES = jinja2.Environment(
@@ -26,11 +26,11 @@ _TEMPLATES.globals |= {"gallery": gallery, "captions": captions, "tables": table
 def write_run_page(directory: RunDirectory) -> None:
     """Writes a run's own report.html, with all of its evaluations, its weights, its training curves and its config."""
     run = read_run(directory, directory.path.resolve().name)
-    titles = captions.distinct_titles([(each.results, run.settings) for each in run.evaluations])
+    titles = captions.distinct_titles([each.results for each in run.evaluations])
     page = _TEMPLATES.get_template("run.html").render(
         run=run,
         evaluations=zip(titles, run.evaluations, strict=True),
-        config=dataclasses.asdict(run.settings),
+        config=dataclasses.asdict(run.training.settings) if run.training else {},
         plots=run_plots,
     )
     files.write_atomically(directory.report, page)

@@ -6,20 +6,20 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from arobust.config.schema import TrainSettings
 from arobust.report import captions, tables
 from arobust.report.comparison import Comparison
-from arobust.runs.records import NO_TRAINING, Analysis, Results
+from arobust.runs.analysis import Analysis
+from arobust.runs.provenance import Training
+from arobust.runs.results import Results
 
 
-def print_results(results: Results, train: TrainSettings, checkpoint: str, alarms: Iterable[str]) -> None:
+def print_results(results: Results, training: Training, checkpoint: str, alarms: Iterable[str]) -> None:
     """Prints a run's accuracies. `checkpoint` says in words which weights they are of, or is empty."""
     rows = [
         (line.title, line.radius, f"{line.accuracy:.1%}", f"{100 * line.low:.1f} to {100 * line.high:.1f}")
         for line in captions.accuracy_lines(results)
     ]
-    method = "not trained here" if results.method == NO_TRAINING else captions.method_key(train)
-    about = "; ".join(filter(None, [method, checkpoint]))
+    about = "; ".join(filter(None, [captions.method_key(training) or "not trained here", checkpoint]))
     title = f"{results.model} ({about}) on {results.examples} test images of {results.dataset}"
     notes = [captions.describe_corruptions(results.corruptions)] if results.corruptions else []
     notes += captions.upper_bound_notes(results)

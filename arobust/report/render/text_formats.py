@@ -12,7 +12,7 @@ from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import method_key
 from arobust.report.comparison import Comparison, Member, Row
 from arobust.report.tables import Cell, Table
-from arobust.runs.records import NO_TRAINING, as_fields
+from arobust.runs.records import as_fields
 
 _LATEX_ROWS = 20  # a float cannot break across pages
 _LATEX = str.maketrans(
@@ -92,9 +92,9 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
         for index, row in enumerate(comparison.rows):
             start = [number, shared.dataset, shared.examples, shared.suite, row.label]
             start += [
-                row.run.settings.model.name,
+                row.run.model_name,
                 row.run.family,
-                "untrained here" if row.method == NO_TRAINING else method_key(row.run.settings.train),
+                method_key(row.run.training) or "untrained here",
                 len(row.members),
             ]
             start += statistics.possible_ranks(comparison.p_values, index)

@@ -1,4 +1,4 @@
-"""Takes images as a PyTorch user has them, and gives adversarial ones back in the same form."""
+"""Converts between PyTorch's tensors and NumPy. PyTorch is imported only once a user has passed one of its objects."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from arobust.adapters.pytorch import is_tensor, to_numpy
+
+def is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any) -> Any:
+    """Returns a tensor from any device as a NumPy array, and anything else as it is."""
+    if not is_tensor(value):
+        return value
+    # NumPy has no bfloat16.
+    return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 
 def channels_last(images: Any) -> tuple[Any, Callable[[np.ndarray], Any]]:

@@ -1,0 +1,118 @@
+"""Defines `Classifier`, which is all that evaluation knows of the model under attack."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from arobust.adapters import modules
+from arobust.adapters.feedback import Feedback
+from arobust.runtime import devices
+
+
+class Memory(NamedTuple):
+    """Gives the bytes of one accelerator, and those that the model keeps of each image for the backward pass."""
+
+    total: int
+    per_image: int
+
+
+@dataclasses.dataclass(eq=False)
+class Classifier(abc.ABC):
+    """Maps NHWC pixels in [0, 1] to logits. Make one with `kinds.adapt`, which is quick: the model is not yet called.
+
+    Attributes:
+        model: What the user gave, or its `storable` form.
+        shape: The shape of a typical batch.
+        offered_mesh: The devices that it may use.
+        randomised: Whether its answers are random, as the suite `rand` takes them to be.
+        seed: The seed of a randomised model's draws in `logits`.
+        searches_at_highest: Whether `query` multiplies at full float32 precision, as `logits` always does.
+        has_fixed_batch: Whether it is compiled for each batch size, so that small batches are padded.
+        is_trainable: Whether arobust can train this kind of model, and load weights into it.
+    """
+
+    model: Any
+    shape: tuple[int, ...]
+    offered_mesh: Mesh = dataclasses.field(default_factory=devices.data_mesh)
+    randomised: bool = False
+    seed: int = 0
+    searches_at_highest: bool = False
+    has_fixed_batch: ClassVar[bool] = False
+    is_trainable: ClassVar[bool] = False
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(model: Any) -> bool:
+        """Returns whether `model`, or the model whose `storable` form it is, is of this kind."""
+
+    @staticmethod
+    def storable(model: Any) -> Any:
+        """Returns the model as an NNX module if it can, since runs store, hash and analyse weights in that form."""
+        return model
+
+    @staticmethod
+    def original(model: Any) -> Any:
+        """Undoes `storable`."""
+        return model
+
+    @staticmethod
+    def evaluation_mode(model: Any) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which a user's model is evaluated, and after which it is as it was."""
+        return contextlib.nullcontext()
+
+    @staticmethod
+    def take_images(images: Any) -> tuple[Any, Callable[[np.ndarray], Any]]:
+        """Returns a user's images as NHWC, and a function that turns such an array into the form that was given."""
+        return images, lambda found: found
+
+    @property
+    @abc.abstractmethod
+    def classes(self) -> int:
+        """The number of logits. Reading it raises a UserError if the model fails, or returns no logits."""
+
+    @property
+    @abc.abstractmethod
+    def mesh(self) -> Mesh:
+        """The devices that hold the attacks' state."""
+
+    @property
+    def function(self) -> Partial | None:
+        """The model as a JAX function on `mesh`, if it can be compiled into one program with an attack."""
+        return None
+
+    @abc.abstractmethod
+    def memory(self) -> Memory | None:
+        """Measures the model against its accelerator. A CPU gives None."""
+
+    @abc.abstractmethod
+    def logits(self, pixels: np.ndarray, examples: np.ndarray) -> np.ndarray:
+        """Returns the logits at full precision. A randomised model takes the draw that belongs to each example."""
+
+    @abc.abstractmethod
+    def query(self, loss: Partial, points: Any, with_gradient: bool, rows: np.ndarray, keys: Any = None) -> Feedback:
+        """Returns the feedback on a batch of points, of which only the `rows` matter. `keys` seed a random model."""
+
+    @abc.abstractmethod
+    def probe(self, loss: Partial, points: np.ndarray, with_gradient: bool) -> Feedback:
+        """Does what `query` does, but at full precision, on one device, and always with the same random draw."""
+
+    def weights_sha256(self) -> str:
+        return modules.fingerprint(self.storable(self.model))
+
+    def count_parameters(self) -> int:
+        return modules.count_parameters(self.storable(self.model))
+
+    def with_network(self, network: nnx.Module) -> Self:
+        """Returns a classifier like this one, of a copy of its NNX module that has other weights or random state."""
+        return dataclasses.replace(self, model=network)
+
+    def redrawn(self) -> Self:
+        """Returns a classifier that answers differently if the model is secretly random."""
+        return self

@@ -1,0 +1,105 @@
+"""Describes a model and its test images as they are now, so that a stored evaluation can be compared with them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from arobust import data
+from arobust.adapters import modules, output_fingerprint
+from arobust.adapters.classifier import Classifier
+from arobust.adapters.kinds import adapt
+from arobust.config.schema import DataSettings
+from arobust.errors import DamagedError
+from arobust.evaluation import suites
+from arobust.evaluation.stored.array_test_set import ArrayTestSet, TestSet
+from arobust.runs import checkpoint_files, records
+from arobust.runs.evaluation_folder import EvaluationFolder
+from arobust.runs.provenance import NO_TRAINING, OWN_MODEL, Part, Preprocessing
+
+
+@dataclasses.dataclass(eq=False)
+class Subject:
+    """Holds what is evaluated.
+
+    Attributes:
+        model: The model, in its storable form.
+        test: The whole test set.
+        options: How that is read and preprocessed.
+        classes: The number of the model's logits.
+        randomised: Whether the model is evaluated as a randomised one.
+        step: The training step of its weights.
+        checkpoints: The folder with its weights at other steps, if it has been trained.
+        name: The `model` of its results.
+        method: How it was trained.
+        notes: The ways in which its data is not the usual one.
+    """
+
+    model: Any
+    test: TestSet
+    options: DataSettings
+    classes: int
+    randomised: bool = False
+    step: int = 0
+    checkpoints: Path | None = None
+    name: str = OWN_MODEL
+    method: str = NO_TRAINING
+    notes: Sequence[str] = ()
+    _images: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def classifier(self) -> Classifier:
+        return adapt(self.model, (output_fingerprint.BATCH, *self.pixels(0).shape[1:]), randomised=self.randomised)
+
+    @functools.cached_property
+    def weights_sha256(self) -> str:
+        return self.classifier.weights_sha256()
+
+    @property
+    def data_dir(self) -> str | None:
+        return None if isinstance(self.test, ArrayTestSet) else self.options.dir
+
+    def pixels(self, examples: int) -> Any:
+        """Returns the first `examples` test images, or all for 0, as the model sees them."""
+        if isinstance(subset := self.test.first(examples), ArrayTestSet):
+            return subset.images
+        return data.EvaluationImages(subset, self.options.image_size, self.options.test_crop_fraction)
+
+    def identify_images(self, examples: int) -> dict[str, Any]:
+        """Returns the fields of `Provenance` that say which the first `examples` test images are."""
+        if examples not in self._images:
+            subset, options = self.test.first(examples), self.options
+            self._images[examples] = {
+                "examples": len(subset),
+                "data_sha256": subset.fingerprint(),
+                "full_data_sha256": subset.full_fingerprint(),
+                "preprocessing": Preprocessing(options.image_size, options.test_crop_fraction, options.exif_rotation),
+            }
+        return self._images[examples]
+
+    def as_evaluated_in(self, folder: EvaluationFolder) -> "Subject | None":
+        """Returns this subject at the step that `folder` evaluates, or None if those weights are not at hand."""
+        step = folder.read_results().step if folder.is_finished() else None
+        if step != self.step and self.checkpoints and step in checkpoint_files.saved_steps(self.checkpoints):
+            try:
+                weights = checkpoint_files.read(self.checkpoints, step, ["weights"])["weights"]
+            except DamagedError:
+                return None
+            return dataclasses.replace(self, model=modules.with_weights(self.model, jax.device_put(weights)), step=step)
+        return self if step == self.step or folder.read_provenance().weights_sha256 == self.weights_sha256 else None
+
+    def changes_since(self, folder: EvaluationFolder) -> list[Part]:
+        """Returns the parts of the folder's provenance that would be different if it were evaluated now."""
+        stored = folder.read_provenance()
+        now = records.replace(stored, **self.identify_images(stored.examples))
+        if subject := self.as_evaluated_in(folder):
+            now = records.replace(now, weights_sha256=subject.weights_sha256)
+            # A function takes a key under a randomised suite alone, so it cannot be called as another suite called it.
+            can_call = isinstance(self.model, nnx.Module) or self.randomised == suites.is_randomised(stored.suite)
+            if can_call and stored.computation and not folder.read_fingerprint(stored).matches(subject.classifier):
+                now = records.replace(now, computation="another")
+        return stored.differences(now)

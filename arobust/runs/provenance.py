@@ -1,0 +1,165 @@
+"""Records all that produced a figure, and alone decides whether two figures are of the same thing.
+
+`Provenance` is of an evaluation, and `Training` of the run behind it. In either, None stands for what is not known,
+and differs from nothing.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from typing import Literal
+
+from arobust.adapters import output_fingerprint
+from arobust.config import keys
+from arobust.config.schema import EvalSettings, Settings, TrainSettings
+from arobust.runs.records import Record
+
+NO_TRAINING = "none"  # The `method` of weights that were evaluated as they were given.
+OWN_MODEL = "custom"  # The `model.name` of a network that was passed in as an object.
+
+Part = Literal["weights", "computation", "images", "attacks"]
+# The fields of `Provenance` on which a figure depends.
+_PARTS: dict[Part, tuple[str, ...]] = {
+    "weights": ("weights_sha256",),
+    "computation": ("computation",),
+    "images": ("examples", "data_sha256", "full_data_sha256", "preprocessing"),
+    "attacks": ("suite", "suite_revision", "eps", "seed", "search_precision"),
+}
+# Stored folders are named after these, so they cannot change.
+_IN_FOLDER_NAME = ("suite", "suite_revision", "eps", "examples", "seed", "weights_sha256", "data_sha256")
+_ARCHITECTURE_TOLERANCES = 1e-3, 0.1  # of logits and of gradients, through which made-up weights magnify rounding
+
+
+class Architecture(Record, frozen=True):
+    """What a network computes with made-up weights, which is the same for every seed of an experiment."""
+
+    logits: list[float]
+    gradients: list[float]
+
+
+class Preprocessing(Record, frozen=True):
+    """How the test images were turned into the model's input."""
+
+    image_size: int
+    crop_fraction: float
+    exif_rotation: bool
+
+
+class Provenance(Record, frozen=True):
+    """settings.json: which model was attacked, how, and on which images.
+
+    Attributes:
+        eps: The radius of each norm.
+        computation: The id of the output fingerprint that is stored beside it.
+        architecture: What a trained network computed, whatever its weights.
+        data_sha256: A quick hash of the test images, which reads only some of their files.
+        full_data_sha256: A hash that reads all of them.
+        data_dir: Where they were last read from, or None if they were passed as arrays. It is no part of what they are.
+    """
+
+    suite: str
+    suite_revision: int
+    eps: dict[str, float]
+    examples: int
+    seed: int
+    search_precision: str
+    weights_sha256: str
+    computation: str | None
+    architecture: Architecture | None
+    data_sha256: str
+    full_data_sha256: str | None
+    data_dir: str | None
+    preprocessing: Preprocessing
+
+    def differences(self, other: "Provenance") -> list[Part]:
+        """Returns the parts in which the two differ. If there are none, they give the same figures."""
+        return [part for part, names in _PARTS.items() if any(self._differs(other, name) for name in names)]
+
+    def is_comparable(self, other: "Provenance") -> bool:
+        """Returns whether both met the same attacks on the same images, with whatever model and seed."""
+        return not any(self._differs(other, name) for name in {*_PARTS["images"], *_PARTS["attacks"]} - {"seed"})
+
+    def answers(self, options: EvalSettings) -> bool:
+        """Returns whether these are the attacks that a config's `eval` section asks for."""
+        return (self.suite, self.eps, self.search_precision) == (options.suite, options.radii, options.search_precision)
+
+    @property
+    def folder_name(self) -> str:
+        """The start of its folder's name. A number follows if another evaluation has that name already."""
+        fields = json.dumps({name: getattr(self, name) for name in _IN_FOLDER_NAME}, sort_keys=True)
+        suite = "".join(character if character.isalnum() else "_" for character in self.suite)
+        return f"{suite}-{hashlib.sha256(fields.encode()).hexdigest()[:10]}"
+
+    def _differs(self, other: "Provenance", name: str) -> bool:
+        ours, theirs = getattr(self, name), getattr(other, name)
+        return ours is not None and theirs is not None and ours != theirs
+
+
+class RunMetadata(Record, frozen=True):
+    """run.json: what a run knows beyond its config, recorded when it starts.
+
+    Attributes:
+        data_notes: The ways in which the training data, or its preprocessing, is not the usual one.
+        parameters: How many trainable numbers the network has.
+        initial_weights_sha256: The hash of the tensors that `model.weights` named, if it was set.
+        training_radii: The radius of each norm that training attacks in.
+        objective_sha256: The hash of the file that holds a user's own objective.
+        architecture: What the network computed when its training began.
+    """
+
+    class_names: list[str]
+    train_examples: int
+    train_data_sha256: str | None
+    data_notes: list[str]
+    total_steps: int
+    parameters: int
+    versions: dict[str, str]
+    devices: str
+    training_radii: dict[str, float]
+    initial_weights_sha256: str | None = None
+    objective_sha256: str | None = None
+    extra_examples: int = 0
+    extra_data_sha256: str | None = None
+    architecture: Architecture | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Training:
+    """A run's config.json and run.json. A workdir that holds only evaluations has neither."""
+
+    settings: Settings
+    metadata: RunMetadata
+
+    @functools.cached_property
+    def _experiment(self) -> tuple[object, ...]:
+        stored = self.metadata
+        sources = stored.train_data_sha256, stored.extra_data_sha256, stored.initial_weights_sha256
+        return keys.training_values(self.settings), stored.objective_sha256, stored.parameters, sources
+
+
+def are_seeds(first: tuple[Training | None, Provenance], second: tuple[Training | None, Provenance]) -> bool:
+    """Returns whether two evaluations are of one network, trained alike but for the seed, and so may be averaged."""
+    (ours, our_evaluation), (theirs, their_evaluation) = first, second
+    # Weights that were only evaluated, or a second run with the same seed, are no new sample.
+    if not (ours and theirs and ours.settings.train.epochs) or ours.settings.seed == theirs.settings.seed:
+        return False
+    return (
+        ours._experiment == theirs._experiment
+        and _may_be_same(ours.metadata.architecture, theirs.metadata.architecture)
+        and _may_be_same(our_evaluation.architecture, their_evaluation.architecture)
+    )
+
+
+def _may_be_same(first: Architecture | None, second: Architecture | None) -> bool:
+    if first is None or second is None:
+        return True
+    pairs = zip(
+        (first.logits, first.gradients), (second.logits, second.gradients), _ARCHITECTURE_TOLERANCES, strict=True
+    )
+    return all(output_fingerprint.agree([ours], [theirs], tolerance) for ours, theirs, tolerance in pairs)
+
+
+def training_method(train: TrainSettings) -> str:
+    """Returns the `method` field of a run that has these settings."""
+    return train.method if train.epochs else NO_TRAINING
