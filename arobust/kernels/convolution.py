@@ -9,7 +9,7 @@ from functools import partial
 import jax
 from jax import lax
 
-from arobust.kernels import cpu
+from arobust.kernels import cpu, gpu
 from arobust.kernels.geometry import Geometry, native, native_input_gradient, native_kernel_gradient
 from arobust.kernels.products import matmul
 
@@ -42,7 +42,10 @@ def _is_pointwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> bool:
 
 
 def _pointwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    return matmul(x[:, :: geometry.stride, :: geometry.stride], kernel[0, 0])
+    if geometry.stride > 1:  # With jax 0.10, a GPU's product may fail to compile if it absorbs this slice.
+        x = x[:, :: geometry.stride, :: geometry.stride]
+        x = gpu.fence(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    return matmul(x, kernel[0, 0])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -16,8 +16,8 @@ from arobust.models.layers.linear import Dense
 
 def split_channels(x: jax.Array, parts: int) -> list[jax.Array]:
     """Cuts the last axis into equal parts, such as queries, keys and values."""
-    # The gradient is a concatenation. With jax 0.10, a GPU's product that has absorbed one may fail to compile.
-    return jnp.split(gpu.fence_gradient(x), parts, axis=-1)
+    # With jax 0.10, a GPU's product may fail to compile if it absorbs this gradient's concatenation or reshaping.
+    return jnp.split(gpu.fence_gradient(x.reshape(-1, x.shape[-1])).reshape(x.shape), parts, axis=-1)
 
 
 def split_heads(x: Float[Array, "batch *positions width"], heads: int) -> Float[Array, "batch heads tokens d"]:
