@@ -77,8 +77,8 @@ def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] |
     split = datasets.load_split(options, name, class_names)
     if name == "test" and (note := data.resizing_note(split, options.image_size, options.test_crop_fraction)):
         split = split.with_notes(note)
-    for note in split.notes:
-        logger.warning("%s", note)
+    for warning in split.warnings:
+        logger.warning("%s", warning)
     return split
 
 

@@ -50,6 +50,6 @@ def load_data(
         sides = {side for row in evenly_spaced(len(found), 100) for side in found.images[row].shape[:2]}
         size, crop_fraction = (sides.pop(), 1.0) if len(sides) == 1 else (size, crop_fraction)
     for note in filter(None, [*found.notes, data.resizing_note(found, size, crop_fraction)]):
-        logger.warning("%s", note)
+        logger.warning("%s", note.text)
     images = data.EvaluationImages(found, size, crop_fraction)
     return images[:] if 4 * np.prod(images.shape) <= _MOST_BYTES_IN_MEMORY else images, np.array(found.labels)

@@ -10,7 +10,7 @@ import numpy as np
 
 from arobust.data.formats.folder_or_archive import decode_text
 from arobust.data.formats.image_index import StreamedImages, canonical
-from arobust.data.split import Split, is_size_note, some_of
+from arobust.data.split import Split, some_of
 from arobust.errors import UserError
 
 _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_00015253.JPEG."
@@ -57,7 +57,7 @@ def select(data: Split, listed: ImageList) -> Split:
             raise UserError(f"{where}, as line {line_of_row[row]} does.\nRemove one, or the image would count twice.")
     rows = np.array(list(line_of_row))
     # Every listed image is there, so it does not matter how many others are.
-    notes = tuple(note for note in data.notes if not is_size_note(note))
+    notes = tuple(note for note in data.notes if note.kind != "size")
     return dataclasses.replace(data, images=images.take(rows), labels=data.labels[rows], notes=notes, is_listed=True)
 
 

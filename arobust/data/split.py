@@ -2,15 +2,21 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Sequence
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from arobust.errors import UserError
 
 SplitName = Literal["train", "test"]
+
+
+class Note(NamedTuple):
+    """A sentence about something suspect or unofficial in the data, and the `kind` by which code can find it."""
+
+    kind: Literal["size", "unofficial", "class_order", "left_out", "content", "resizing"]
+    text: str
 
 
 class Images(Protocol):
@@ -34,20 +40,24 @@ class ImagesOnDisk(Images, Protocol):
 class Split:
     """The training or the test images of a data set, with their labels.
 
-    `labels` are int32 indices into `class_names`. `notes` are sentences about anything suspect or unofficial in the
-    data, to be shown as warnings and stored with the run. `is_listed` says that a user's list chose the images' order.
+    `labels` are int32 indices into `class_names`. `is_listed` says that a user's list chose the images' order.
     """
 
     images: Images
     labels: np.ndarray
     class_names: tuple[str, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     is_listed: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def with_notes(self, *notes: str) -> "Split":
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The texts of the notes, which are shown to the user and stored with the run."""
+        return tuple(note.text for note in self.notes)
+
+    def with_notes(self, *notes: Note) -> "Split":
         """Returns this split with those of `notes` added that it does not have yet."""
         return dataclasses.replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
@@ -122,16 +132,10 @@ def some_of(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
-def size_notes(title: str, split: SplitName, examples: int, official: int) -> tuple[str, ...]:
+def size_notes(title: str, split: SplitName, examples: int, official: int) -> list[Note]:
     """Returns a note if a split of a published data set does not have the official number of examples."""
-    if examples == official:
-        return ()
-    return (f"This {title} {split} split has {examples:,} images, not the official {official:,}.",)
-
-
-def is_size_note(note: str) -> bool:
-    """Tells whether `note` is one that `size_notes` returns."""
-    return bool(re.fullmatch(r"This .+ split has [\d,]+ images, not the official [\d,]+\.", note))
+    text = f"This {title} {split} split has {examples:,} images, not the official {official:,}."
+    return [Note("size", text)] if examples != official else []
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ _CHUNK = 64
 class ArrayTestSet:
     """Holds float images and their labels, with the part of `data.Split`'s interface that evaluating a run uses."""
 
-    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, images: Any, labels: np.ndarray) -> None:
         self.images, self.labels = images, labels

@@ -77,7 +77,7 @@ def evaluate_run(
         results = records.from_leader(folder.read_results, Results)
     else:
         training_notes = hosts.from_leader(lambda: run.read_facts().data_notes)
-        notes = list(dict.fromkeys([*training_notes, *test.notes]))
+        notes = list(dict.fromkeys([*training_notes, *test.warnings]))
         results = store(_attack(evaluator(), columns, settings, run, inputs, step, notes))
     if options.curves and not _has_current_curves(results):
         results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))

@@ -32,7 +32,7 @@ def load(name, root, text, split="test", encoding="utf-8", **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_list_chooses_and_orders_the_images(tmp_path, layout):
     data = load("imagenet", write_folder(tmp_path, LAYOUTS[layout]), f"{TWO}\n{ONE}\n")
-    assert (shades(data), data.labels.tolist(), data.notes) == ([2, 1], [970, 65], ())
+    assert (shades(data), data.labels.tolist(), data.warnings) == ([2, 1], [970, 65], ())
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def test_arrays_on_too_small_a_scale_load_unchanged_with_a_note(tmp_path, images
     np.savez(tmp_path / "a.npz", x_test=images, y_test=[0, 1])
     data = load_split("custom", str(tmp_path), "test")
     assert data.images.max() == (brightest or 255)
-    assert [f"is {brightest} of 255" in note for note in data.notes] == ([True] if brightest else [])
+    assert [f"is {brightest} of 255" in note for note in data.warnings] == ([True] if brightest else [])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_arrays_on_too_small_a_scale_load_unchanged_with_a_note(tmp_path, images
 )
 def test_files_that_decode_to_black_are_noted(tmp_path, image, brightest):
     write_folder(tmp_path, {f"train/{name}/1.png": encode(image) for name in "ab"})
-    (note,) = load_split("custom", str(tmp_path), "train").notes
+    (note,) = load_split("custom", str(tmp_path), "train").warnings
     assert f"train images are almost black: the brightest value in 2 of them is {brightest} of 255" in note
 
 
@@ -49,7 +49,7 @@ def test_files_that_decode_to_black_are_noted(tmp_path, image, brightest):
 )
 def test_suspect_classes_are_noted(tmp_path, files, expected):
     write_folder(tmp_path / "train", dict.fromkeys(files, pgm(200)))
-    (note,) = load_split("custom", str(tmp_path), "train").notes
+    (note,) = load_split("custom", str(tmp_path), "train").warnings
     assert expected in note
 
 
@@ -82,5 +82,6 @@ class Photographs:
 def test_enlarging_is_noted_unless_few_images_need_it(sides, size, crop_fraction, expected):
     images = Photographs(sides)
     note = resizing_note(Split(images, np.zeros(len(images), np.int32), ("a",)), size, crop_fraction)
-    assert note.startswith(expected) and f"enlarged {size}x{size} images" in note if expected else note is None
+    assert (note is None) == (expected is None)
+    assert note is None or (note.text.startswith(expected) and f"enlarged {size}x{size} images" in note.text)
     assert images.read == 30

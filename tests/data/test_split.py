@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from arobust.data import Split, load_split
+from arobust.data.split import Note
 from arobust.errors import UserError
 
 
 def numbered(labels, container=np.array):
     images = container([np.full((2, 2, 3), index, np.uint8) for index in range(len(labels))])
-    return Split(images, np.array(labels, np.int32), ("a", "b", "c"), ("a note",))
+    return Split(images, np.array(labels, np.int32), ("a", "b", "c"), (Note("content", "a note"),))
 
 
 @pytest.mark.parametrize("container", [np.array, list])
@@ -31,7 +32,7 @@ def test_first(labels, n, expected, container):
     assert len(subset) == len(subset.images) == len(expected)
     assert [subset.images[index][0, 0, 0] for index in range(len(subset))] == expected
     assert subset.labels.tolist() == [labels[index] for index in expected]
-    assert subset.notes == ("a note",)
+    assert subset.warnings == ("a note",)
 
 
 @pytest.mark.parametrize("container", [np.array, list])
@@ -50,7 +51,7 @@ def test_digits():
     assert train.images.max() == 255
     assert train.labels[:10].tolist() == list(range(10))
     assert test.labels[-3:].tolist() == [8, 9, 8]
-    assert (test.class_names, test.notes) == (tuple("0123456789"), ())
+    assert (test.class_names, test.warnings) == (tuple("0123456789"), ())
 
 
 def test_unknown_names():

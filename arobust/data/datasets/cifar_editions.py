@@ -13,7 +13,7 @@ import numpy as np
 from arobust.data.datasets.download import Download
 from arobust.data.formats import safe_pickle
 from arobust.data.formats.folder_or_archive import read_files
-from arobust.data.split import Split, SplitName, size_notes
+from arobust.data.split import Note, Split, SplitName, size_notes
 from arobust.errors import UserError
 
 IMAGE_SHAPE = (32, 32, 3)
@@ -129,7 +129,7 @@ def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
     )
 
 
-def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
+def departures(cifar: Cifar, data: Split, split: SplitName) -> list[Note]:
     """Returns notes on how `data` differs from the official split, judging by its content alone."""
     if notes := size_notes(cifar.title, split, len(data), cifar.examples[split]):
         return notes
@@ -137,9 +137,8 @@ def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
         is_official = data.fingerprint() == cifar.fingerprints[split]
     else:  # Every class has the same number of images.
         is_official = not np.ptp(np.bincount(data.labels, minlength=len(cifar.class_names)))
-    if not is_official:
-        return (f"This {cifar.title} {split} split differs from the official one in pixels, labels or order.",)
-    return ()
+    text = f"This {cifar.title} {split} split differs from the official one in pixels, labels or order."
+    return [] if is_official else [Note("unofficial", text)]
 
 
 def _read_batch(cifar: Cifar, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:

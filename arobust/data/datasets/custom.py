@@ -68,4 +68,4 @@ def _is_labelled(folder: Path, training_classes: tuple[str, ...]) -> bool:
 
 def _layout_error(root: Path, message: str) -> UserError:
     """Returns an error that also mentions any dangling link or empty class in `root`, which may be the real cause."""
-    return UserError("\n".join([*class_folders.training_notes(root), message]))
+    return UserError("\n".join([*(note.text for note in class_folders.training_notes(root)), message]))

@@ -10,6 +10,7 @@ from pathlib import Path
 from arobust.data import locks
 from arobust.data.datasets import resumable_transfer
 from arobust.data.datasets.resumable_transfer import DownloadError, size_of
+from arobust.data.split import Note
 from arobust.errors import UserError
 from arobust.runtime import files
 
@@ -62,13 +63,13 @@ def fetch(title: str, download: Download, folder: Path, check: Callable[[Path], 
     return archive
 
 
-def notes(archive: Path) -> tuple[str, ...]:
+def notes(archive: Path) -> list[Note]:
     """Returns a note if `archive` was downloaded from a mirror and did not have the official checksum."""
     marker = _marker(archive)
     # The marker holds the file's size, so that it does not outlast a replacement of the archive.
     if marker.is_file() and marker.read_bytes() == b"%d" % archive.stat().st_size:
-        return (f"{archive.name} came from a mirror and does not have the official checksum.",)
-    return ()
+        return [Note("unofficial", f"{archive.name} came from a mirror and does not have the official checksum.")]
+    return []
 
 
 def _complete(download: Download, partial: Path, check: Callable[[Path], None]) -> bool:

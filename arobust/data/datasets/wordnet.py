@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arobust.data.formats import class_folders, tfds_directory, tfds_images
 from arobust.data.formats.image_index import StreamedImages, labelled
-from arobust.data.split import Split, SplitName, size_notes
+from arobust.data.split import Note, Split, SplitName, size_notes
 from arobust.errors import UserError
 
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -51,13 +51,12 @@ class WordNetSet:
 
     def noted(self, data: Split, split: SplitName) -> Split:
         """Returns `data` with added notes on how it differs from the official split."""
-        notes = size_notes(self.title, split, len(data), self.examples[split])
-        count, official = len(data.class_names), self.class_names()
+        data = data.with_notes(*size_notes(self.title, split, len(data), self.examples[split]))
+        official = self.class_names()
+        text = f"This {self.title} has {len(data.class_names)} classes, not the official {len(official)} ids."
         if set(data.class_names) == set(map(str, range(len(official)))):
-            notes += (f"This {self.title}'s classes are numbered, so they cannot be checked against its WordNet ids.",)
-        elif data.class_names != official:
-            notes += (f"This {self.title} has {count} classes, not the official {len(official)} ids.",)
-        return data.with_notes(*notes)
+            text = f"This {self.title}'s classes are numbered, so they cannot be checked against its WordNet ids."
+        return data if data.class_names == official else data.with_notes(Note("unofficial", text))
 
     def missing(self, place: Path, split: SplitName) -> UserError:
         """Returns the error for a folder or archive that lacks a split."""

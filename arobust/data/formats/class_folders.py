@@ -10,7 +10,7 @@ import numpy as np
 from arobust.data.formats import class_order, tiny_imagenet
 from arobust.data.formats.image_decoding import is_hidden, is_image
 from arobust.data.formats.image_index import StreamedImages, canonical, index_rows
-from arobust.data.split import some_of
+from arobust.data.split import Note, some_of
 from arobust.errors import UserError
 
 TRAIN_NAMES = ("train", "training")
@@ -56,7 +56,7 @@ def training_classes(root: Path) -> tuple[str, ...]:
     return next(map(classes_in, named(root, TRAIN_NAMES)), ())
 
 
-def training_notes(root: Path) -> tuple[str, ...]:
+def training_notes(root: Path) -> tuple[Note, ...]:
     """Returns notes on broken links and empty folders in `root` that may hide a split or a training class."""
     links = [path for path in _dangling_links(root) if path.name.lower() in SPLIT_NAMES]
     notes = _link_notes(root, links)
@@ -77,7 +77,7 @@ def read_classes(folder: Path) -> StreamedImages:
 
 def no_classes_error(folders: Sequence[Path]) -> UserError:
     """Returns the error for `folders`, any of which could have been a split if its images were sorted by class."""
-    links = "".join(f" {note}" for folder in folders for note in _link_notes(folder.parent, _dangling_links(folder)))
+    links = "".join(f" {note.text}" for each in folders for note in _link_notes(each.parent, _dangling_links(each)))
     return UserError(
         f"{' and '.join(map(str, folders))} {'has' if len(folders) == 1 else 'have'} no class folders with images in "
         f"them.{links}\nPut each image in a folder named after its class, such as {folders[-1] / 'cat' / '1.jpg'}."
@@ -120,13 +120,17 @@ def _dangling_links(folder: Path) -> list[Path]:
         return [Path(entry.path) for entry in entries if _dangles(entry)]
 
 
-def _link_notes(root: Path, links: Sequence[Path]) -> tuple[str, ...]:
+def _listing(text: str, names: Sequence[str]) -> tuple[Note, ...]:
+    return (Note("left_out", f"{text}: {some_of(names)}."),) if names else ()
+
+
+def _link_notes(root: Path, links: Sequence[Path]) -> tuple[Note, ...]:
     """Returns a note on dangling `links`. Notes get shared, so it names them relative to `root`."""
     names = sorted(link.relative_to(root).as_posix() for link in links)
-    return (f"These links lead nowhere, so what they stood for is left out: {some_of(names)}.",) if names else ()
+    return _listing("These links lead nowhere, so what they stood for is left out", names)
 
 
-def _left_out(folder: Path) -> tuple[str, ...]:
+def _left_out(folder: Path) -> tuple[Note, ...]:
     """Returns notes on the entries of a split's folder that look like classes or images, but are not used."""
     notes = _link_notes(folder.parent, _dangling_links(folder))
     classes = subfolders(folder)
@@ -134,11 +138,10 @@ def _left_out(folder: Path) -> tuple[str, ...]:
     if len(empty) == len(classes):
         return notes
     # Sorting Tiny ImageNet's validation images leaves their old folder behind.
-    if empty := [name for name in empty if name != tiny_imagenet.IMAGES_FOLDER]:
-        notes += (f"These folders in {folder.name}/ hold no images, and are left out: {some_of(empty)}.",)
-    if loose := sorted(path.name for path in folder.iterdir() if is_image(path.name) and path.is_file()):
-        notes += (f"These images in {folder.name}/ are in no class folder, and are left out: {some_of(loose)}.",)
-    return notes
+    empty = [name for name in empty if name != tiny_imagenet.IMAGES_FOLDER]
+    notes += _listing(f"These folders in {folder.name}/ hold no images, and are left out", empty)
+    loose = sorted(path.name for path in folder.iterdir() if is_image(path.name) and path.is_file())
+    return notes + _listing(f"These images in {folder.name}/ are in no class folder, and are left out", loose)
 
 
 def _open(folder: Path, entry: np.void) -> BinaryIO:

@@ -22,35 +22,35 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(match[0] for match in sorted(matches, key=lambda match: int(match[2])))
 
 
-def notes(class_names: Sequence[str]) -> tuple[str, ...]:
-    """Returns a note if class folders, labelled in the order of `class_names`, may not have the expected labels."""
+def warning(class_names: Sequence[str]) -> str:
+    """Says why class folders, labelled in the order of `class_names`, may not have the expected labels, or is empty."""
     names, usual = tuple(class_names), in_order(class_names)
     if names != usual:
         label = next(label for label, name in enumerate(names) if name != usual[label])
         order = "alphabetical" if usual == tuple(sorted(usual)) and not all(map(_is_number, usual)) else "numeric"
         return (
             f"The classes keep the order that this run was started with, which is not their {order} order: "
-            f"the label {label} is the class {names[label]!r}. Weights trained elsewhere may number them differently.",
+            f"the label {label} is the class {names[label]!r}. Weights trained elsewhere may number them differently."
         )
     if all(map(_is_number, names)):
         if label_and_name := next(((label, name) for label, name in enumerate(names) if int(name) != label), None):
             return (
                 f"The class folders are not numbered 0 to {len(names) - 1}, so the folder {label_and_name[1]!r} has "
-                f"the label {label_and_name[0]}. Check that weights trained elsewhere number the classes this way.",
+                f"the label {label_and_name[0]}. Check that weights trained elsewhere number the classes this way."
             )
     elif names != tuple(sorted(names)):
         return (
             "The class folders are labelled in the order of the numbers in their names. torchvision's ImageFolder "
-            "sorts them as text, so weights trained with it number the classes differently.",
+            "sorts them as text, so weights trained with it number the classes differently."
         )
     for first, second in itertools.pairwise(filter(_is_number, names)):
         if int(first) > int(second):
             other = next(itertools.filterfalse(_is_number, names))
             return (
                 f"The class folder {other!r} is not numbered like the others, so all are sorted as text, "
-                f"and {first!r} comes before {second!r}.",
+                f"and {first!r} comes before {second!r}."
             )
-    return ()
+    return ""
 
 
 def _is_number(name: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from arobust.data.formats import class_order, image_decoding
-from arobust.data.split import Split, evenly_spaced, some_of
+from arobust.data.split import Note, Split, evenly_spaced, some_of
 from arobust.errors import UserError
 
 # Runs store fingerprints, so these two must not change.
@@ -53,7 +53,7 @@ class StreamedImages:
     index: np.ndarray
     opener: Opener
     # What was left out while listing the images, for `Split.notes`.
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     exif_rotation: bool = True
 
     def __len__(self) -> int:
@@ -126,7 +126,7 @@ def labelled(found: StreamedImages, class_names: Sequence[str]) -> Split:
     """Makes a split of `found` whose labels index `class_names`, sorted by label and then by file name."""
     labels = found.labels(class_names)
     order = np.lexsort((_canonical_names(found.index["name"]), labels))
-    return Split(found.take(order), labels[order], tuple(class_names), found.notes + class_order.notes(class_names))
+    return Split(found.take(order), labels[order], tuple(class_names), found.notes + _order_notes(class_names))
 
 
 def relabelled(data: Split, class_names: Sequence[str]) -> Split:
@@ -140,9 +140,12 @@ def relabelled(data: Split, class_names: Sequence[str]) -> Split:
     if isinstance(images, StreamedImages) and np.all(data.labels[:-1] <= data.labels[1:]):
         order = np.argsort(labels, kind="stable")
         images, labels = images.take(order), labels[order]
-    outdated = class_order.notes(data.class_names)
-    notes = tuple(note for note in data.notes if note not in outdated)
-    return Split(images, labels, tuple(class_names), notes + class_order.notes(class_names))
+    notes = tuple(note for note in data.notes if note.kind != "class_order")
+    return Split(images, labels, tuple(class_names), notes + _order_notes(class_names))
+
+
+def _order_notes(class_names: Sequence[str]) -> tuple[Note, ...]:
+    return (Note("class_order", text),) if (text := class_order.warning(class_names)) else ()
 
 
 def _canonical_names(names: np.ndarray) -> np.ndarray:

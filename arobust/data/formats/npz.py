@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from arobust.data.split import Split, SplitName, some_of
+from arobust.data.split import Note, Split, SplitName, some_of
 from arobust.errors import UserError
 
 # Arrays are read whole, and a small compressed file can hold a huge one.
@@ -61,15 +61,14 @@ def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
     return Split(_images(_load(archive, pair[0]), pair[0], len(labels)), labels, class_names, notes)
 
 
-def _unused_label_notes(key: str, labels: np.ndarray, classes: int) -> tuple[str, ...]:
+def _unused_label_notes(key: str, labels: np.ndarray, classes: int) -> tuple[Note, ...]:
     """Returns a note if the array `key` never uses some labels below `classes`, as when it counts from 1."""
     unused = np.setdiff1d(np.arange(classes), labels).tolist()
     if not unused:
         return ()
-    advice = (
-        "If the labels count from 1, subtract 1 from them." if unused == [0] else "Number them from 0, without gaps."
-    )
-    return (f"There are {classes} classes, but {key} has no example of the class {some_of(unused)}. {advice}",)
+    fix = "If the labels count from 1, subtract 1 from them." if unused == [0] else "Number them from 0, without gaps."
+    text = f"There are {classes} classes, but {key} has no example of the class {some_of(unused)}. {fix}"
+    return (Note("content", text),)
 
 
 def _find_pair(keys: Mapping[str, str], split: SplitName) -> tuple[str, str] | None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from arobust.data.formats import tfds_records
+from arobust.data.split import Note
 from arobust.errors import UserError
 
 T = TypeVar("T")
@@ -141,10 +142,11 @@ def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
         return decode(_features(tfds_records.read(shard, position)))
 
 
-def read_notes(version: Path) -> tuple[str, ...]:
+def read_notes(version: Path) -> tuple[Note, ...]:
     """Returns the notes that were stored when the folder `version` was prepared."""
     path = version / _NOTES_FILE
-    return tuple(path.read_text(encoding="utf-8").splitlines()) if path.is_file() else ()
+    lines = path.read_text(encoding="utf-8").splitlines() if path.is_file() else []
+    return tuple(Note("unofficial", line) for line in lines)
 
 
 def _features(record: bytes) -> Any:

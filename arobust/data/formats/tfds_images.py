@@ -11,7 +11,7 @@ import numpy as np
 from arobust.data.formats import image_decoding, index_cache, tfds_directory
 from arobust.data.formats.image_index import StreamedImages, index_rows, labelled
 from arobust.data.formats.tfds_directory import Description
-from arobust.data.split import Split
+from arobust.data.split import Note, Split
 
 # Images of one size are decoded once if they fit in this much memory, since small ones are slow to read one by one.
 # A split's fingerprint depends on which way it is read, so this must not change.
@@ -44,12 +44,11 @@ def read_by_file_name(description: Description, split: str) -> Split:
     """Reads a split as if from class folders: the classes are sorted by name, and their images by file name."""
     found = _index(description, split)
     data = labelled(found, sorted(description.class_names)).with_notes(*tfds_directory.read_notes(description.folder))
-    if found.name(0):
-        return data
-    return data.with_notes(
+    unnamed = (
         f"This TFDS copy of {description.name} stores no file names, so each class of its {split} split is in TFDS's "
         "order, and a subset has other images than one from the official files."
     )
+    return data if found.name(0) else data.with_notes(Note("unofficial", unnamed))
 
 
 def _decode_all(description: Description, split: str, exif_rotation: bool) -> Split:

@@ -73,9 +73,9 @@ def test_a_half_extracted_folder_does_not_hide_its_archive(tmp_path):
 
 def test_unofficial_data_is_noted(tmp_path):
     data = load_test(write_folder(tmp_path, binary_files()))
-    assert data.notes == ("This CIFAR-10 test split has 12 images, not the official 10,000.",)
+    assert data.warnings == ("This CIFAR-10 test split has 12 images, not the official 10,000.",)
     same_size = dataclasses.replace(CIFAR10, examples={"test": 12})
-    assert "differs from the official" in departures(same_size, data, "test")[0]
+    assert "differs from the official" in departures(same_size, data, "test")[0].text
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -157,6 +157,6 @@ def test_an_oversized_member_is_refused(tmp_path, monkeypatch):
 )
 def test_real_cifar10(real_data, split, labels, pixel):
     data = load_split("cifar10", str(real_data), split)
-    assert data.notes == ()
+    assert data.warnings == ()
     assert data.labels[:5].tolist() == labels
     assert data.images[0][0, 0].tolist() == pixel

@@ -37,7 +37,7 @@ def assert_loads(path):
         data = load_split("cifar100", str(path), split)
         np.testing.assert_array_equal(data.images, IMAGES[[row for row, *_ in EXAMPLES[split]]])
         assert [data.class_names[label] for label in data.labels] == names
-        assert "has 2 images, not the official" in data.notes[-1]
+        assert "has 2 images, not the official" in data.warnings[-1]
 
 
 @pytest.mark.parametrize(("edition", "name"), [(binary_files, "cifar-100-binary"), (python_files, "cifar-100-python")])
@@ -59,8 +59,8 @@ def test_download(mirror, tmp_path):
 
 def test_a_full_split_with_unequal_classes_is_noted():
     cifar, labels = dataclasses.replace(CIFAR100, examples={"test": 100}), np.arange(100, dtype=np.int32)
-    assert departures(cifar, Split([], labels, cifar.class_names), "test") == ()
-    assert "differs" in departures(cifar, Split([], labels // 2, cifar.class_names), "test")[0]
+    assert departures(cifar, Split([], labels, cifar.class_names), "test") == []
+    assert "differs" in departures(cifar, Split([], labels // 2, cifar.class_names), "test")[0].text
 
 
 @pytest.mark.slow

@@ -50,11 +50,11 @@ def test_first_use_downloads_once_and_keeps_the_archive(mirror, tmp_path, caplog
     for split in ("test", "train"):
         data = load_split("cifar10", "", split)
         assert_is_miniature(data, split)
-        assert "came from a mirror" in data.notes[0]
+        assert "came from a mirror" in data.warnings[0]
     assert (mirror.starts, visible(tmp_path / "default")) == ([0], [ARCHIVE])
     assert caplog.messages == [f"Downloading CIFAR-10 (170 MB) from 127.0.0.1 into {tmp_path / 'default'}."]
     write_folder(tmp_path / "default", {ARCHIVE: archive_bytes(binary_files(), mode="w")})
-    assert not any("mirror" in note for note in load_test("").notes)
+    assert not any("mirror" in note for note in load_test("").warnings)
 
 
 def test_stalls_drops_and_server_errors_cost_no_byte_twice(mirror, tmp_path, monkeypatch):
@@ -185,7 +185,7 @@ def test_the_publishers_file_must_match_its_checksum_and_size(mirror, published,
         fetch(dataclasses.replace(published, size=10), tmp_path)
     assert visible(tmp_path) == []
     archive = fetch(published, tmp_path)
-    assert (archive.read_bytes(), download.notes(archive)) == (mirror.body, ())
+    assert (archive.read_bytes(), download.notes(archive)) == (mirror.body, [])
 
 
 @pytest.mark.parametrize(

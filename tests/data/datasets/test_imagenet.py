@@ -62,7 +62,7 @@ def test_every_layout_gives_the_same_splits(tmp_path, layout):
     assert train.class_names == test.class_names == tuple(INDICES)
     assert (shades(train), train.labels.tolist()) == ([1, 2, 11, 12, 21, 22], [0, 0, 1, 1, 2, 2])
     assert (shades(test), test.labels.tolist()) == ([1, 3, 2], [0, 1, 2])
-    assert train.notes[0] == "This ImageNet train split has 6 images, not the official 1,281,167."
+    assert train.warnings[0] == "This ImageNet train split has 6 images, not the official 1,281,167."
     assert [train.fingerprint(), test.fingerprint()] == [load(reference, s).fingerprint() for s in ("train", "test")]
 
 

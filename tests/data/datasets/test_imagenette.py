@@ -32,7 +32,7 @@ def assert_is_miniature(path):
     assert train.class_names == test.class_names == IDS
     assert (shades(train), train.labels.tolist()) == (list(range(20)), [n // 2 for n in range(20)])
     assert (shades(test), test.labels.tolist()) == (list(range(100, 118)), [n // 2 for n in range(2, 20)])
-    assert test.notes[-1] == "This Imagenette test split has 18 images, not the official 3,925."
+    assert test.warnings[-1] == "This Imagenette test split has 18 images, not the official 3,925."
     return train.fingerprint(), test.fingerprint()
 
 
@@ -72,13 +72,13 @@ def test_validation_images_alone_keep_the_official_indices(tmp_path):
 def test_other_classes_are_noted(tmp_path):
     write_folder(tmp_path, {f"train/{IDS[3]}/1.JPEG": flat(0), f"val/{IDS[3]}/1.JPEG": flat(0)})
     assert load(tmp_path).labels.tolist() == [0]
-    assert "not the official 10" in load(tmp_path).notes[1]
+    assert "not the official 10" in load(tmp_path).warnings[1]
 
 
 def test_the_download_is_kept_and_read_in_place(mirror, tmp_path, fingerprints):
     assert assert_is_miniature("") == fingerprints
     assert (mirror.starts, visible(tmp_path / "default")) == ([0], ["imagenette2.tgz"])
-    assert "came from a mirror" in load("").notes[0]
+    assert "came from a mirror" in load("").warnings[0]
     assert len(visible(tmp_path / "cache/arobust/data")) == 1
 
 
@@ -87,7 +87,7 @@ def test_the_stock_builders_directory_has_no_file_names(tmp_path):
     prepare_with_tfds(tmp_path, "imagenette/160px-v2", {"validation": examples})
     data = load(tmp_path)
     assert data.labels.tolist() == [shade // 3 for shade in shades(data)] == [n // 3 for n in range(9)]
-    assert "stores no file names" in data.notes[0]
+    assert "stores no file names" in data.warnings[0]
     with pytest.raises(UserError, match="has no train examples"):
         load(tmp_path, "train")
 

@@ -49,7 +49,7 @@ def test_gray_images_in_either_format_and_in_tfds_order(tmp_path, monkeypatch):
         data = load("mnist", path)
         np.testing.assert_array_equal(data.images, [each["image"].repeat(3, axis=-1) for each in theirs], strict=True)
         assert data.labels.tolist() == [each["label"] for each in theirs]
-        assert (data.class_names, data.notes) == (tuple("0123456789"), ())
+        assert (data.class_names, data.warnings) == (tuple("0123456789"), ())
     convert_to_tfrecord(version)
     assert load("mnist", tmp_path).fingerprint() == data.fingerprint()
     assert_holds(load("mnist", tmp_path, "train"), 10, 100)

@@ -108,7 +108,7 @@ def test_a_missing_class_shifts_nothing(tmp_path, name):
     train, test = load(tmp_path), load(tmp_path, "test")
     assert train.class_names == test.class_names == ("cat", "dog", "eel")
     assert (shades(train), train.labels.tolist(), train.labels.dtype) == ([1, 2, 3, 4], [0, 0, 1, 2], np.int32)
-    assert (shades(test), test.labels.tolist(), test.notes) == ([5, 60], [0, 2], ())
+    assert (shades(test), test.labels.tolist(), test.warnings) == ([5, 60], [0, 2], ())
     for file in PETS:
         (tmp_path / file).unlink()
     assert load(tmp_path, "test").labels.tolist() == [0, 2]
@@ -151,7 +151,7 @@ def test_a_dangling_link_to_a_folder_is_noted(tmp_path, name, link, noted_in):
     for split in ("train", "test"):
         data = load_split(name, str(tmp_path), split)
         note = f"These links lead nowhere, so what they stood for is left out: {link}."
-        assert (data.class_names, data.notes.count(note)) == (("cat", "eel"), split in noted_in)
+        assert (data.class_names, data.warnings.count(note)) == (("cat", "eel"), split in noted_in)
 
 
 @pytest.mark.parametrize(("link", "split"), [("train/dog", "test"), ("training", "train")])
@@ -164,10 +164,10 @@ def test_an_error_that_a_dangling_link_causes_names_the_link(tmp_path, link, spl
 
 def test_empty_classes_and_images_outside_any_class_are_noted(tmp_path):
     write_folder(tmp_path, BRIGHT | {"train/dog/1.dcm": b"", "val/2.jpg": flat(0)})
-    assert load(tmp_path).notes == ("These folders in train/ hold no images, and are left out: dog.",)
-    assert load(tmp_path, "test").notes == (
+    assert load(tmp_path).warnings == ("These folders in train/ hold no images, and are left out: dog.",)
+    assert load(tmp_path, "test").warnings == (
         "These images in val/ are in no class folder, and are left out: 2.jpg.",
-        *load(tmp_path).notes,
+        *load(tmp_path).warnings,
     )
 
 

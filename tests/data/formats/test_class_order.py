@@ -36,14 +36,14 @@ def test_a_numbered_folder_has_its_number_as_label_unless_a_run_stored_another_o
     data = load_split(name, root, split)
     assert data.class_names == NUMERIC
     assert data.labels.tolist() == [(shade - FIRST_SHADE[split]) // 2 for shade in shades(data)]
-    assert not any("order" in note for note in data.notes)
-    assert load_split(name, root, split, class_names=list(NUMERIC)).notes == data.notes
+    assert not any("order" in note for note in data.warnings)
+    assert load_split(name, root, split, class_names=list(NUMERIC)).warnings == data.warnings
 
     stored = load_split(name, root, split, class_names=list(AS_TEXT))
     assert (stored.class_names, stored.labels.dtype) == (AS_TEXT, np.int32)
     assert shades(stored) == [FIRST_SHADE[split] + 2 * int(n) + k for n in AS_TEXT for k in (0, 1)]
     assert (stored.fingerprint(), stored.first(5).fingerprint()) == RELEASED[split]
-    assert "not their numeric order: the label 2 is the class '10'" in stored.notes[-1]
+    assert "not their numeric order: the label 2 is the class '10'" in stored.warnings[-1]
 
 
 def test_other_class_names_are_left_for_the_caller_to_refuse(tmp_path):
@@ -65,7 +65,7 @@ def test_all_of_imagenet_numbered(tmp_path):
     data = load_split("imagenet", str(tmp_path), "test")
     assert [data.images[row][0, 0, 0] for row in (2, 10, 999)] == [2, 10, 999 % 251]
     assert data.labels.tolist() == list(range(1000))
-    assert "classes are numbered" in data.notes[-1]
+    assert "classes are numbered" in data.warnings[-1]
 
 
 def test_numbered_archives_of_classes(tmp_path):
@@ -98,12 +98,11 @@ def test_arrays_are_relabelled_but_keep_their_order(tmp_path):
 )
 def test_the_order_of_names_and_its_note(expected, note):
     assert class_order.in_order(reversed(expected)) == expected
-    notes = class_order.notes(expected)
-    assert [bool(re.search(note, each)) for each in notes] == [True] if note else notes == ()
+    assert re.search(note or "^$", class_order.warning(expected))
 
 
 def test_a_stored_order_replaces_the_note_on_the_usual_one(tmp_path):
     write_folder(tmp_path, {f"train/{n}/1.pgm": pgm(100) for n in (1, 2, 10)})
-    (usual,) = load_split("custom", str(tmp_path), "train").notes
-    (stored,) = load_split("custom", str(tmp_path), "train", class_names=["1", "10", "2"]).notes
+    (usual,) = load_split("custom", str(tmp_path), "train").warnings
+    (stored,) = load_split("custom", str(tmp_path), "train", class_names=["1", "10", "2"]).warnings
     assert "not numbered 0 to 2" in usual and "keep the order" in stored

@@ -87,7 +87,7 @@ def test_forms_of_labels(tmp_path, labels):
 def test_classes_without_examples_load_as_they_are_with_a_note(tmp_path, changes, split, note):
     data = load(tmp_path, split, **changes)
     assert data.labels.tolist() == (GOOD | changes)[f"y_{split}"]
-    assert [note in each for each in data.notes] == ([True] if note else [])
+    assert [note in each for each in data.warnings] == ([True] if note else [])
 
 
 @pytest.mark.parametrize("names", [["zèbre", "ant"], ["zèbre".encode(), b"ant"]])

@@ -50,7 +50,7 @@ def test_directories_that_the_first_release_prepared_still_load(tmp_path, name):
     for path in (tmp_path, tmp_path / name, version.parent, version):
         data = load_split(name, str(path), "test")
         assert (shades(data), data.fingerprint()) == RELEASED[name]
-        assert "came from a mirror" in data.notes[0]
+        assert "came from a mirror" in data.warnings[0]
     assert "tensorflow" not in sys.modules
 
 

@@ -39,7 +39,7 @@ def test_the_validation_images_are_the_test_split(tmp_path, layout):
     assert train.class_names == test.class_names == CLASSES
     assert (shades(train), train.labels.tolist()) == ([100, 101, 102], [0, 1, 2])
     assert (shades(test), test.labels.tolist()) == ([201, 203, 200, 202], [0, 1, 2, 2])
-    assert train.notes == test.notes == ()
+    assert train.warnings == test.warnings == ()
     assert load(tmp_path, name="imagenet").fingerprint() == test.fingerprint()
 
 
