@@ -2,16 +2,14 @@
 
 import collections
 import dataclasses
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from arobust.data.formats.folder_or_archive import decode_text
 from arobust.data.formats.image_index import StreamedImages, canonical
 from arobust.data.split import Split, some_of
 from arobust.errors import UserError
+from arobust.runtime import text_files
 
 _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_00015253.JPEG."
 
@@ -19,18 +17,13 @@ _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_0
 class ImageList(NamedTuple):
     """Holds the file `path` as `lines`, which maps the number of each line that is not blank to the image it names."""
 
-    path: Path
+    path: str
     lines: dict[int, str]
 
 
-def read(name: str) -> ImageList:
+def read(path: str) -> ImageList:
     """Reads a list with one image on each line."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on "~nobody-known")
-    try:
-        text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read the image list {path}: {error.strerror}.\nCorrect data.test_list.") from error
-    numbered = enumerate((line.strip() for line in text.splitlines()), 1)
+    numbered = enumerate(text_files.read_lines(path, "the image list"), 1)
     lines = {number: canonical(line).replace("\\", "/") for number, line in numbered if line}
     if not lines:
         raise UserError(f"The image list {path} is empty.\n{_FORM}")

@@ -77,6 +77,11 @@ def test_mistakes_name_their_line(tmp_path, text, message):
         load("custom", write_folder(tmp_path, PETS), text)
 
 
+def test_a_list_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"list\.txt is not text in UTF-8 or UTF-16"):
+        load("custom", write_folder(tmp_path, PETS), "cat/é.jpg", encoding="cp1252")
+
+
 def test_a_missing_list_and_data_without_names_are_refused(tmp_path):
     np.savez(tmp_path / "d.npz", x_test=np.zeros((2, 4, 4), np.uint8), y_test=np.arange(2))
     with pytest.raises(UserError, match="Cannot read the image list"):

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from arobust.data.datasets.wordnet import WORDNET_ID, tfds_table
-from arobust.data.formats.folder_or_archive import decode_text, read_files
+from arobust.data.formats.folder_or_archive import read_files
 from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
+from arobust.runtime import text_files
 
 _SOLUTION = "LOC_val_solution.csv"
 _DEVKITS = ("ILSVRC2012_devkit_t12/data", "ILSVRC2012_devkit_t12.tar.gz")
@@ -51,10 +52,9 @@ def _by_image(classes: Sequence[str]) -> dict[str, str]:
 
 def read_solution(path: Path) -> dict[str, str]:
     """Reads Kaggle's LOC_val_solution.csv into a map from image name to class, even if a spreadsheet saved it."""
-    text = decode_text(read_files(path.parent, [path.name])[path.name])
     classes: dict[str, str] = {}
     # Cells are recognised by their form, so the delimiter, the columns' order and any heading do not matter.
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(text_files.read_lines(path, "the labels"), 1):
         if image := re.search(r"ILSVRC2012_val_\d+", line):
             names = set(WORDNET_ID.findall(line))
             if len(names) != 1 or {classes.setdefault(image[0], min(names))} != names:
@@ -76,11 +76,11 @@ def _read_devkit(devkit: Path) -> list[str]:
         names = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
     except Exception as error:  # SciPy documents no limit to what a damaged file raises
         raise UserError(f"{devkit / _META} is damaged or has no synsets. Fetch the devkit again.") from error
-    lines = [line.strip() for line in decode_text(contents[_GROUND_TRUTH]).rstrip().splitlines()]
+    lines = text_files.decode_lines(contents[_GROUND_TRUTH], devkit / _GROUND_TRUTH)
     for number, line in enumerate(lines, 1):
-        if line not in names:
+        if line not in names and any(lines[number - 1 :]):  # Blank lines may end the file.
             raise UserError(
                 f"Line {number} of {devkit / _GROUND_TRUTH} is {line[:40]!r}, not a class's number in {_META}.\n"
                 "Fetch the devkit again."
             )
-    return [names[line] for line in lines]
+    return [names[line] for line in lines if line]

@@ -16,11 +16,6 @@ def read_files(source: Path, names: Collection[str]) -> dict[str, bytes]:
     return _read_folder(source, names) if source.is_dir() else _read_archive(source, names)
 
 
-def decode_text(content: bytes) -> str:
-    """Decodes a text file as UTF-16 if it starts with that byte-order mark, and otherwise as UTF-8."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-
-
 def _read_folder(folder: Path, names: Collection[str]) -> dict[str, bytes]:
     contents = {}
     for name in names:

@@ -15,6 +15,7 @@ import numpy as np
 from arobust.data.formats import tfds_records
 from arobust.data.split import Note
 from arobust.errors import UserError
+from arobust.runtime import text_files
 
 T = TypeVar("T")
 
@@ -145,7 +146,7 @@ def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
 def read_notes(version: Path) -> tuple[Note, ...]:
     """Returns the notes that were stored when the folder `version` was prepared."""
     path = version / _NOTES_FILE
-    lines = path.read_text(encoding="utf-8").splitlines() if path.is_file() else []
+    lines = text_files.read_lines(path, "the notes") if path.is_file() else []
     return tuple(Note("unofficial", line) for line in lines)
 
 

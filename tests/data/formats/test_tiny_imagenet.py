@@ -20,6 +20,7 @@ def validation(folder):
 PUBLISHED = validation("val/images") | {"val/val_annotations.txt": ANNOTATIONS}
 LAYOUTS = {
     "published": PUBLISHED,
+    "saved on Windows": PUBLISHED | {"val/val_annotations.txt": ANNOTATIONS.decode().encode("utf-16")},
     "sorted": validation("val/{}"),
     "sorted like train": validation("val/{}/images")
     | {"val/val_annotations.txt": ANNOTATIONS, "val/images/.keep": b""},
