@@ -15,7 +15,7 @@ import arobust
 from arobust.commands import usage
 from arobust.commands.usage import COMMANDS, HOST_FLAGS, OVERRIDES, SUBJECTS
 from arobust.errors import UserError, unknown
-from arobust.runtime import failures, logs, stopping, tuning
+from arobust.runtime import failures, logs, stopping, text_files, tuning
 
 logger = logging.getLogger(__name__)
 
@@ -68,30 +68,31 @@ def _parse(words: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str,
     """Returns the flags, the command's name followed by the other plain words, and the config overrides."""
     parsed = usage.define_flags()
     try:
-        rest, overrides = take_overrides(_with_flagfiles(parsed, words))
+        rest, overrides = take_overrides(list(_with_flagfiles(words)))
         plain = parsed(["arobust", *rest])[1:]
     except flags.UnrecognizedFlagError as error:
         known = [f"--{flag}" for flag in parsed if len(flag) > 1]
         raise unknown("flag", f"--{error.flagname}", known, listing=usage.SEE_HELP) from error
     except flags.Error as error:
         raise UserError(f"{str(error).removeprefix('ERROR:: ').rstrip('.')}.\n{usage.SEE_HELP}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"The --flagfile is not readable text ({error}). Save it as UTF-8.") from error
     for flag, value in parsed.flag_values_dict().items():
         if isinstance(value, str) and value in rest and value.startswith("--"):  # absl takes any next word as the value
             raise UserError(f"--{flag} needs a value, but {value} follows it.\n{usage.SEE_HELP}")
     return parsed, plain or [""], overrides
 
 
-def _with_flagfiles(parsed: flags.FlagValues, words: Sequence[str]) -> list[str]:
-    """Replaces each --flagfile by the flags in it."""
-    expanded = []
-    for word in parsed.read_flags_from_files(list(words), force_gnu=True):
-        # absl leaves the byte order mark of some Windows editors on a file's first line, even if that is a comment.
-        line = word.removeprefix("\ufeff")
-        if line == word or (line and not line.startswith(("#", "//"))):
-            expanded.append(line)
-    return expanded
+def _with_flagfiles(words: Sequence[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Replaces each --flagfile by the flags in it. absl's own reader would misread a file with a byte-order mark."""
+    for word in (remaining := iter(words)):
+        flag, equals, path = word.partition("=")
+        if flag not in ("--flagfile", "-flagfile") or not (path := path if equals else next(remaining, "")):
+            yield word
+        elif path in parents:
+            raise UserError(f"The flagfile {path} includes itself. Remove that line from {parents[-1]}.")
+        else:
+            lines = text_files.read_lines(path, "the flagfile")
+            flags_in_file = [line for line in lines if line and not line.startswith(("#", "//"))]
+            yield from _with_flagfiles(flags_in_file, (*parents, path))
 
 
 def take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -33,14 +33,22 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(command, capsys, tmp_pat
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_flagfile_nests_and_later_flags_win(capsys, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flagfile_nests_and_later_flags_win(capsys, tmp_path, encoding):
     (tmp_path / "inner").write_text("--config.eval.norms=linf,l2\r\n--config.eval.curves\r\n--config.seed=1\r\n")
     (tmp_path / "outer").write_text(
-        "# Short.\n--config=quickstart\n\n--flagfile=inner\n--config.attack.eps=8/255\n", "utf-8-sig"
+        "# Short.\n--config=quickstart\n\n--flagfile=inner\n--config.attack.eps=8/255\n", encoding
     )
-    config = resolved(capsys, "--flagfile=outer", "--config.seed=2", "--noconfig.eval.curves")
+    config = resolved(capsys, "--flagfile", "outer", "--config.seed=2", "--noconfig.eval.curves")
     assert (config["eval"]["norms"], config["attack"]["eps"]) == (["linf", "l2"], 8 / 255)
     assert (config["seed"], config["eval"]["curves"]) == (2, False)
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"--flagfile=flags", "includes itself"), (b"# \xe9", "is not text")])
+def test_a_bad_flagfile_is_named(content, message, capsys, tmp_path):
+    (tmp_path / "flags").write_bytes(content)
+    assert main(["--flagfile=flags"]) == 2
+    assert f"flags {message}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
