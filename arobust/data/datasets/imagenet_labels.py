@@ -1,8 +1,8 @@
 """Labels ImageNet's validation images, which are published in one flat folder, apart from their labels."""
 
+import csv
 import dataclasses
 import io
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,16 +51,15 @@ def _by_image(classes: Sequence[str]) -> dict[str, str]:
 
 
 def read_solution(path: Path) -> dict[str, str]:
-    """Reads Kaggle's LOC_val_solution.csv into a map from image name to class, even if a spreadsheet saved it."""
+    """Reads Kaggle's LOC_val_solution.csv into a map from image name to class."""
+    table = csv.DictReader(text_files.read_lines(path, "the labels"), restval="")
+    if not {"ImageId", "PredictionString"} <= set(table.fieldnames or ()):
+        raise UserError(f"{path} does not start with 'ImageId,PredictionString', with a comma. Fetch it again.")
     classes: dict[str, str] = {}
-    # Cells are recognised by their form, so the delimiter, the columns' order and any heading do not matter.
-    for number, line in enumerate(text_files.read_lines(path, "the labels"), 1):
-        if image := re.search(r"ILSVRC2012_val_\d+", line):
-            names = set(WORDNET_ID.findall(line))
-            if len(names) != 1 or {classes.setdefault(image[0], min(names))} != names:
-                raise UserError(f"Line {number} of {path} does not give {image[0]} exactly one class. Fetch it again.")
-    if not classes:
-        raise UserError(f"{path} has no rows such as 'ILSVRC2012_val_00000001,n01751748 ...'. Fetch it again.")
+    for row in filter(lambda row: row["ImageId"], table):
+        image, names = row["ImageId"], set(WORDNET_ID.findall(row["PredictionString"]))
+        if len(names) != 1 or {classes.setdefault(image, min(names))} != names:
+            raise UserError(f"Line {table.line_num} of {path} does not give {image} exactly one class. Fetch it again.")
     return classes
 
 

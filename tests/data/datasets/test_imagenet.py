@@ -81,7 +81,7 @@ def test_the_validation_archive_needs_no_whole_training_archive(tmp_path):
 OTHER = (ALP, SHEEPDOG, SNAKE)
 TABLES = {
     "kaggle": lambda: {"LOC_val_solution.csv": solution(OTHER).encode()},
-    "spreadsheet": lambda: {"LOC_val_solution.csv": solution(OTHER).replace(",", ";").encode("utf-16")},
+    "spreadsheet": lambda: {"LOC_val_solution.csv": solution(OTHER).replace("\n", "\r\n,\r\n").encode("utf-16")},
     "devkit": lambda: under("ILSVRC2012_devkit_t12", devkit(OTHER)),
     "packed devkit": lambda: {"ILSVRC2012_devkit_t12.tar.gz": archive_bytes(devkit(OTHER), "ILSVRC2012_devkit_t12")},
 }
@@ -99,8 +99,8 @@ def test_the_users_own_labels_come_first(tmp_path, table):
         ({}, "train", "cannot be downloaded"),
         ({"val/cat.jpg": flat(0)}, "test", r"cat\.jpg is not in a class folder"),
         ({"LOC_val_solution.csv": solution(TRUE[:2]).encode()}, "test", r"00003\.JPEG .* no label in .*\.csv"),
-        ({"LOC_val_solution.csv": b"ILSVRC2012_val_00000001,65"}, "test", "Line 1 of .* exactly one class"),
-        ({"LOC_val_solution.csv": b""}, "test", "has no rows"),
+        ({"LOC_val_solution.csv": solution(["65"]).encode()}, "test", "Line 2 of .* exactly one class"),
+        ({"LOC_val_solution.csv": solution(TRUE).replace(",", ";").encode()}, "test", "with a comma"),
         ({"ILSVRC2012_devkit_t12/data/meta.mat": b""}, "test", "lacks ILSVRC2012_validation_ground_truth"),
         (under("train", FLAT), "train", "not sorted by class"),
         ({f"train/{ALP}.tar": b"", f"train/{SNAKE}/1.JPEG": flat(0)}, "train", "Finish unpacking"),
