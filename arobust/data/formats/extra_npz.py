@@ -7,9 +7,7 @@ because every page that was touched would count towards the process's size.
 import bisect
 import hashlib
 import itertools
-import logging
 import math
-import shutil
 import struct
 import threading
 import weakref
@@ -19,11 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from arobust.data import locks
 from arobust.data.formats import index_cache
 from arobust.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _FORM = "Save them with numpy.savez, as `image` (uint8, n x height x width x 3) and `label` (n integers)."
 _LABELS_AT_A_TIME = 2**18
@@ -70,11 +65,7 @@ def _open_array(path: Path, name: str) -> _ArrayOnDisk:
                 file.seek(member.header_offset)
                 start = file.seek(sum(_MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))), 1)
             return _ArrayOnDisk(path, start, member.CRC)
-        with locks.for_making(plain := index_cache.path_for([path], f".{name}.npy")):
-            if not plain.is_file():
-                logger.info("Unpacking `%s` of %s into %s, once. numpy.savez would spare that.", name, path, plain)
-                with archive.open(member) as packed, index_cache.writing(plain) as draft, draft.open("wb") as unpacked:
-                    shutil.copyfileobj(packed, unpacked)
+        plain = index_cache.decompressed(path, f".{name}.npy", lambda: archive.open(member))
     return _ArrayOnDisk(plain, 0, member.CRC)
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import hashlib
+import io
 import os
+import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -27,7 +30,7 @@ def path_for(sources: Sequence[Path], suffix: str) -> Path:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def _writing(path: Path) -> Iterator[Path]:
     """Provides a temporary path that is renamed to `path` on success, so that nobody sees a half-written file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
@@ -36,6 +39,16 @@ def writing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def decompressed(source: Path, suffix: str, open_stream: Callable[[], IO[bytes] | io.BufferedIOBase]) -> Path:
+    """Returns a file in the cache with the bytes that `open_stream` decompresses from `source`, for random access."""
+    with locks.for_making(path := path_for([source], suffix)):
+        if not path.is_file():
+            print(f"Decompressing {source} into {path}. This is done once.", file=sys.stderr)
+            with open_stream() as stream, _writing(path) as draft, draft.open("wb") as file:
+                shutil.copyfileobj(stream, file)
+    return path
 
 
 def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray:
@@ -48,6 +61,6 @@ def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray
             return np.load(path)
         print(f"Indexing {os.path.commonpath(sources)}. This is done once.", file=sys.stderr)
         result = scan()
-        with contextlib.suppress(OSError), writing(path) as draft:  # Without a cache, the next start is only slower.
+        with contextlib.suppress(OSError), _writing(path) as draft:  # Without a cache, the next start is only slower.
             np.save(draft, result)
     return result

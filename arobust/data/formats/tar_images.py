@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import sys
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,6 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from arobust.data import locks
 from arobust.data.formats import index_cache
 from arobust.data.formats.folder_or_archive import MAX_FILE_BYTES
 from arobust.data.formats.image_decoding import is_hidden, is_image
@@ -21,8 +19,6 @@ from arobust.errors import UserError
 
 # An image in an archive is read whole to check it, so fewer are checked than in folders. All of Imagenette is.
 CHECKED_FILES = 15_000
-# The limit on a decompressed archive is ten times the size of the largest official one.
-MAX_INFLATED_BYTES = 16 * 2**30
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -64,42 +60,19 @@ def forget(archive: Path) -> None:
             index_cache.path_for([archive], suffix).unlink()
 
 
-def _inflate(archive: Path, destination: Path) -> None:
-    """Decompresses a gzipped tar to `destination`, since gzip does not allow random access."""
-    with gzip.open(archive) as source, destination.open("wb") as file:
-        while True:
-            with _naming_errors(archive):  # Only the reading: a full disk does not mean that the archive is damaged.
-                chunk = source.read(2**20)
-            if not chunk:
-                return
-            if file.tell() + len(chunk) > MAX_INFLATED_BYTES:
-                raise UserError(
-                    f"{archive} holds more than {MAX_INFLATED_BYTES:,} bytes.\n"
-                    "If that is right, unpack it and point --config.data.dir at the folder."
-                )
-            file.write(chunk)
-
-
 def _seekable(archive: Path) -> Path:
-    """Returns `archive` if it is a plain tar, and otherwise a decompressed copy in the cache."""
+    """Returns `archive` if it is a plain tar, and otherwise a decompressed copy, since gzip cannot seek."""
     with archive.open("rb") as file:
         if file.read(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
             return archive
-    plain = index_cache.path_for([archive], ".tar")
-    if plain.is_file():
-        return plain
     try:
-        with locks.for_making(plain):
-            if not plain.is_file():
-                print(f"Decompressing {archive} into {plain.parent}. This is done once.", file=sys.stderr)
-                with index_cache.writing(plain) as draft:
-                    _inflate(archive, draft)
+        with _naming_errors(archive):
+            return index_cache.decompressed(archive, ".tar", lambda: gzip.open(archive))
     except OSError as error:
         raise UserError(
-            f"Cannot decompress {archive} into {plain.parent}: {error.strerror}.\n"
+            f"Cannot decompress {archive} into the cache: {error.strerror}.\n"
             "Set XDG_CACHE_HOME to a folder with room, or unpack the archive and point --config.data.dir at that."
         ) from error
-    return plain
 
 
 def _scan(file: IO[bytes], archive: Path, number: int, top_class: str, start: int = 0) -> Iterator[np.ndarray]:

@@ -4,7 +4,6 @@ import tarfile
 import pytest
 
 from arobust.data import load_split
-from arobust.data.formats import tar_images
 from arobust.errors import UserError
 from tests.data.helpers import (
     archive_bytes,
@@ -119,16 +118,12 @@ def test_members_cannot_direct_a_write_or_a_read(tmp_path):
     assert not list(tmp_path.rglob("escaped*"))
 
 
-def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
+def test_a_damaged_archive_is_named_and_leaves_nothing_in_the_cache(tmp_path):
     good, archive = archive_bytes(FILES), tmp_path / "imagenette2.tgz"
-    for content in (b"", b"<html>", good[:-20], archive_bytes(FILES, mode="w")[:1024]):
+    for content in (b"", b"<html>", good[:-20], good[:-8] + bytes(8), archive_bytes(FILES, mode="w")[:1024]):
         archive.write_bytes(content)
         with pytest.raises(UserError, match=r"imagenette2\.tgz is truncated"):
             load(tmp_path)
-    archive.write_bytes(good)
-    monkeypatch.setattr(tar_images, "MAX_INFLATED_BYTES", 1000)
-    with pytest.raises(UserError, match="holds more than 1,000 bytes"):
-        load(tmp_path)
     assert not list((tmp_path / "cache/arobust/data").glob("*.tar"))
 
 
