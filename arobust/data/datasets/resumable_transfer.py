@@ -3,15 +3,12 @@
 tenacity does the retrying. TFDS's downloader is not used because it neither resumes nor has a time limit.
 """
 
-import dataclasses
 import http.client
 import logging
 import re
 import sys
-import threading
 import urllib.error
 import urllib.request
-from concurrent.futures import Future
 from http import HTTPStatus
 from pathlib import Path
 
@@ -20,16 +17,10 @@ from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
 
-# The time allowed for a response to begin, and then for each pause within it.
-ANSWER_SECONDS = 20.0
-READ_SECONDS = 90.0
-# The wait after a failure doubles from the first value to the longest, and starts over when new bytes arrive.
+# How long the server may be silent: until the first new bytes, when this machine may simply be offline, and after them.
+FIRST_TIMEOUT_SECONDS = 20.0
+TIMEOUT_SECONDS = 90.0
 FIRST_WAIT_SECONDS = 0.5
-_LONGEST_WAIT_SECONDS = 30.0
-# The number of failures in a row, without new bytes, after which a transfer that has begun is given up.
-_ATTEMPTS = 10
-# A server that has sent nothing is given up sooner, since this machine may simply be offline.
-_FIRST_CONTACT = tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(30)
 
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
@@ -47,7 +38,17 @@ def resume(url: str, partial: Path, official_size: int) -> None:
 
     `official_size` is the expected size. A mirror's file may differ from it, but not be twice as large.
     """
-    _Transfer(url, partial, official_size, furthest=size_of(partial)).run()
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_Interrupted),
+        stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(30),
+        wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS, max=30),
+        reraise=True,
+    )
+    is_complete = retrying(_advance, url, partial, official_size, FIRST_TIMEOUT_SECONDS)
+    # Each call counts its attempts afresh, so a download goes on for as long as it brings new bytes.
+    retrying = retrying.copy(stop=tenacity.stop_after_attempt(10))
+    while not is_complete:
+        is_complete = retrying(_advance, url, partial, official_size, TIMEOUT_SECONDS)
 
 
 def size_of(partial: Path) -> int:
@@ -55,96 +56,58 @@ def size_of(partial: Path) -> int:
     return partial.stat().st_size if partial.is_file() else 0
 
 
-@dataclasses.dataclass
-class _Transfer:
-    """Tracks one download across its attempts.
-
-    Only growth beyond `furthest` counts as progress, since a server that ignores Range sends the same bytes again.
-    """
-
-    url: str
-    partial: Path
-    official_size: int
-    furthest: int
-    failures_in_a_row: int = 0
-    has_begun: bool = False
-
-    def run(self) -> None:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Interrupted),
-            stop=lambda state: self.failures_in_a_row >= _ATTEMPTS if self.has_begun else _FIRST_CONTACT(state),
-            wait=lambda _: min(FIRST_WAIT_SECONDS * 2 ** (self.failures_in_a_row - 1), _LONGEST_WAIT_SECONDS),
-            before_sleep=self._log_retry,
-            reraise=True,
-        )
-        retrying(self._attempt)
-
-    def _log_retry(self, state: tenacity.RetryCallState) -> None:
-        reason = state.outcome.exception() if state.outcome else None
-        logger.info("The download stopped at %.1f MB (%s). Trying again.", size_of(self.partial) / 1e6, reason)
-
-    def _attempt(self) -> None:
-        self.failures_in_a_row += 1
-        have, furthest = size_of(self.partial), self.furthest
-        try:
-            response = _open(self.url, have, READ_SECONDS if self.has_begun else ANSWER_SECONDS)
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not have:
-                is_passing = error.code >= 500 or error.code in (408, 429)
-                raise (_Interrupted if is_passing else DownloadError)(str(error)) from error
-            return  # The server has nothing beyond what we hold. The caller's checksum tells whether that is right.
-        except _NETWORK_ERRORS as error:
-            raise _Interrupted(_reason(error)) from error
-        except ValueError as error:  # The URL is malformed.
-            raise DownloadError(_reason(error)) from error
-        with response:
-            start, total = _extent(response)
-            if start > have:
-                raise DownloadError(f"the server sent the file from byte {start:,}, not from byte {have:,}")
-            end = self._receive(response, start, total)
-        # Without an announced length, a dropped connection looks like the end. Asking again tells them apart.
-        if end < total or (not total and furthest < end < self.official_size):
-            raise _Interrupted(f"the connection closed after {end:,} of {total or self.official_size:,} bytes")
-
-    def _receive(self, response: http.client.HTTPResponse, start: int, total: int) -> int:
-        """Writes the response's body from byte `start` of the file on, and returns the position that it reached."""
-        interval = 0.2 if sys.stderr.isatty() else 30  # A log file gets a line every half minute.
-        bar = tqdm(total=total, initial=start, unit="B", unit_scale=True, leave=False, mininterval=interval, delay=1)
-        self.partial.touch()
-        with bar, self.partial.open("r+b") as file:
-            file.seek(start)
-            while chunk := _read(response):
-                if file.tell() + len(chunk) > 2 * self.official_size:
-                    file.truncate(0)
-                    raise DownloadError(f"the file is far larger than the official {self.official_size:,} bytes")
-                file.write(chunk)
-                file.flush()  # A killed process then keeps all that it received.
-                bar.update(len(chunk))
-                self.has_begun = True
-                if file.tell() > self.furthest:
-                    self.furthest, self.failures_in_a_row = file.tell(), 1
-            if file.tell() == total:
-                file.truncate()  # An earlier attempt may have left the end of a longer file.
-            return file.tell()
-
-
-def _open(url: str, start: int, seconds: float) -> http.client.HTTPResponse:
-    """Requests `url` from byte `start` on. It waits in a thread, as a socket's timeout does not cover name lookup."""
-    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
-    response: Future[http.client.HTTPResponse] = Future()
-
-    def connect() -> None:
-        try:
-            response.set_result(urllib.request.urlopen(request, timeout=READ_SECONDS))
-        except Exception as error:
-            response.set_exception(error)
-
-    threading.Thread(target=connect, daemon=True).start()
+def _advance(url: str, partial: Path, official_size: int, timeout: float) -> bool:
+    """Makes one request, and returns whether it completed the file. Raises if it broke off without adding to it."""
+    have = size_of(partial)
     try:
-        return response.result(seconds)
-    except TimeoutError:
-        raise _Interrupted(f"no answer in {seconds:g} seconds") from None
+        _request_rest(url, partial, official_size, timeout)
+    except _Interrupted as error:
+        logger.info("The download stopped at %.1f MB (%s).", size_of(partial) / 1e6, error)
+        if size_of(partial) <= have:  # A server that ignores Range may send the same bytes for ever.
+            raise
+        return False
+    return True
+
+
+def _request_rest(url: str, partial: Path, official_size: int, timeout: float) -> None:
+    have = size_of(partial)
+    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    try:
+        response = urllib.request.urlopen(request, timeout=timeout)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and have:
+            return  # The server has nothing beyond what we hold. The caller's checksum tells whether that is right.
+        is_temporary = error.code >= 500 or error.code in (408, 429)
+        raise (_Interrupted if is_temporary else DownloadError)(str(error)) from error
+    except _NETWORK_ERRORS as error:
+        raise _Interrupted(_reason(error)) from error
+    with response:
+        start, total = _extent(response)
+        if start > have:
+            raise DownloadError(f"the server sent the file from byte {start:,}, not from byte {have:,}")
+        end = _receive(response, partial, start, total, official_size)
+    # Without an announced length, a dropped connection looks like the end. Asking again tells them apart.
+    if end < total or (not total and have < end < official_size):
+        raise _Interrupted(f"the connection closed after {end:,} of {total or official_size:,} bytes")
+
+
+def _receive(response: http.client.HTTPResponse, partial: Path, start: int, total: int, official_size: int) -> int:
+    """Writes the response's body from byte `start` of the file on, and returns the position that it reached."""
+    interval = 0.2 if sys.stderr.isatty() else 30  # A log file gets a line every half minute.
+    bar = tqdm(total=total, initial=start, unit="B", unit_scale=True, leave=False, mininterval=interval, delay=1)
+    partial.touch()
+    with bar, partial.open("r+b") as file:
+        file.seek(start)
+        while chunk := _read(response):
+            if file.tell() + len(chunk) > 2 * official_size:
+                file.truncate(0)
+                raise DownloadError(f"the file is far larger than the official {official_size:,} bytes")
+            bar.update(file.write(chunk))
+            file.flush()  # A killed process then keeps all that it received.
+        if file.tell() == total:
+            file.truncate()  # An earlier attempt may have left the end of a longer file.
+        return file.tell()
 
 
 def _extent(response: http.client.HTTPResponse) -> tuple[int, int]:

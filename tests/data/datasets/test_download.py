@@ -1,8 +1,6 @@
 import dataclasses
 import hashlib
 import logging
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,22 +56,23 @@ def test_first_use_downloads_once_and_keeps_the_archive(mirror, tmp_path, caplog
 
 
 def test_stalls_drops_and_server_errors_cost_no_byte_twice(mirror, tmp_path, monkeypatch):
-    monkeypatch.setattr(resumable_transfer, "READ_SECONDS", 1)
+    monkeypatch.setattr(resumable_transfer, "FIRST_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(resumable_transfer, "TIMEOUT_SECONDS", 1)
     mirror.script = [503, "stall", "drop", "silent", 429, "redirect", "drop"]
     assert_finishes(mirror, tmp_path)
     assert mirror.starts == [0, 0, 1000, 2000, 2000, 2000, 2000, 3000]
     assert mirror.sent == len(mirror.body)
 
 
-def test_a_pause_may_be_longer_than_the_wait_for_an_answer(mirror, tmp_path, monkeypatch):
-    monkeypatch.setattr(resumable_transfer, "ANSWER_SECONDS", 0.4)
-    mirror.script = ["pause"]
+def test_a_download_that_has_begun_may_pause_for_longer(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(resumable_transfer, "FIRST_TIMEOUT_SECONDS", 0.4)
+    mirror.script = ["drop", "pause"]
     assert_finishes(mirror, tmp_path)
-    assert mirror.starts == [0]
+    assert mirror.starts[-1] == 1000
 
 
-def test_drops_are_endured_for_as_long_as_bytes_arrive(mirror, tmp_path):
-    mirror.script = ["drop"] * 30
+def test_failures_are_endured_for_as_long_as_bytes_arrive(mirror, tmp_path):
+    mirror.script = ["drop", *[503] * 9] * 3 + ["drop"] * 30
     assert_finishes(mirror, tmp_path)
     assert mirror.sent == len(mirror.body)
 
@@ -100,7 +99,7 @@ def test_a_server_that_only_repeats_itself_is_given_up(mirror, tmp_path):
     mirror.afterwards, mirror.honours_range = "drop", False
     with pytest.raises(UserError, match="closed after 1,000"):
         load_test(tmp_path)
-    assert len(mirror.starts) == 10
+    assert len(mirror.starts) == 1 + 10
 
 
 @pytest.mark.parametrize("honours_range", [False, True])
@@ -140,18 +139,10 @@ def test_a_mirror_that_is_no_url(tmp_path, monkeypatch):
     assert_fails_and_keeps_nothing(tmp_path, "unknown url type")
 
 
-@pytest.mark.parametrize(("hang", "reason"), [(0, "not known"), (10, "no answer")])
-def test_no_dns(tmp_path, monkeypatch, hang, reason):
-    finished = threading.Event()
-
-    def lookup(*args, **kwargs):
-        finished.wait(hang)
-        raise socket.gaierror("Name or service not known")
-
-    monkeypatch.setattr(socket, "getaddrinfo", lookup)
-    monkeypatch.setattr(resumable_transfer, "ANSWER_SECONDS", 0.3)
-    assert_fails_and_keeps_nothing(tmp_path, reason)
-    finished.set()
+def test_a_silent_server_is_given_up_soon(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(resumable_transfer, "FIRST_TIMEOUT_SECONDS", 0.1)
+    mirror.afterwards = "silent"
+    assert_fails_and_keeps_nothing(tmp_path, "timed out")
 
 
 @pytest.mark.parametrize(("status", "requests"), [(404, 1), (503, 3), (416, 1)])
