@@ -22,7 +22,10 @@ def build_optimizer(plan: TrainingPlan) -> optax.GradientTransformation:
 
 
 def subject_to_decay(plan: TrainingPlan, params: Weights) -> Weights:
-    """Returns the parameters to give the optimizer, which reads them only for weight decay. Those exempt are zero."""
+    """Returns the parameters to give the optimizer, which reads them only for weight decay. Those exempt are zero.
+
+    Optax's `mask=` cannot do this: its Muon has none for the parameters that it leaves to AdamW.
+    """
     if plan.optimizer.decay_norms_and_biases:
         return params
     return {name: jnp.zeros_like(value) if is_norm_or_bias(name, value) else value for name, value in params.items()}

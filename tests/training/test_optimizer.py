@@ -26,6 +26,11 @@ def test_rices_steps():
     assert [rate(s) for s in (0, 99, 100, 149, 150, 199)] == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
 
 
+def test_drops_on_the_same_step_both_count():
+    rate = schedules.learning_rate(plan_of(4, schedule="step", learning_rate=1.0, drops=(0.5, 0.55)))
+    assert [rate(s) for s in range(4)] == pytest.approx([1, 1, 0.01, 0.01])
+
+
 def test_wongs_triangle():
     shape = {"schedule": "triangle", "warmup_fraction": 0.5, "final_learning_rate": 0}
     plan, steps = plan_of(100, learning_rate=0.2, peak_momentum=0.8, **shape), (0, 25, 50, 75, 100)
