@@ -11,7 +11,7 @@ from typing import Any
 from arobust.config.schema import TrainSettings
 from arobust.errors import UserError, unknown
 from arobust.runtime import user_code
-from arobust.training.objectives.awp import Awp
+from arobust.training.awp import Awp
 from arobust.training.objectives.base import Objective
 from arobust.training.objectives.eat import ExtremeNorms
 from arobust.training.objectives.mart import Mart
