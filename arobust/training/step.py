@@ -13,7 +13,7 @@ from arobust.attacks.base import Trial, example_keys
 from arobust.kernels import gpu
 from arobust.runtime import devices, modules
 from arobust.runtime.modules import Weights
-from arobust.training import schedules, soft_labels
+from arobust.training import awp, schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
 from arobust.training.optimizer import build_optimizer, subject_to_decay
 from arobust.training.plan import TrainingPlan
@@ -83,9 +83,9 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
         taker = GradientTaker(model, plan, mesh, state.step, trials, keys.dropout, keys.objective)
 
         at, found = state.params, taker.take(state.params, state.buffers, state.objective)
-        # The perturbation comes from the whole batch's gradient, over all devices and accumulation steps.
-        if (perturbed := plan.objective._perturb_weights(at, found.gradients, taker.epoch)) is not None:
-            at, found = perturbed, taker.take(perturbed, state.buffers, state.objective, found)
+        if plan.train.awp_gamma:  # Its direction is the whole batch's, over all devices and accumulation steps.
+            at = awp.perturb(at, found.gradients, plan.train, taker.epoch)
+            found = taker.take(at, state.buffers, state.objective, found)
 
         gradients, gradient_norm = found.gradients, optax.tree.norm(found.gradients)
         if devices.is_gpu(mesh):

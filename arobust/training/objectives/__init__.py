@@ -11,7 +11,6 @@ from typing import Any
 from arobust.config.schema import TrainSettings
 from arobust.errors import UserError, unknown
 from arobust.runtime import user_code
-from arobust.training.awp import Awp
 from arobust.training.objectives.base import Objective
 from arobust.training.objectives.eat import ExtremeNorms
 from arobust.training.objectives.mart import Mart
@@ -46,7 +45,7 @@ def find(method: str) -> Callable[..., Objective]:
 
 
 def build(train: TrainSettings, image_size: int) -> Objective:
-    """Returns the objective of these settings, made with `train.options`, and inside AWP if that is on."""
+    """Returns the objective of these settings, made with `train.options`."""
     make = find(train.method)
     objective = None
     if callable(make):
@@ -54,7 +53,7 @@ def build(train: TrainSettings, image_size: int) -> Objective:
         objective = make(**arguments)
     if not isinstance(objective, Objective):
         raise UserError(f"{train.method} must be a subclass of arobust.Objective. See docs/training.md for an example.")
-    return Awp(objective, train.awp_gamma, train.awp_start_epoch) if train.awp_gamma else objective
+    return objective
 
 
 def takes(method: str, argument: str) -> bool:

@@ -11,7 +11,6 @@ from flax import nnx
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
 from arobust.runtime import modules
-from arobust.runtime.modules import Weights
 
 if TYPE_CHECKING:
     from arobust.training.attacker import Attacker
@@ -114,10 +113,6 @@ class Objective:
     def update(self, batch: Batch, attacked: Any, logits: jax.Array) -> Any:
         """Returns the next state, in the shapes and dtypes of `batch.state`. `logits` are those from `loss`."""
         return batch.state
-
-    def _perturb_weights(self, params: Weights, gradients: Weights, epoch: jax.Array) -> Weights | None:
-        """Returns other weights at which to take the loss's gradient for the update, or None to keep `gradients`."""
-        return None
 
     def _unused_keys(self, attack: AttackSettings) -> dict[str, str]:
         """Returns the config keys that have no effect on this objective, each with the reason."""
