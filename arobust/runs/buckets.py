@@ -5,9 +5,9 @@ any point leaves a run that resumes, and a lease file stands in for the lock.
 """
 
 import contextlib
+import functools
 import logging
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -18,24 +18,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from etils import epath
-from etils.epath import backend, gpath
+import fsspec
 
 from arobust.errors import UserError
 from arobust.runtime import failures
 
 logger = logging.getLogger(__name__)
 
-_LEASE, _UPLOAD = ".lease", ".upload"
+_LEASE = ".lease"
 _RENEWAL_SECONDS = 20.0  # a lease that has missed three renewals is free
 # A checkpoint counts as complete once this file of it is in the bucket, so it is sent last and deleted first.
 _COMPLETION_MARKER = ("progress", "metadata")
-
-
-class _BucketPath(gpath.PosixGPath):
-    """Always goes through gcsfs. Once TensorFlow is installed, epath would use its file system, which is untested."""
-
-    _backend = backend.fsspec_backend
 
 
 def is_bucket(place: str | os.PathLike[str]) -> bool:
@@ -54,8 +47,8 @@ class LocalCopy:
     def __init__(self, url: str, scratch: Path) -> None:
         self.url, self.path = url, scratch / PurePosixPath(url).name
         self.sent_at = time.monotonic()
-        self._token = uuid.uuid4().hex  # identifies this process in the lease file
-        self._lease_in_use = threading.RLock()  # so that `send` never reads the lease while it is being replaced
+        self._root = PurePosixPath(url.removeprefix("gs://"))
+        self._token = uuid.uuid4().hex.encode()  # identifies this process in the lease file
         self._clean_up = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         self._sent: dict[PurePosixPath, tuple[int, ...]] = {}  # each file in the bucket, and its stamp when sent
 
@@ -63,42 +56,50 @@ class LocalCopy:
     def create(cls, url: str) -> Self:
         return cls(url, Path(tempfile.mkdtemp(prefix="arobust-")))
 
+    @functools.cached_property
+    def _bucket(self) -> fsspec.AbstractFileSystem:
+        return fsspec.filesystem("gs")
+
+    def _remote(self, file: PurePosixPath | str) -> str:
+        return f"gs://{self._root / file}"
+
     def fetch(self, names: Sequence[str], checkpoints: str) -> None:
         """Downloads those of the top-level `names` that exist, but no half-sent step of the folder `checkpoints`."""
         with self._explained("read"):
-            root = _BucketPath(self.url)
-            found = [file for name in names if (root / name).exists() for file in _walk(root, PurePosixPath(name))]
+            # Some tools mark a folder with an object, and no object's name may direct a write out of the copy.
+            listed = (each for name in names for each in self._bucket.find(self._remote(name)))
+            paths = (PurePosixPath(each.lstrip("/")) for each in listed if not each.endswith("/"))
+            found = [path.relative_to(self._root) for path in paths if ".." not in path.parts]
             for file in found:
                 is_checkpoint = file.parts[0] == checkpoints and file.parts[1].isdecimal()
-                is_unfinished = is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found
-                if is_unfinished or file.name.startswith(_UPLOAD):
+                if is_checkpoint and PurePosixPath(*file.parts[:2], *_COMPLETION_MARKER) not in found:
                     self._sent[file] = ()  # the next `send` deletes it
                     continue
                 (self.path / file).parent.mkdir(parents=True, exist_ok=True)
-                _copy(root / file, self.path / file)
+                self._bucket.get_file(self._remote(file), str(self.path / file))
                 self._sent[file] = _stamp(self.path / file)
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
         """Keeps other writers out, by holding a lease file that is rewritten for as long as this process lives."""
-        lease, done = _BucketPath(self.url) / _LEASE, threading.Event()
+        lease, done = self._remote(_LEASE), threading.Event()
 
         def renew() -> None:
             while not done.wait(_RENEWAL_SECONDS):
-                with self._lease_in_use, contextlib.suppress(Exception):  # `send` reports a lasting failure
+                with contextlib.suppress(Exception):  # `send` reports a lasting failure
                     if self._holds_lease():
-                        lease.write_text(f"{self._token} {time.time()}")
+                        self._bucket.pipe_file(lease, b"%s %f" % (self._token, time.time()))
 
         with self._explained("write to"):
-            if held := self._read_lease():
+            if held := self._read(lease):
                 logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self.url)
                 for _ in range(12):
                     time.sleep(_RENEWAL_SECONDS / 4)
-                    if self._read_lease() != held:
+                    if self._read(lease) != held:
                         raise UserError(
                             f"Another process is using {self.url}, or just has. Try again once it has ended."
                         )
-            lease.write_text(self._token)
+            self._bucket.pipe_file(lease, self._token)
         (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:
             yield
@@ -107,31 +108,31 @@ class LocalCopy:
             renewing.join()
             with contextlib.suppress(Exception):  # a lease that is left behind expires
                 if self._holds_lease():
-                    lease.unlink()
+                    self._bucket.rm_file(lease)
 
-    def _read_lease(self) -> str:
+    def _read(self, lease: str) -> bytes | None:
         try:
-            with self._lease_in_use:
-                return (_BucketPath(self.url) / _LEASE).read_text()
+            return self._bucket.cat_file(lease)
         except FileNotFoundError:
-            return ""
+            return None
 
     def _holds_lease(self) -> bool:
-        return self._read_lease().startswith(self._token)
+        return (self._read(self._remote(_LEASE)) or b"").startswith(self._token)
 
     def send(self) -> None:
         """Uploads the files that have changed, and deletes from the bucket those that are gone."""
-        root, stamps = _BucketPath(self.url), self._stamps()
+        stamps = self._stamps()
         try:
             with self._explained("write to"):
                 if not self._holds_lease():
                     raise UserError(f"Another process has taken over {self.url}, so this one stops.")
                 for file in sorted(stamps, key=_sending_order):
                     if self._sent.get(file) != stamps[file]:
-                        _upload(self.path / file, root / file)
+                        self._bucket.put_file(str(self.path / file), self._remote(file))  # appears whole or not at all
                         self._sent[file] = stamps[file]
                 for file in sorted(self._sent.keys() - stamps.keys(), key=_sending_order, reverse=True):
-                    root.joinpath(file).unlink(missing_ok=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        self._bucket.rm_file(self._remote(file))
                     del self._sent[file]
         except UserError as error:
             self._clean_up.detach()
@@ -170,31 +171,7 @@ def _sending_order(file: PurePosixPath) -> tuple[bool, int]:
     return marks_completion, -len(file.parts)
 
 
-def _walk(root: epath.Path, place: PurePosixPath) -> Iterator[PurePosixPath]:
-    if not (root / place).is_dir():
-        yield place
-        return
-    for inner in (root / place).iterdir():
-        if inner.name != ".." and inner != root / place:  # an object may be named anything, even as its folder
-            yield from _walk(root, place / inner.name)
-
-
 def _stamp(path: Path) -> tuple[int, ...]:
     """Returns numbers that change whenever the file is rewritten."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _upload(source: Path, target: epath.Path) -> None:
-    """Gives the file its name only once it is whole, since an upload that breaks off is committed all the same."""
-    if re.search(r"[*?\[]", str(target)):  # fsspec would rename by pattern.
-        _copy(source, target)
-    else:
-        # A new name each time, since Cloud Storage allows only one change a second to any name.
-        _copy(source, draft := target.with_name(f"{_UPLOAD}-{uuid.uuid4().hex}"))
-        draft.replace(target)
-
-
-def _copy(source: Path | epath.Path, target: Path | epath.Path) -> None:
-    with source.open("rb") as reading, target.open("wb") as writing:
-        shutil.copyfileobj(reading, writing, 2**24)

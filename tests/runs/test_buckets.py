@@ -1,4 +1,4 @@
-"""Runs at gs:// paths. The bucket is a file system in memory, behind the same epath and fsspec."""
+"""Runs at gs:// paths. The bucket is a file system in memory, behind fsspec's interface as gcsfs is."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
 
+import fsspec
 import numpy as np
 import pytest
-from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 import arobust
@@ -42,6 +42,9 @@ class Bucket(MemoryFileSystem):
             self.history.append(dict(self.store))
         return super()._open(path, mode, **options)
 
+    def mkdirs(self, path, exist_ok=False):
+        """A bucket has no folders."""
+
     def rm_file(self, path):
         self.history.append(dict(self.store))
         super().rm_file(path)
@@ -56,8 +59,7 @@ def bucket(monkeypatch, tmp_path):
     bucket = Bucket()
     bucket.store.clear()
     bucket.history.clear()
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: bucket)
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: True)  # which must make no difference
+    monkeypatch.setattr(fsspec, "filesystem", lambda protocol: bucket)
     monkeypatch.setattr(buckets, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     monkeypatch.chdir(tmp_path)
     return bucket
@@ -128,7 +130,7 @@ def test_a_bucket_out_of_reach_is_explained(monkeypatch, capsys, error, message)
     def fail(name):
         raise error
 
-    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", fail)
+    monkeypatch.setattr(fsspec, "filesystem", fail)
     assert main(FLAGS) == 2
     assert message in capsys.readouterr().err
 
@@ -141,9 +143,9 @@ def test_commands_that_need_local_paths_say_so(words, capsys):
 
 def test_a_writer_holds_the_lease_before_it_fetches(bucket, monkeypatch):
     bucket.pipe(f"{URL}/config.json", b"{}")
-    was_leased, copy = [], buckets._copy
+    was_leased, get_file = [], Bucket.get_file
     monkeypatch.setattr(
-        buckets, "_copy", lambda *ends: was_leased.append(bucket.exists(f"{URL}/.lease")) or copy(*ends)
+        Bucket, "get_file", lambda *ends: was_leased.append(bucket.exists(f"{URL}/.lease")) or get_file(*ends)
     )
     for command in (FLAGS, ["eval", f"--workdir={URL}"], ["analyze", f"--workdir={URL}", "--config.seed=1"]):
         assert main(command) == 2
@@ -151,31 +153,12 @@ def test_a_writer_holds_the_lease_before_it_fetches(bucket, monkeypatch):
     assert was_leased == [True] * 3
 
 
-def test_an_upload_that_breaks_off_leaves_the_earlier_file(bucket, monkeypatch):
-    def break_off(reading, writing, length):
-        writing.write(reading.read(3))
-        raise KeyboardInterrupt
-
-    with RunDirectory.open_to_write(URL) as run, pytest.raises(KeyboardInterrupt), run.locked():
-        run.metrics.write_text("earlier")
-        run.publish()
-        run.metrics.write_text("and later")
-        monkeypatch.setattr(shutil, "copyfileobj", break_off)
-    assert bucket.cat(f"{URL}/metrics.jsonl") == b"earlier"
-
-
-def test_no_draft_has_the_name_of_another_and_those_left_behind_are_deleted(bucket):
-    with RunDirectory.open_to_write(URL) as run, run.locked():
-        (run.checkpoints / "notes").mkdir(parents=True)
-        for name in "abc":
-            (run.checkpoints / "notes" / name).write_text(name)
-    drafts = {name for contents in bucket.history for name in contents if "notes/.upload" in name}
-    assert len(drafts) == 3
-    for name in (".upload", ".upload-0123"):
-        bucket.pipe(f"{URL}/checkpoints/notes/{name}", b"cut o")
+def test_the_temporary_files_of_an_earlier_release_are_deleted(bucket):
+    for name in ("mine", ".upload", ".upload-0123"):
+        bucket.pipe(f"{URL}/checkpoints/notes/{name}", b"text")
     with RunDirectory.open_to_write(URL) as run, run.locked():
         pass
-    assert sorted(Path(name).name for name in bucket.find(f"{URL}/checkpoints")) == ["a", "b", "c"]
+    assert [Path(name).name for name in bucket.find(f"{URL}/checkpoints")] == ["mine"]
 
 
 @pytest.mark.slow
