@@ -91,15 +91,7 @@ class LocalCopy:
                         self._bucket.pipe_file(lease, b"%s %f" % (self._token, time.time()))
 
         with self._explained("write to"):
-            if held := self._read(lease):
-                logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self.url)
-                for _ in range(12):
-                    time.sleep(_RENEWAL_SECONDS / 4)
-                    if self._read(lease) != held:
-                        raise UserError(
-                            f"Another process is using {self.url}, or just has. Try again once it has ended."
-                        )
-            self._bucket.pipe_file(lease, self._token)
+            self._take(lease)
         (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:
             yield
@@ -109,6 +101,27 @@ class LocalCopy:
             with contextlib.suppress(Exception):  # a lease that is left behind expires
                 if self._holds_lease():
                     self._bucket.rm_file(lease)
+
+    def _take(self, lease: str) -> None:
+        """Creates the file `lease`, or takes it over if it stays unchanged for a minute. Only one process succeeds."""
+        with contextlib.suppress(FileExistsError):
+            self._bucket.pipe_file(lease, self._token, mode="create")
+            return
+        logger.info("Waiting up to a minute to see whether the last process in %s is alive.", self.url)
+        held = self._read(lease)
+        in_use = UserError(f"Another process is using {self.url}, or just has. Try again once it has ended.")
+        for _ in range(12):
+            time.sleep(_RENEWAL_SECONDS / 4)
+            if held is None or self._read(lease) != held:
+                raise in_use
+        # Others may have seen it expire too. The right to replace it is itself a lease, which expires in the same way.
+        self._take(takeover := f"{lease}.takeover")
+        try:
+            if self._read(lease) != held:
+                raise in_use
+            self._bucket.pipe_file(lease, self._token)
+        finally:
+            self._bucket.rm_file(takeover)
 
     def _read(self, lease: str) -> bytes | None:
         try:

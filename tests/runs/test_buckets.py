@@ -1,10 +1,12 @@
 """Runs at gs:// paths. The bucket is a file system in memory, behind fsspec's interface as gcsfs is."""
 
+import contextlib
 import json
 import re
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
@@ -107,6 +109,31 @@ def test_a_second_process_is_refused_while_the_first_renews_its_lease(bucket, mo
     monkeypatch.setattr(buckets.time, "sleep", until_renewed)
     with RunDirectory.open_to_write(URL), pytest.raises(arobust.UserError, match="Another process is using gs://"):
         RunDirectory.open_to_write(URL).__enter__()
+    assert not bucket.store
+
+
+@pytest.mark.parametrize(
+    "left_behind", [[], [".lease"], [".lease", ".lease.takeover"]], ids=["free", "expired", "twice"]
+)
+def test_only_one_of_two_processes_that_race_gets_the_lease(bucket, monkeypatch, left_behind):
+    for name in left_behind:
+        bucket.pipe(f"{URL}/{name}", b"of a killed process")
+    racing, atomic, open_file = threading.Event(), threading.Lock(), Bucket._open
+    both_ready = threading.Barrier(2, racing.set, timeout=10)
+
+    def write_at_the_same_time(self, path, mode="rb", **options):
+        if not racing.is_set() and ("w" in mode or ("x" in mode and not self.exists(path))):
+            both_ready.wait()
+        with atomic:
+            return open_file(self, path, mode, **options)
+
+    monkeypatch.setattr(Bucket, "_open", write_at_the_same_time)
+    monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0.02)
+    monkeypatch.setattr(buckets.time, "sleep", lambda seconds: time.sleep(0.2 * racing.is_set()))
+    with contextlib.ExitStack() as held, ThreadPoolExecutor(2) as pool:
+        takers = [pool.submit(held.enter_context, buckets.LocalCopy.create(URL).leased()) for _ in range(2)]
+        (refusal,) = filter(None, (taker.exception() for taker in takers))
+        assert "Another process is using" in str(refusal)
     assert not bucket.store
 
 
