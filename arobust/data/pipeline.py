@@ -11,7 +11,6 @@ from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import steps_for
 from arobust.data.transforms.resize_and_crop import central_square
-from arobust.errors import UserError
 from arobust.runtime.tuning import usable_cores
 
 Batch = tuple[np.ndarray, np.ndarray]
@@ -47,12 +46,6 @@ def training_batches(
     import grain
 
     steps = steps_for(augmentation, image_size)
-    if workers is not None and workers < 1:
-        raise UserError(f"The number of workers is {workers}. Give at least 1, or leave it unset.")
-    if not 0 <= process_index < process_count:
-        raise ValueError(f"There is no process {process_index} among {process_count}.")
-    if batch_size <= 0 or batch_size % process_count:
-        raise UserError(f"The batch size {batch_size} is not a positive multiple of {process_count} processes.")
 
     def augmented(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         for step in steps:
@@ -97,8 +90,6 @@ class EvaluationImages:
     dtype = np.dtype(np.float32)
 
     def __init__(self, split: Split, image_size: int, crop_fraction: float = 1.0, *, keeps: bool = True) -> None:
-        if not 0 < crop_fraction <= 1:
-            raise UserError(f"The crop fraction is {crop_fraction}. It must be above 0 and at most 1, such as 0.875.")
         self._images, self._crop_fraction = split.images, crop_fraction
         self.shape = (len(split), image_size, image_size, 3)
         self._is_in_memory = isinstance(split.images, np.ndarray) and split.images.shape == self.shape

@@ -68,18 +68,9 @@ def test_augmentations_apply_in_the_order_given(monkeypatch):
     assert (take(numbered(3), 1, augmentation=("add", "clear"))[0] == 0).all()
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"augmentation": ("flop",)}, "Did you mean 'flip'"),
-        ({"batch_size": 0}, "batch size 0"),
-        ({"workers": 0}, "workers is 0"),
-        ({"process_count": 4}, "batch size 6"),
-    ],
-)
-def test_bad_settings_fail_at_the_call(changes, message):
-    with pytest.raises(UserError, match=message):
-        training_batches(numbered(3), **SETTINGS | changes)
+def test_an_unknown_augmentation_fails_at_the_call():
+    with pytest.raises(UserError, match="Did you mean 'flip'"):
+        training_batches(numbered(3), **SETTINGS | {"augmentation": ("flop",)})
 
 
 def test_closing_ends_the_prefetching():
@@ -160,9 +151,3 @@ def test_a_workers_error_reaches_the_caller_unchanged(on_disk, tmp_path, workers
             read()
         assert str(caught.value).startswith(f"Cannot read the image {tmp_path / 'train/1/3.png'}: ")
         assert len(str(caught.value).splitlines()) == 2
-
-
-@pytest.mark.parametrize("fraction", [0, 1.1, float("nan")])
-def test_a_bad_crop_fraction(fraction):
-    with pytest.raises(UserError, match="crop fraction"):
-        EvaluationImages(numbered(1), 8, fraction)

@@ -1,7 +1,6 @@
 """Names the data sets that `data.name` can choose, and loads a split of one."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from arobust.data import image_lists
 from arobust.data.datasets import tfds
 from arobust.data.datasets.cifar import load_cifar
-from arobust.data.datasets.cifar_editions import CIFAR10, CIFAR100, Cifar
+from arobust.data.datasets.cifar_editions import CIFAR10, CIFAR100
 from arobust.data.datasets.custom import LAYOUTS, load_custom
 from arobust.data.datasets.digits import load_digits
 from arobust.data.datasets.imagenet import load_imagenet
@@ -22,28 +21,16 @@ from arobust.errors import UserError, unknown
 _SPLITS: tuple[SplitName, ...] = ("train", "test")
 
 
-def _load_cifar(cifar: Cifar, directory: str, split: SplitName) -> Split:
-    return load_cifar(cifar, resolve_directory(directory), split)
-
-
 def _load_custom(directory: str, split: SplitName) -> Split:
     if not directory:
         raise UserError(f"The data set 'custom' needs your images.\nPoint --config.data.dir at {LAYOUTS}.")
-    data = load_custom(resolve_directory(directory, downloads=False), split)
-    return data.with_notes(*content_notes(data, split))
-
-
-def _load_tfds(name: str, directory: str, split: SplitName, *, exif_rotation: bool, needs_names: bool) -> Split:
-    data = tfds.load_tfds(
-        tfds.parse_name(name), resolve_directory(directory), split, exif_rotation=exif_rotation, needs_names=needs_names
-    )
-    return data.with_notes(*content_notes(data, split))
+    return load_custom(resolve_directory(directory, downloads=False), split)
 
 
 # Each loader takes `data.dir` and the name of a split.
 DATASETS: dict[str, Callable[[str, SplitName], Split]] = {
-    "cifar10": functools.partial(_load_cifar, CIFAR10),
-    "cifar100": functools.partial(_load_cifar, CIFAR100),
+    "cifar10": lambda directory, split: load_cifar(CIFAR10, resolve_directory(directory), split),
+    "cifar100": lambda directory, split: load_cifar(CIFAR100, resolve_directory(directory), split),
     "imagenette": lambda directory, split: load_imagenette(resolve_directory(directory), split),
     "imagenet": lambda directory, split: load_imagenet(resolve_directory(directory, downloads=False), split),
     "digits": load_digits,
@@ -92,12 +79,15 @@ def load_split(
         if name in DATASETS:
             data = DATASETS[name](directory, split)
         else:
-            data = _load_tfds(name, directory, split, exif_rotation=exif_rotation, needs_names=listed is not None)
+            tfds_name, path = tfds.parse_name(name), resolve_directory(directory)
+            data = tfds.load_tfds(tfds_name, path, split, exif_rotation=exif_rotation, needs_names=listed is not None)
     except OSError as error:
         raise UserError(
             f"Cannot load {name}: {error}.\n"
             "Check the path, its permissions and the free disk space, or point --config.data.dir somewhere else."
         ) from error
+    if name == "custom" or name not in DATASETS:
+        data = data.with_notes(*content_notes(data, split))
     if class_names and tuple(class_names) != data.class_names and sorted(class_names) == sorted(data.class_names):
         data = relabelled(data, class_names)
     if isinstance(data.images, StreamedImages):

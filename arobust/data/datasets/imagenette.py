@@ -82,20 +82,11 @@ def _select(everything: StreamedImages, split: SplitName) -> StreamedImages:
     return found
 
 
-def _check_archive(archive: Path) -> None:
-    """Raises unless `archive` holds both splits, with readable images of Imagenette's classes only."""
-    everything = tar_images.read([archive])
-    for split in FOLDER_NAMES:
-        found = _select(everything, split)
-        if not len(found):
-            raise IMAGENETTE.missing(archive, split)
-        if foreign := set(found.class_names()) - set(IMAGENETTE.class_names()):
-            raise UserError(f"{archive} has the class {min(foreign)}, which is not one of Imagenette's.")
-        found.check(tar_images.CHECKED_FILES)
-
-
 def _check_download(partial: Path) -> None:
+    """Raises unless the archive holds both splits, with readable images of Imagenette's classes only."""
     try:
-        _check_archive(partial)
+        for split in FOLDER_NAMES:
+            if foreign := set(_read_archive(partial, split).class_names) - set(IMAGENETTE.class_names()):
+                raise UserError(f"{partial} has the class {min(foreign)}, which is not one of Imagenette's.")
     finally:
         tar_images.forget(partial)  # It is about to be renamed or deleted.

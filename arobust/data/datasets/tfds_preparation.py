@@ -19,16 +19,9 @@ logger = logging.getLogger(__name__)
 def prepare(dataset: str, config: str, version: str, root: Path) -> Path:
     """Prepares a data set under `root`, and returns its version's folder. An empty config or version is the default."""
     logger.info("Preparing %s in %s with tensorflow-datasets. This is done once.", dataset, root)
+    program = f"import sys, {__name__} as module; sys.exit(module.main())"
     child = subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            f"import sys, {__name__} as module; sys.exit(module.main())",
-            dataset,
-            config,
-            version,
-            root,
-        ],
+        [sys.executable, "-c", program, dataset, config, version, root],
         stdout=subprocess.PIPE,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
         check=False,

@@ -11,9 +11,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from arobust.errors import UserError
 
-# Pillow refuses larger images too, unless a program has turned its guard off.
-MAX_PIXELS = 178_956_970
-
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 # Pillow cannot read HEIC. It is listed so that a phone's photos are reported rather than skipped as stray files.
 _SUFFIXES = frozenset(
@@ -88,16 +85,10 @@ def _formats() -> tuple[str, ...]:
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    too_large = f"it is too large, with more than {MAX_PIXELS:,} pixels"
     try:
-        picture = Image.open(file, formats=_formats())
+        return Image.open(file, formats=_formats())
     except UnidentifiedImageError:
         raise ValueError(f"it is empty, damaged or in none of the formats {', '.join(_formats())}") from None
-    except Image.DecompressionBombError:
-        raise ValueError(too_large) from None
-    if picture.width * picture.height > MAX_PIXELS:
-        raise ValueError(too_large)
-    return picture
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:

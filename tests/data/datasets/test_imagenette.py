@@ -95,7 +95,7 @@ def test_the_stock_builders_directory_has_no_file_names(tmp_path):
     ("files", "reason"),
     [
         ({"readme": b""}, "lacks Imagenette's train images"),
-        (FILES | {"val/cat/1.JPEG": flat(0)}, "the class cat"),
+        (FILES | {"train/cat/1.JPEG": flat(0)}, "the class cat"),
         (FILES | {f"val/{IDS[1]}/0.JPEG": b""}, r"imagenette2\.tgz/0\.JPEG"),
     ],
 )

@@ -84,7 +84,7 @@ BAD = {
     "web page": (b"<html>Not found</html>", "none of the formats"),
     "half a JPEG": (encode(IMAGES[0], "JPEG")[:-200], "truncated"),
     "half a PNG": (encode(IMAGES[0])[:-200], "truncated"),
-    "enormous": (enormous_png(), "too large"),
+    "enormous": (enormous_png(), "exceeds limit"),
     "floats to 255": (encode(GRAY.astype(np.float32), "TIFF"), "outside 0 to 1"),
 }
 
