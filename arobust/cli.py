@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(words: Sequence[str], *, is_console: bool) -> None:
-    parsed, (name, *subjects), overrides = _parse(words)
+def _dispatch(arguments: Sequence[str], *, is_console: bool) -> None:
+    parsed, (name, *subjects), overrides = _parse(arguments)
     logs.set_up(parsed.verbosity)
     if name not in COMMANDS:
         raise unknown("command", name, filter(None, COMMANDS))
@@ -64,29 +64,29 @@ def _run(command: usage.Command, values: dict[str, Any]) -> None:
     module.main(**{flag: values[flag] for flag in command.needs + command.takes if flag not in HOST_FLAGS})
 
 
-def _parse(words: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str, str]]:
-    """Returns the flags, the command's name followed by the other plain words, and the config overrides."""
+def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, list[str], dict[str, str]]:
+    """Returns the flags, the command's name followed by the other positional arguments, and the config overrides."""
     parsed = usage.define_flags()
     try:
-        rest, overrides = take_overrides(list(_with_flagfiles(words)))
-        plain = parsed(["arobust", *rest])[1:]
+        rest, overrides = take_overrides(list(_with_flagfiles(arguments)))
+        positional = parsed(["arobust", *rest])[1:]
     except flags.UnrecognizedFlagError as error:
         known = [f"--{flag}" for flag in parsed if len(flag) > 1]
         raise unknown("flag", f"--{error.flagname}", known, listing=usage.SEE_HELP) from error
     except flags.Error as error:
         raise UserError(f"{str(error).removeprefix('ERROR:: ').rstrip('.')}.\n{usage.SEE_HELP}") from error
     for flag, value in parsed.flag_values_dict().items():
-        if isinstance(value, str) and value in rest and value.startswith("--"):  # absl takes any next word as the value
+        if isinstance(value, str) and value in rest and value.startswith("--"):  # absl would take a flag as the value
             raise UserError(f"--{flag} needs a value, but {value} follows it.\n{usage.SEE_HELP}")
-    return parsed, plain or [""], overrides
+    return parsed, positional or [""], overrides
 
 
-def _with_flagfiles(words: Sequence[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
+def _with_flagfiles(arguments: Sequence[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
     """Replaces each --flagfile by the flags in it. absl's own reader would misread a file with a byte-order mark."""
-    for word in (remaining := iter(words)):
-        flag, equals, path = word.partition("=")
+    for argument in (remaining := iter(arguments)):
+        flag, equals, path = argument.partition("=")
         if flag not in ("--flagfile", "-flagfile") or not (path := path if equals else next(remaining, "")):
-            yield word
+            yield argument
         elif path in parents:
             raise UserError(f"The flagfile {path} includes itself. Remove that line from {parents[-1]}.")
         else:
@@ -95,21 +95,21 @@ def _with_flagfiles(words: Sequence[str], parents: tuple[str, ...] = ()) -> Iter
             yield from _with_flagfiles(flags_in_file, (*parents, path))
 
 
-def take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Splits off `--config.key=value`, `--config.key value`, and the switches `--config.key` and `--noconfig.key`."""
-    rest, overrides, waiting = [], {}, list(words)
-    while waiting:
-        word = waiting.pop(0)
-        flag, equals, value = word.partition("=")
+    rest, overrides, remaining = [], {}, list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        flag, equals, value = argument.partition("=")
         if flag.startswith("--noconfig.") and not equals:
             overrides[flag.removeprefix("--noconfig.")] = "false"
         elif flag.startswith("--config."):
             if not equals:
-                has_value = waiting and not re.fullmatch(r"--.*|-h|-v(=.*)?", waiting[0], re.DOTALL)
-                value = waiting.pop(0) if has_value else "true"
+                has_value = remaining and not re.fullmatch(r"--.*|-h|-v(=.*)?", remaining[0], re.DOTALL)
+                value = remaining.pop(0) if has_value else "true"
             overrides[flag.removeprefix("--config.")] = value
         else:
-            rest.append(word)
+            rest.append(argument)
     return rest, overrides
 
 

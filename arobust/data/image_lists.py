@@ -58,21 +58,21 @@ def _file_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _find(line: str, namesakes: list[tuple[int, str]], where: str) -> int:
+def _find(line: str, candidates: list[tuple[int, str]], where: str) -> int:
     """Returns the row that `line` means, among the (row, CLASS/FILE) of the images that have its file name.
 
     The line may have more folders in front, or fewer if that leaves no doubt.
     """
-    matches = [(row, name) for row, name in namesakes if name == line] or [
-        (row, name) for row, name in namesakes if line.endswith(f"/{name}") or name.endswith(f"/{line}")
+    matches = [(row, name) for row, name in candidates if name == line] or [
+        (row, name) for row, name in candidates if line.endswith(f"/{name}") or name.endswith(f"/{line}")
     ]
     if len(matches) == 1:
         return matches[0][0]
     if matches:
         raise UserError(f"{where}, which could be any of {some_of([name for _, name in matches])}.\n{_FORM}")
-    if namesakes:
+    if candidates:
         raise UserError(
-            f"{where}, but the test split has that file name only as {some_of([name for _, name in namesakes])}.\n"
+            f"{where}, but the test split has that file name only as {some_of([name for _, name in candidates])}.\n"
             "Check the data's labels. If its classes only have other names, list the file names alone."
         )
     raise UserError(f"{where}, which is not in the test split.\nCheck data.dir and the list. {_FORM}")

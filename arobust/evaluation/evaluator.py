@@ -140,7 +140,7 @@ class Evaluator:
 
 def _stop_if_asked(rendezvous: Rendezvous, ledger: Ledger | None = None) -> None:
     """Saves the ledger and raises `Stopped` if any host has received a signal. Every host must call it."""
-    if signal := rendezvous.meet()[0]:
+    if signal := rendezvous.all_reduce()[0]:
         if ledger is not None:
             ledger.save()
         raise StoppedTogether(signal)

@@ -50,7 +50,7 @@ class LocalCopy:
         self._root = PurePosixPath(url.removeprefix("gs://"))
         self._token = uuid.uuid4().hex.encode()  # identifies this process in the lease file
         self._clean_up = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        self._sent: dict[PurePosixPath, tuple[int, ...]] = {}  # each file in the bucket, and its stamp when sent
+        self._sent: dict[PurePosixPath, tuple[int, ...]] = {}  # each file in the bucket, and its stat key when sent
 
     @classmethod
     def create(cls, url: str) -> Self:
@@ -77,7 +77,7 @@ class LocalCopy:
                     continue
                 (self.path / file).parent.mkdir(parents=True, exist_ok=True)
                 self._bucket.get_file(self._remote(file), str(self.path / file))
-                self._sent[file] = _stamp(self.path / file)
+                self._sent[file] = _stat_key(self.path / file)
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
@@ -134,16 +134,16 @@ class LocalCopy:
 
     def send(self) -> None:
         """Uploads the files that have changed, and deletes from the bucket those that are gone."""
-        stamps = self._stamps()
+        stat_keys = self._stat_keys()
         try:
             with self._explained("write to"):
                 if not self._holds_lease():
                     raise UserError(f"Another process has taken over {self.url}, so this one stops.")
-                for file in sorted(stamps, key=_sending_order):
-                    if self._sent.get(file) != stamps[file]:
+                for file in sorted(stat_keys, key=_sending_order):
+                    if self._sent.get(file) != stat_keys[file]:
                         self._bucket.put_file(str(self.path / file), self._remote(file))  # appears whole or not at all
-                        self._sent[file] = stamps[file]
-                for file in sorted(self._sent.keys() - stamps.keys(), key=_sending_order, reverse=True):
+                        self._sent[file] = stat_keys[file]
+                for file in sorted(self._sent.keys() - stat_keys.keys(), key=_sending_order, reverse=True):
                     with contextlib.suppress(FileNotFoundError):
                         self._bucket.rm_file(self._remote(file))
                     del self._sent[file]
@@ -152,9 +152,9 @@ class LocalCopy:
             raise UserError(f"{error}\nThe run as it stands here is kept in {self.path}.") from error
         self.sent_at = time.monotonic()
 
-    def _stamps(self) -> dict[PurePosixPath, tuple[int, ...]]:
+    def _stat_keys(self) -> dict[PurePosixPath, tuple[int, ...]]:
         files = (PurePosixPath(path.relative_to(self.path)) for path in self.path.rglob("[!.]*") if path.is_file())
-        return {file: _stamp(self.path / file) for file in files}
+        return {file: _stat_key(self.path / file) for file in files}
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -184,7 +184,7 @@ def _sending_order(file: PurePosixPath) -> tuple[bool, int]:
     return marks_completion, -len(file.parts)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stat_key(path: Path) -> tuple[int, ...]:
     """Returns numbers that change whenever the file is rewritten."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 CLUSTERS = ("slurm", "gcetpu", "gketpu")  # JAX's names
 _LARGEST_MESSAGE = 2**25  # bytes; a longer one goes in parts, since it passes through the devices' memory
-_FAREWELL_SECONDS = 5
+_SHUTDOWN_SECONDS = 5
 
 
 def join(*, cluster: str | None, address: str | None, processes: int | None, process_id: int | None) -> None:
@@ -78,9 +78,9 @@ def leave(status: int) -> NoReturn:
     """Ends a process whose job has failed. At an ordinary exit, JAX would wait minutes for hosts that are gone."""
     sys.stdout.flush()
     sys.stderr.flush()
-    farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
-    farewell.start()
-    farewell.join(_FAREWELL_SECONDS)
+    shutdown = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+    shutdown.start()
+    shutdown.join(_SHUTDOWN_SECONDS)
     os._exit(status)
 
 

@@ -12,30 +12,30 @@ class StoppedTogether(stopping.Stopped):
 
 
 class Rendezvous:
-    """Shares each host's wishes about every `seconds`. Every host must call `meet` at every turn of the loop.
+    """Shares each host's flag about every `seconds`. Every host must call `all_reduce` at every turn of the loop.
 
     An exchange makes the host wait for the device, so the hosts agree at each one on how many turns they then skip.
     A single host exchanges nothing, and has its answer at every turn.
     """
 
     def __init__(self, seconds: float = 1.0) -> None:
-        self._seconds, self._met_at, self._turns, self._interval = seconds, time.monotonic(), 0, 1
+        self._seconds, self._exchanged_at, self._calls, self._interval = seconds, time.monotonic(), 0, 1
 
-    def meet(self, wish: bool = False, *, now: bool = False) -> tuple[int, bool]:
-        """Returns the signal that any host has received, or 0, and whether any has the `wish`.
+    def all_reduce(self, flag: bool = False, *, now: bool = False) -> tuple[int, bool]:
+        """Returns the signal that any host has received, or 0, and whether any has the `flag`.
 
         Between exchanges it returns neither. With `now`, which all hosts must agree on, there is an exchange at once.
         """
-        self._turns += 1
-        if self._turns < self._interval and not now:
+        self._calls += 1
+        if self._calls < self._interval and not now:
             return 0, False
         if hosts.count() == 1:
-            return stopping.received(), wish
-        pace = (time.monotonic() - self._met_at) / self._turns
-        interval = int(min(self._seconds / max(pace, 1e-6), 2 * self._interval))
-        signal, wished, negated_interval = hosts.highest(stopping.received(), wish, -interval)
-        self._met_at, self._turns, self._interval = time.monotonic(), 0, -negated_interval or 1
-        return signal, bool(wished)
+            return stopping.received(), flag
+        seconds_per_call = (time.monotonic() - self._exchanged_at) / self._calls
+        interval = int(min(self._seconds / max(seconds_per_call, 1e-6), 2 * self._interval))
+        signal, any_flag, negated_interval = hosts.highest(stopping.received(), flag, -interval)
+        self._exchanged_at, self._calls, self._interval = time.monotonic(), 0, -negated_interval or 1
+        return signal, bool(any_flag)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 MESSAGE = "Stopped. The same command carries on from what was last saved."
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PATIENCE_SECONDS = 2
+_GRACE_SECONDS = 2
 
 
 class Stopped(KeyboardInterrupt):
@@ -90,7 +90,7 @@ def _watch(pipe: int) -> None:
     """
     while True:
         number = os.read(pipe, 1)[0]
-        time.sleep(_PATIENCE_SECONDS)
+        time.sleep(_GRACE_SECONDS)
         if number in _SIGNALS and not _state.received and not _state.deferring:
             _announce(MESSAGE)
             os._exit(128 + number)

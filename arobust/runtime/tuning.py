@@ -78,10 +78,10 @@ def split_cpu() -> None:
     # XLA exits on a flag that it does not know, so these are given only to the versions that were tried.
     if not (is_chosen or _has_accelerator()) and usable_cores() > 1 and version <= _NEWEST_JAXLIB_TRIED:
         # By default XLA aborts if one device waits 40 s for the other, as it may while a laptop sleeps.
-        patience = (
+        timeouts = (
             f"--xla_cpu_collective_call_{limit}_timeout_seconds=1000000" for limit in ("warn_stuck", "terminate")
         )
-        os.environ.update({"JAX_NUM_CPU_DEVICES": "2", _SPLIT: "1", "XLA_FLAGS": " ".join([*patience, flags])})
+        os.environ.update({"JAX_NUM_CPU_DEVICES": "2", _SPLIT: "1", "XLA_FLAGS": " ".join([*timeouts, flags])})
 
 
 def has_split_cpu() -> bool:

@@ -89,7 +89,7 @@ def fit(
             elif not progress:
                 trainer.save(state, start)
             hosts.from_leader(lambda: checkpoints.check(wait=True))
-            if signal := Rendezvous().meet()[0]:
+            if signal := Rendezvous().all_reduce()[0]:
                 raise StoppedTogether(signal)
     modules.set_weights(model, _on_this_host(state.weights))
 
@@ -162,7 +162,7 @@ class _Trainer:
         is_best = self.is_due(step, 1) and checkpoint_choice.best_step(self.log.records, step) == step
         self.checkpoints.check()
         is_overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
-        signal, is_overdue = self.rendezvous.meet(is_overdue and hosts.is_leader(), now=is_logged)
+        signal, is_overdue = self.rendezvous.all_reduce(is_overdue and hosts.is_leader(), now=is_logged)
         # With short epochs, waiting for each upload would set the pace of training.
         is_routine = self.is_due(step, settings.checkpoint_every_epochs) and not self.checkpoints.is_behind
         if signal or is_overdue or is_best or is_routine or step == self.plan.total_steps:

@@ -12,8 +12,8 @@ from arobust.training.gradients import Metrics
 class NotFiniteError(Exception):
     """Raised for the first `step` whose loss or gradient was not finite."""
 
-    def __init__(self, step: int, symptom: str) -> None:
-        super().__init__(symptom)
+    def __init__(self, step: int, reason: str) -> None:
+        super().__init__(reason)
         self.step = step
 
 

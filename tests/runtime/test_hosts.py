@@ -198,5 +198,5 @@ def test_hosts_talk_about_once_a_second_however_short_their_steps(monkeypatch):
     meeting = rendezvous.Rendezvous()
     for step in range(1, 641):
         clock[0] = step / 64
-        meeting.meet()
+        meeting.all_reduce()
     assert np.diff(meetings)[-8:].tolist() == [1] * 8 and len(meetings) < 17

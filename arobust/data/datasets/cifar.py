@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from arobust.data.datasets import cifar_tfds, download
-from arobust.data.datasets.cifar_editions import Cifar, departures, read_cifar
+from arobust.data.datasets.cifar_editions import Cifar, difference_notes, read_cifar
 from arobust.data.formats import tfds_directory
 from arobust.data.split import Split, SplitName
 
@@ -12,7 +12,7 @@ from arobust.data.split import Split, SplitName
 def load_cifar(cifar: Cifar, path: Path, split: SplitName) -> Split:
     """Loads a split from `path`, with notes on how it differs from the official one."""
     data = _find_and_read(cifar, path, split)
-    return data.with_notes(*departures(cifar, data, split))
+    return data.with_notes(*difference_notes(cifar, data, split))
 
 
 def _find_and_read(cifar: Cifar, path: Path, split: SplitName) -> Split:

@@ -114,7 +114,7 @@ def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
     )
 
 
-def departures(cifar: Cifar, data: Split, split: SplitName) -> list[Note]:
+def difference_notes(cifar: Cifar, data: Split, split: SplitName) -> list[Note]:
     """Returns notes on how `data` differs from the official split, judging by its content alone."""
     if notes := size_notes(cifar.title, split, len(data), cifar.examples[split]):
         return notes

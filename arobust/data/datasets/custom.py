@@ -16,7 +16,7 @@ _FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
     "test": class_folders.TEST_NAMES + class_folders.VALIDATION_NAMES,
 }
 # Names of a lone folder that only holds the unlabelled images of a split, as test/images/ does in Tiny ImageNet.
-_HEAP_NAMES = ("images", "test", "unknown", "unlabeled", "unlabelled")
+_UNLABELLED_NAMES = ("images", "test", "unknown", "unlabeled", "unlabelled")
 
 
 def load_custom(path: Path, split: SplitName) -> Split:
@@ -62,8 +62,8 @@ def _is_labelled(folder: Path, training_classes: tuple[str, ...]) -> bool:
     if not class_folders.has_classes(folder):
         return False
     first, *others = class_folders.classes_in(folder)
-    is_heap = not others and first.lower() in _HEAP_NAMES and not class_folders.has_classes(folder / first)
-    return not is_heap or first in training_classes or (folder / tiny_imagenet.ANNOTATIONS).is_file()
+    is_unlabelled = not others and first.lower() in _UNLABELLED_NAMES and not class_folders.has_classes(folder / first)
+    return not is_unlabelled or first in training_classes or (folder / tiny_imagenet.ANNOTATIONS).is_file()
 
 
 def _layout_error(root: Path, message: str) -> UserError:

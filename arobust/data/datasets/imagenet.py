@@ -33,7 +33,7 @@ _KAGGLE_DEPTH = 3
 
 
 def load_imagenet(path: Path, split: SplitName) -> Split:
-    return IMAGENET.noted(_find_and_read(path, split), split)
+    return IMAGENET.with_difference_notes(_find_and_read(path, split), split)
 
 
 def _find_and_read(path: Path, split: SplitName) -> Split:

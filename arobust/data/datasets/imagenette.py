@@ -33,7 +33,7 @@ _TFDS_CONFIGS = tuple(f"{size}{release}" for release in ("-v2", "") for size in 
 
 
 def load_imagenette(path: Path, split: SplitName) -> Split:
-    return IMAGENETTE.noted(_find_and_read(path, split), split)
+    return IMAGENETTE.with_difference_notes(_find_and_read(path, split), split)
 
 
 def _find_and_read(path: Path, split: SplitName) -> Split:

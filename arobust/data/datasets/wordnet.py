@@ -49,7 +49,7 @@ class WordNetSet:
         present, official = found.class_names(), self.class_names()
         return labelled(found, training_classes or (official if set(present) <= set(official) else present))
 
-    def noted(self, data: Split, split: SplitName) -> Split:
+    def with_difference_notes(self, data: Split, split: SplitName) -> Split:
         """Returns `data` with added notes on how it differs from the official split."""
         data = data.with_notes(*size_notes(self.title, split, len(data), self.examples[split]))
         official = self.class_names()

@@ -33,12 +33,12 @@ def path_for(sources: Sequence[Path], suffix: str) -> Path:
 def _writing(path: Path) -> Iterator[Path]:
     """Provides a temporary path that is renamed to `path` on success, so that nobody sees a half-written file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
-        yield draft
-        draft.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def decompressed(source: Path, suffix: str, open_stream: Callable[[], IO[bytes] | io.BufferedIOBase]) -> Path:
@@ -46,7 +46,7 @@ def decompressed(source: Path, suffix: str, open_stream: Callable[[], IO[bytes] 
     with locks.for_making(path := path_for([source], suffix)):
         if not path.is_file():
             print(f"Decompressing {source} into {path}. This is done once.", file=sys.stderr)
-            with open_stream() as stream, _writing(path) as draft, draft.open("wb") as file:
+            with open_stream() as stream, _writing(path) as temporary, temporary.open("wb") as file:
                 shutil.copyfileobj(stream, file)
     return path
 
@@ -61,6 +61,9 @@ def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray
             return np.load(path)
         print(f"Indexing {os.path.commonpath(sources)}. This is done once.", file=sys.stderr)
         result = scan()
-        with contextlib.suppress(OSError), _writing(path) as draft:  # Without a cache, the next start is only slower.
-            np.save(draft, result)
+        with (
+            contextlib.suppress(OSError),
+            _writing(path) as temporary,
+        ):  # Without a cache, the next start is only slower.
+            np.save(temporary, result)
     return result

@@ -25,8 +25,8 @@ class Mart(Objective):
 
     def loss(self, network: Network, batch: Batch, attacked: jax.Array) -> tuple[jax.Array, jax.Array]:
         clean, logits = network(batch.images), network(attacked)
-        rival = jax.vmap(losses.without)(jax.nn.softmax(logits), batch.labels).max(-1)
+        top_wrong = jax.vmap(losses.without)(jax.nn.softmax(logits), batch.labels).max(-1)
         confidence = jax.vmap(losses.pick)(jax.nn.softmax(clean), batch.labels)
         # The constants are the authors', who also let the gradient flow through the weight.
         weighted = (1.0000001 - confidence) * jax.vmap(losses.kl_divergence)(clean, logits)
-        return (batch.cross_entropy(logits) - jnp.log(1.0001 - rival) + self.beta * weighted).mean(), logits
+        return (batch.cross_entropy(logits) - jnp.log(1.0001 - top_wrong) + self.beta * weighted).mean(), logits

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from arobust.data import load_split
-from arobust.data.datasets.cifar_editions import CIFAR10, departures
+from arobust.data.datasets.cifar_editions import CIFAR10, difference_notes
 from arobust.data.formats import folder_or_archive
 from arobust.errors import UserError
 from tests.data.helpers import (
@@ -75,7 +75,7 @@ def test_unofficial_data_is_noted(tmp_path):
     data = load_test(write_folder(tmp_path, binary_files()))
     assert data.warnings == ("This CIFAR-10 test split has 12 images, not the official 10,000.",)
     same_size = dataclasses.replace(CIFAR10, examples={"test": 12})
-    assert "differs from the official" in departures(same_size, data, "test")[0].text
+    assert "differs from the official" in difference_notes(same_size, data, "test")[0].text
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from arobust.data import Split, load_split
-from arobust.data.datasets.cifar_editions import CIFAR100, departures
+from arobust.data.datasets.cifar_editions import CIFAR100, difference_notes
 from tests.data.helpers import IMAGES, archive_bytes, write_folder
 
 # Image, coarse label and fine label: an apple, a worm, a beaver and a tank.
@@ -59,8 +59,8 @@ def test_download(mirror, tmp_path):
 
 def test_a_full_split_with_unequal_classes_is_noted():
     cifar, labels = dataclasses.replace(CIFAR100, examples={"test": 100}), np.arange(100, dtype=np.int32)
-    assert departures(cifar, Split([], labels, cifar.class_names), "test") == []
-    assert "differs" in departures(cifar, Split([], labels // 2, cifar.class_names), "test")[0].text
+    assert difference_notes(cifar, Split([], labels, cifar.class_names), "test") == []
+    assert "differs" in difference_notes(cifar, Split([], labels // 2, cifar.class_names), "test")[0].text
 
 
 @pytest.mark.slow
