@@ -25,7 +25,7 @@ _CLOSED_PIPE_STATUS = 141  # as shells report SIGPIPE
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status.
 
-    Without `argv`, this is the console entry point: it reads `sys.argv`, and tunes the process as arobust's own.
+    Without `argv`, this is the console entry point: it reads `sys.argv`, and applies the settings of `tuning`.
     """
     if argv is None:
         tuning.restart_with_huge_pages()

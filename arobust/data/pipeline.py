@@ -17,7 +17,7 @@ Batch = tuple[np.ndarray, np.ndarray]
 Example = tuple[np.ndarray, int]
 
 _ENDLESS = 2**40
-_MOST_THREADS = 16  # Pillow releases the interpreter lock to decode and resize, and the rest of the work limits them.
+_MOST_THREADS = 16  # Pillow decodes and resizes in parallel, but the rest of the work holds the interpreter lock.
 _MOST_KEPT_BYTES = 2 * 2**30  # of decoded test images: 14,000 at 224 px
 
 
@@ -112,7 +112,7 @@ class EvaluationImages:
         else:
             with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
                 decoded = dict(zip(missing, pool.map(self._view, missing), strict=True))
-        # The first come, since every attack goes through the images in order, and would never meet the latest again.
+        # Nothing is evicted: attacks read the images in order, so a least-recently-used cache would never hit.
         self._kept.update(itertools.islice(decoded.items(), self._most_kept - len(self._kept)))
         pixels = [decoded[row] if row in decoded else self._kept[row] for row in wanted]
         return np.array(pixels, np.uint8).reshape(rows.shape + self.shape[1:])

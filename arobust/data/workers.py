@@ -28,8 +28,8 @@ from arobust.runtime.tuning import usable_cores
 
 T = TypeVar("T")
 
-_BATCHES_AHEAD = 4  # of a thread
-# A smaller array comes through a pipe. A worker that overfilled that could be neither stopped nor seen to have died.
+_BATCHES_AHEAD = 4  # when a thread makes them instead of processes
+# Larger arrays go through shared memory: a worker blocked on a full pipe cannot be stopped, and its death goes unseen.
 _LEAST_SHARED_BYTES = 2**12
 _LEAST_PIXELS = 2**22  # Less work than this does not repay the seconds that a process takes to start.
 _SMALL_IMAGE_SIZE = 64
@@ -55,7 +55,7 @@ def stream(make: Callable[[int], T], indices: range, workers: int) -> Generator[
 
 @atexit.register
 def _close_streams() -> None:
-    """Closes those that a program left open, while Python still has the modules that closing needs."""
+    """Closes the streams that a program left open, while Python still has the modules that closing needs."""
     for batches in list(_streams):
         batches.close()
 

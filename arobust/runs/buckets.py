@@ -149,7 +149,7 @@ class LocalCopy:
                     del self._sent[file]
         except UserError as error:
             self._clean_up.detach()
-            raise UserError(f"{error}\nThe run as it stands here is kept in {self.path}.") from error
+            raise UserError(f"{error}\nThe local copy of the run is kept in {self.path}.") from error
         self.sent_at = time.monotonic()
 
     def _stat_keys(self) -> dict[PurePosixPath, tuple[int, ...]]:

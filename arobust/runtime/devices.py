@@ -98,7 +98,7 @@ def is_gpu(mesh: Mesh) -> bool:
 
 def least_memory(mesh: Mesh) -> int:
     """Returns the bytes that JAX may use on the smallest device of the mesh. Every host must call it."""
-    # Some accelerators do not say, and few have less than this.
+    # Some accelerators report no limit, and few have less than 4 GiB.
     own = min((device.memory_stats() or {}).get("bytes_limit", 4 * 2**30) for device in mesh.local_devices)
     return min(hosts.gather(own)) if mesh.is_multi_process else own
 
@@ -111,11 +111,11 @@ def describe(mesh: Mesh) -> str:
 def compiler_options(mesh: Mesh, *, alone: bool = False, built_in: bool = False) -> dict[str, Any]:
     """Returns XLA's options for a program on this mesh.
 
-    With `alone`, one CPU device spreads it over all cores. `built_in` says that the network is one of arobust's own.
+    With `alone`, a single CPU device uses all cores. `built_in` says that the network is one of arobust's own.
     """
     if is_gpu(mesh) and not built_in:
         # This pass makes one kernel of a norm. Fusing those takes the compiler hours unless each stands between
-        # fences, as the zoo's do.
+        # optimization barriers, as the zoo's do.
         return {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
     if not is_cpu(mesh):
         return {}

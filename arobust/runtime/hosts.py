@@ -56,7 +56,7 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
         hint = f"Start the command from within the {cluster} job" if cluster else "Check the address and its port"
         raise UserError(f"Cannot join the other hosts: {failures.quote(error)}\n{hint}.") from error
     if tuning.keeps_compiled_programs() and count() > 1:
-        # Only the leader fills the cache. On GPUs, a host that compiles then waits for ever for one that need not.
+        # Only the leader fills the cache. On GPUs, the others would compile and wait for it for ever.
         jax.config.update("jax_enable_compilation_cache", False)
     # The first exchange opens the connections, and times out unless all hosts come to it at about the same time.
     highest(0)

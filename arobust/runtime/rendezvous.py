@@ -1,4 +1,4 @@
-"""Lets all hosts stop or save at the same turn of a loop, without talking at every turn."""
+"""Lets all hosts stop or save at the same iteration of a loop, without communicating in every iteration."""
 
 import contextlib
 import time
@@ -12,19 +12,19 @@ class StoppedTogether(stopping.Stopped):
 
 
 class Rendezvous:
-    """Shares each host's flag about every `seconds`. Every host must call `all_reduce` at every turn of the loop.
+    """Combines the hosts' stop signals and a flag, about every `seconds`. Every host must call it in every iteration.
 
-    An exchange makes the host wait for the device, so the hosts agree at each one on how many turns they then skip.
-    A single host exchanges nothing, and has its answer at every turn.
+    An exchange makes the host wait for the device, so the hosts agree at each one on how many calls they then skip.
+    A single host exchanges nothing, and gets its own values back from every call.
     """
 
     def __init__(self, seconds: float = 1.0) -> None:
         self._seconds, self._exchanged_at, self._calls, self._interval = seconds, time.monotonic(), 0, 1
 
     def all_reduce(self, flag: bool = False, *, now: bool = False) -> tuple[int, bool]:
-        """Returns the signal that any host has received, or 0, and whether any has the `flag`.
+        """Returns the signal that any host has received, or 0, and whether any has set `flag`.
 
-        Between exchanges it returns neither. With `now`, which all hosts must agree on, there is an exchange at once.
+        Between exchanges it returns (0, False). `now`, which all hosts must agree on, forces an exchange.
         """
         self._calls += 1
         if self._calls < self._interval and not now:
@@ -42,7 +42,7 @@ class Rendezvous:
 def leaving_together() -> Iterator[None]:
     """Makes hosts that have stopped together wait until the leader, too, has left the block.
 
-    It may still be saving. JAX aborts it if the coordinator exits, and a scheduler may if any task does.
+    The leader may still be saving. JAX aborts it if the coordinator exits, and a scheduler may if any task exits.
     """
     try:
         yield

@@ -25,7 +25,7 @@ class Stopped(KeyboardInterrupt):
 @dataclasses.dataclass
 class _State:
     received: int = 0
-    deferring: int = 0  # how many levels deep
+    deferring: int = 0  # the number of nested `deferred` blocks
 
 
 _state = _State()

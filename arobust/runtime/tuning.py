@@ -1,7 +1,6 @@
 """All process-wide settings: the allocator, the CPU split, the compilation cache and the signal handlers.
 
-Only a process that is arobust's own turns them on: the console entry point, and a sweep's workers. Calling arobust
-from Python changes none of them.
+Only the console entry point and a sweep's workers turn them on. Calling arobust from Python changes none of them.
 """
 
 import contextlib

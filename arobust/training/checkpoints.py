@@ -54,7 +54,7 @@ class Checkpoints:
     def save(self, step: int, state: TrainState, progress: dict[str, Any], log: checkpoint_choice.Log) -> None:
         """Starts saving the state, once the save before it has ended.
 
-        `progress` is any JSON to keep with it. `log` is the training log so far, which tells the best step.
+        `progress` is any JSON to keep with it. `log` is the training log so far, from which the best step is chosen.
         """
         if hosts.is_leader():
             self.check(wait=True)
@@ -65,7 +65,7 @@ class Checkpoints:
 
     @property
     def is_behind(self) -> bool:
-        """Whether uploads to a bucket are slow, and the last save is still on its way."""
+        """Whether uploads to a bucket are slow, and the last save is still uploading."""
         return self._upload_seconds > _SLOW_UPLOAD_SECONDS and self._writing is not None and not self._writing.done()
 
     def check(self, *, wait: bool = False) -> None:

@@ -131,7 +131,7 @@ class _Trainer:
                 with self.input_wait.measured(running=earlier):
                     batch = devices.put_shares(next(stream), mesh)
                 state, metrics = train_step(state, *batch)
-                # One step ahead keeps the device busy. Any more would delay the answer to a signal.
+                # One step ahead keeps the device busy. Any more would delay the response to a signal.
                 jax.block_until_ready(earlier)
                 earlier = metrics["loss"]
                 if step == start + 1 and plan.train.profile_steps and hosts.is_leader():
@@ -184,7 +184,7 @@ class _Trainer:
             self.log.write_timing(step, "input_wait_share", waited)
             summary = f"{_summarize(means | measured)}, waiting for input {waited:.0%} of the time"
             logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, summary)
-        # A user's callback may raise in order to stop early, and the log may call this step the best.
+        # A user's callback may raise in order to stop early, and the log may already rank this step as the best.
         with self.saving_on_error(state, step):
             if hosts.is_leader():
                 self.listener(self.log.records)

@@ -39,7 +39,7 @@ class Window:
         return means
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """Returns the arguments that make this window again."""
+        """Returns the constructor's arguments that restore this window."""
         self._read()
         return {"steps": self.steps, "sums": self.sums}
 

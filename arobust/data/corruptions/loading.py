@@ -99,7 +99,7 @@ def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None
         if found := class_folders.named(place, [title.lower()]):
             return found[0]
         if (place / title).is_symlink():
-            raise UserError(f"{place / title} is a link that does not lead to a folder.\nMend or remove it.")
+            raise UserError(f"{place / title} is a link that does not lead to a folder.\nRepair or remove the link.")
     for archive in (given, *(place / f"{title}.tar" for place in places)):
         if archive.name == f"{title}.tar" and archive.is_file():
             raise _still_packed(archive)

@@ -58,7 +58,7 @@ def _read_folders(root: Path, split: SplitName) -> Split:
 
 
 def _is_labelled(folder: Path, training_classes: tuple[str, ...]) -> bool:
-    """Tells whether a split's folder gives its images classes, rather than holding them all in one heap."""
+    """Tells whether a split's folder gives its images classes, rather than holding them all in one subfolder."""
     if not class_folders.has_classes(folder):
         return False
     first, *others = class_folders.classes_in(folder)

@@ -46,7 +46,9 @@ def fetch(title: str, download: Download, folder: Path, check: Callable[[Path], 
         if archive.is_file():
             return archive
         if archive.is_symlink():
-            raise UserError(f"{archive} is a link to {archive.readlink()}, which does not exist.\nMend or remove it.")
+            raise UserError(
+                f"{archive} is a link to {archive.readlink()}, which does not exist.\nRepair or remove the link."
+            )
         try:
             # Only the host is logged: logs get shared, and a mirror's URL may hold a token.
             host = urllib.parse.urlsplit(download.url).hostname or "the mirror"

@@ -102,7 +102,7 @@ def _walk(
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            # The name is asked first because, for a link, is_dir costs a system call.
+            # The name is tested first because, for a link, is_dir costs a system call.
             if is_image(entry.name) and not entry.is_dir(follow_symlinks=False):
                 yield prefix + entry.name
             elif not is_hidden(entry.name) and entry.is_dir():

@@ -113,6 +113,6 @@ class ExtraImages:
         return image, label.item()
 
     def fingerprint(self) -> str:
-        """Returns a hash of the checksums that the files hold, which cover every image without reading one."""
+        """Returns a hash of the CRCs that the zip files store, which covers every image without reading any."""
         about = [(array.shape, array.checksum) for part in self._parts for array in part]
         return hashlib.sha256(repr(about).encode()).hexdigest()

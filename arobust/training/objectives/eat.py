@@ -17,14 +17,14 @@ from arobust.training.objectives.several_norms import SeveralNorms
 
 
 class Tally(NamedTuple):
-    """For each of the two norms, how many images were attacked since the run began, and how many of them fell."""
+    """For each of the two norms, how many images were attacked since the run began, and how many were broken."""
 
     attacked: jax.Array
     broken: jax.Array
 
     @property
     def chances(self) -> jax.Array:
-        """The probability of each norm, in proportion to its rate of success. It is even until that can be known."""
+        """The probability of each norm, in proportion to its rate of success. It is 1/2 until both have been tried."""
         rates = self.broken / jnp.maximum(self.attacked, 1)
         return jnp.where((self.attacked > 0).all() & (rates.sum() > 0), rates / rates.sum(), 0.5)
 

@@ -16,7 +16,9 @@ from arobust.training.objectives.several_norms import SeveralNorms
 
 
 class Ramp(SeveralNorms):
-    """Trains on the worse of two attacks, plus KL(first || second) on the images still correct under the first.
+    """Trains on the stronger of two attacks, plus KL(first || second) between the predictions under each.
+
+    The KL term counts only the images that the first attack leaves correctly classified.
 
     `pairing_weight` is the paper's λ. Its text gives 2, and 0.5 for fine-tuning; its scripts use 5 and 1.5.
     """

@@ -12,7 +12,7 @@ from arobust.training.objectives.several_norms import SeveralNorms
 
 
 class WorstNorm(SeveralNorms, PgdTraining):
-    """Attacks in every norm, and trains on each image's version of highest loss."""
+    """Attacks in every norm, and trains on whichever attack gives each image the highest loss."""
 
     is_for_a_pair = False
 
