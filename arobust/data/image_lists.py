@@ -2,16 +2,14 @@
 
 import collections
 import dataclasses
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from arobust.data.formats.folder_or_archive import decode_text
 from arobust.data.formats.image_index import StreamedImages, canonical
-from arobust.data.split import Split, is_size_note, some_of
+from arobust.data.split import Split, some_of
 from arobust.errors import UserError
+from arobust.runtime import text_files
 
 _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_00015253.JPEG."
 
@@ -19,18 +17,13 @@ _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_0
 class ImageList(NamedTuple):
     """Holds the file `path` as `lines`, which maps the number of each line that is not blank to the image it names."""
 
-    path: Path
+    path: str
     lines: dict[int, str]
 
 
-def read(name: str) -> ImageList:
+def read(path: str) -> ImageList:
     """Reads a list with one image on each line."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on "~nobody-known")
-    try:
-        text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read the image list {path}: {error.strerror}.\nCorrect data.test_list.") from error
-    numbered = enumerate((line.strip() for line in text.splitlines()), 1)
+    numbered = enumerate(text_files.read_lines(path, "the image list"), 1)
     lines = {number: canonical(line).replace("\\", "/") for number, line in numbered if line}
     if not lines:
         raise UserError(f"The image list {path} is empty.\n{_FORM}")
@@ -57,7 +50,7 @@ def select(data: Split, listed: ImageList) -> Split:
             raise UserError(f"{where}, as line {line_of_row[row]} does.\nRemove one, or the image would count twice.")
     rows = np.array(list(line_of_row))
     # Every listed image is there, so it does not matter how many others are.
-    notes = tuple(note for note in data.notes if not is_size_note(note))
+    notes = tuple(note for note in data.notes if note.kind != "size")
     return dataclasses.replace(data, images=images.take(rows), labels=data.labels[rows], notes=notes, is_listed=True)
 
 
@@ -65,21 +58,21 @@ def _file_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _find(line: str, namesakes: list[tuple[int, str]], where: str) -> int:
+def _find(line: str, candidates: list[tuple[int, str]], where: str) -> int:
     """Returns the row that `line` means, among the (row, CLASS/FILE) of the images that have its file name.
 
     The line may have more folders in front, or fewer if that leaves no doubt.
     """
-    matches = [(row, name) for row, name in namesakes if name == line] or [
-        (row, name) for row, name in namesakes if line.endswith(f"/{name}") or name.endswith(f"/{line}")
+    matches = [(row, name) for row, name in candidates if name == line] or [
+        (row, name) for row, name in candidates if line.endswith(f"/{name}") or name.endswith(f"/{line}")
     ]
     if len(matches) == 1:
         return matches[0][0]
     if matches:
         raise UserError(f"{where}, which could be any of {some_of([name for _, name in matches])}.\n{_FORM}")
-    if namesakes:
+    if candidates:
         raise UserError(
-            f"{where}, but the test split has that file name only as {some_of([name for _, name in namesakes])}.\n"
+            f"{where}, but the test split has that file name only as {some_of([name for _, name in candidates])}.\n"
             "Check the data's labels. If its classes only have other names, list the file names alone."
         )
     raise UserError(f"{where}, which is not in the test split.\nCheck data.dir and the list. {_FORM}")

@@ -150,7 +150,7 @@ class Evaluator:
 
 def _stop_if_asked(rendezvous: Rendezvous, progress: Progress | None = None) -> None:
     """Saves the progress and raises `Stopped` if any host has received a signal. Every host must call it."""
-    if signal := rendezvous.meet()[0]:
+    if signal := rendezvous.all_reduce()[0]:
         if progress is not None:
             progress.save()
         raise StoppedTogether(signal)

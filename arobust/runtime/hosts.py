@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 CLUSTERS = ("slurm", "gcetpu", "gketpu")  # JAX's names
 _LARGEST_MESSAGE = 2**25  # bytes; a longer one goes in parts, since it passes through the devices' memory
-_FAREWELL_SECONDS = 5
+_SHUTDOWN_SECONDS = 5
 
 
 def join(*, cluster: str | None, address: str | None, processes: int | None, process_id: int | None) -> None:
@@ -56,7 +56,7 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
         hint = f"Start the command from within the {cluster} job" if cluster else "Check the address and its port"
         raise UserError(f"Cannot join the other hosts: {failures.quote(error)}\n{hint}.") from error
     if tuning.keeps_compiled_programs() and count() > 1:
-        # Only the leader fills the cache. On GPUs, a host that compiles then waits for ever for one that need not.
+        # Only the leader fills the cache. On GPUs, the others would compile and wait for it for ever.
         jax.config.update("jax_enable_compilation_cache", False)
     # The first exchange opens the connections, and times out unless all hosts come to it at about the same time.
     highest(0)
@@ -78,9 +78,9 @@ def leave(status: int) -> NoReturn:
     """Ends a process whose job has failed. At an ordinary exit, JAX would wait minutes for hosts that are gone."""
     sys.stdout.flush()
     sys.stderr.flush()
-    farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
-    farewell.start()
-    farewell.join(_FAREWELL_SECONDS)
+    shutdown = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+    shutdown.start()
+    shutdown.join(_SHUTDOWN_SECONDS)
     os._exit(status)
 
 

@@ -90,7 +90,7 @@ def fit(
             elif not progress:
                 trainer.save(state, start)
             hosts.from_leader(lambda: checkpoints.check(wait=True))
-            if signal := Rendezvous().meet()[0]:
+            if signal := Rendezvous().all_reduce()[0]:
                 raise StoppedTogether(signal)
     modules.set_weights(model, _on_this_host(state.weights))
 
@@ -132,7 +132,7 @@ class _Trainer:
                 with self.input_wait.measured(running=earlier):
                     batch = devices.put_shares(next(stream), mesh)
                 state, metrics = train_step(state, *batch)
-                # One step ahead keeps the device busy. Any more would delay the answer to a signal.
+                # One step ahead keeps the device busy. Any more would delay the response to a signal.
                 jax.block_until_ready(earlier)
                 earlier = metrics["loss"]
                 if step == start + 1 and plan.train.profile_steps and hosts.is_leader():
@@ -163,7 +163,7 @@ class _Trainer:
         is_best = self.is_due(step, 1) and checkpoint_choice.best_step(self.log.records, step) == step
         self.checkpoints.check()
         is_overdue = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_every_minutes
-        signal, is_overdue = self.rendezvous.meet(is_overdue and hosts.is_leader(), now=is_logged)
+        signal, is_overdue = self.rendezvous.all_reduce(is_overdue and hosts.is_leader(), now=is_logged)
         # With short epochs, waiting for each upload would set the pace of training.
         is_routine = self.is_due(step, settings.checkpoint_every_epochs) and not self.checkpoints.is_behind
         if signal or is_overdue or is_best or is_routine or step == self.plan.total_steps:
@@ -185,7 +185,7 @@ class _Trainer:
             self.log.write_timing(step, "input_wait_share", waited)
             summary = f"{_summarize(means | measured)}, waiting for input {waited:.0%} of the time"
             logger.info("Epoch %d of %d: %s", epoch, self.plan.train.epochs, summary)
-        # A user's callback may raise in order to stop early, and the log may call this step the best.
+        # A user's callback may raise in order to stop early, and the log may already rank this step as the best.
         with self.saving_on_error(state, step):
             if hosts.is_leader():
                 self.listener(self.log.records)

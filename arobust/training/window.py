@@ -12,8 +12,8 @@ from arobust.training.gradients import Metrics
 class NotFiniteError(Exception):
     """Raised for the first `step` whose loss or gradient was not finite."""
 
-    def __init__(self, step: int, symptom: str) -> None:
-        super().__init__(symptom)
+    def __init__(self, step: int, reason: str) -> None:
+        super().__init__(reason)
         self.step = step
 
 
@@ -39,7 +39,7 @@ class Window:
         return means
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """Returns the arguments that make this window again."""
+        """Returns the constructor's arguments that restore this window."""
         self._read()
         return {"steps": self.steps, "sums": self.sums}
 

@@ -32,7 +32,7 @@ def load(name, root, text, split="test", encoding="utf-8", **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_list_chooses_and_orders_the_images(tmp_path, layout):
     data = load("imagenet", write_folder(tmp_path, LAYOUTS[layout]), f"{TWO}\n{ONE}\n")
-    assert (shades(data), data.labels.tolist(), data.notes) == ([2, 1], [970, 65], ())
+    assert (shades(data), data.labels.tolist(), data.warnings) == ([2, 1], [970, 65], ())
 
 
 @pytest.mark.slow
@@ -75,6 +75,11 @@ def test_lists_as_windows_and_find_write_them(tmp_path, encoding):
 def test_mistakes_name_their_line(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         load("custom", write_folder(tmp_path, PETS), text)
+
+
+def test_a_list_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"list\.txt is not text in UTF-8 or UTF-16"):
+        load("custom", write_folder(tmp_path, PETS), "cat/é.jpg", encoding="cp1252")
 
 
 def test_a_missing_list_and_data_without_names_are_refused(tmp_path):

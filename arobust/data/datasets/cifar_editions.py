@@ -13,7 +13,7 @@ import numpy as np
 from arobust.data.datasets.download import Download
 from arobust.data.formats import safe_pickle
 from arobust.data.formats.folder_or_archive import read_files
-from arobust.data.split import Split, SplitName, size_notes
+from arobust.data.split import Note, Split, SplitName, size_notes
 from arobust.errors import UserError
 
 IMAGE_SHAPE = (32, 32, 3)
@@ -67,34 +67,19 @@ CIFAR10 = Cifar(
     },
 )
 
-# CIFAR-100's classes, grouped as their publisher lists them. Labels number them in alphabetical order.
-_SUPERCLASSES = {
-    "aquatic_mammals": ("beaver", "dolphin", "otter", "seal", "whale"),
-    "fish": ("aquarium_fish", "flatfish", "ray", "shark", "trout"),
-    "flowers": ("orchid", "poppy", "rose", "sunflower", "tulip"),
-    "food_containers": ("bottle", "bowl", "can", "cup", "plate"),
-    "fruit_and_vegetables": ("apple", "mushroom", "orange", "pear", "sweet_pepper"),
-    "household_electrical_devices": ("clock", "keyboard", "lamp", "telephone", "television"),
-    "household_furniture": ("bed", "chair", "couch", "table", "wardrobe"),
-    "insects": ("bee", "beetle", "butterfly", "caterpillar", "cockroach"),
-    "large_carnivores": ("bear", "leopard", "lion", "tiger", "wolf"),
-    "large_man-made_outdoor_things": ("bridge", "castle", "house", "road", "skyscraper"),
-    "large_natural_outdoor_scenes": ("cloud", "forest", "mountain", "plain", "sea"),
-    "large_omnivores_and_herbivores": ("camel", "cattle", "chimpanzee", "elephant", "kangaroo"),
-    "medium_mammals": ("fox", "porcupine", "possum", "raccoon", "skunk"),
-    "non-insect_invertebrates": ("crab", "lobster", "snail", "spider", "worm"),
-    "people": ("baby", "boy", "girl", "man", "woman"),
-    "reptiles": ("crocodile", "dinosaur", "lizard", "snake", "turtle"),
-    "small_mammals": ("hamster", "mouse", "rabbit", "shrew", "squirrel"),
-    "trees": ("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree"),
-    "vehicles_1": ("bicycle", "bus", "motorcycle", "pickup_truck", "train"),
-    "vehicles_2": ("lawn_mower", "rocket", "streetcar", "tank", "tractor"),
-}
-
+_CIFAR100_CLASSES = """
+apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel can castle
+caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur dolphin elephant flatfish
+forest fox girl hamster house kangaroo keyboard lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle
+mountain mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree plain plate poppy porcupine
+possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper snail snake spider squirrel streetcar
+sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle wardrobe whale willow_tree
+wolf woman worm
+"""
 CIFAR100 = Cifar(
     title="CIFAR-100",
     tfds_name="cifar100",
-    class_names=tuple(sorted(name for names in _SUPERCLASSES.values() for name in names)),
+    class_names=tuple(_CIFAR100_CLASSES.split()),
     batches={"train": ("train",), "test": ("test",)},
     folders=("cifar-100-binary", "cifar-100-python"),
     archives=("cifar-100-binary.tar.gz", "cifar-100-python.tar.gz"),
@@ -129,7 +114,7 @@ def read_cifar(cifar: Cifar, source: Path, split: SplitName) -> Split:
     )
 
 
-def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
+def difference_notes(cifar: Cifar, data: Split, split: SplitName) -> list[Note]:
     """Returns notes on how `data` differs from the official split, judging by its content alone."""
     if notes := size_notes(cifar.title, split, len(data), cifar.examples[split]):
         return notes
@@ -137,9 +122,8 @@ def departures(cifar: Cifar, data: Split, split: SplitName) -> tuple[str, ...]:
         is_official = data.fingerprint() == cifar.fingerprints[split]
     else:  # Every class has the same number of images.
         is_official = not np.ptp(np.bincount(data.labels, minlength=len(cifar.class_names)))
-    if not is_official:
-        return (f"This {cifar.title} {split} split differs from the official one in pixels, labels or order.",)
-    return ()
+    text = f"This {cifar.title} {split} split differs from the official one in pixels, labels or order."
+    return [] if is_official else [Note("unofficial", text)]
 
 
 def _read_batch(cifar: Cifar, path: Path, content: bytes) -> tuple[np.ndarray, np.ndarray]:

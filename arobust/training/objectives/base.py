@@ -9,7 +9,6 @@ import optax
 from flax import nnx
 
 from arobust.adapters import modules
-from arobust.adapters.modules import Weights
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
 
@@ -114,10 +113,6 @@ class Objective:
     def update(self, batch: Batch, attacked: Any, logits: jax.Array) -> Any:
         """Returns the next state, in the shapes and dtypes of `batch.state`. `logits` are those from `loss`."""
         return batch.state
-
-    def _perturb_weights(self, params: Weights, gradients: Weights, epoch: jax.Array) -> Weights | None:
-        """Returns other weights at which to take the loss's gradient for the update, or None to keep `gradients`."""
-        return None
 
     def _unused_keys(self, attack: AttackSettings) -> dict[str, str]:
         """Returns the config keys that have no effect on this objective, each with the reason."""

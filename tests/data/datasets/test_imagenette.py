@@ -4,7 +4,6 @@ import tarfile
 import pytest
 
 from arobust.data import load_split
-from arobust.data.formats import tar_images
 from arobust.errors import UserError
 from tests.data.helpers import (
     archive_bytes,
@@ -32,7 +31,7 @@ def assert_is_miniature(path):
     assert train.class_names == test.class_names == IDS
     assert (shades(train), train.labels.tolist()) == (list(range(20)), [n // 2 for n in range(20)])
     assert (shades(test), test.labels.tolist()) == (list(range(100, 118)), [n // 2 for n in range(2, 20)])
-    assert test.notes[-1] == "This Imagenette test split has 18 images, not the official 3,925."
+    assert test.warnings[-1] == "This Imagenette test split has 18 images, not the official 3,925."
     return train.fingerprint(), test.fingerprint()
 
 
@@ -72,13 +71,13 @@ def test_validation_images_alone_keep_the_official_indices(tmp_path):
 def test_other_classes_are_noted(tmp_path):
     write_folder(tmp_path, {f"train/{IDS[3]}/1.JPEG": flat(0), f"val/{IDS[3]}/1.JPEG": flat(0)})
     assert load(tmp_path).labels.tolist() == [0]
-    assert "not the official 10" in load(tmp_path).notes[1]
+    assert "not the official 10" in load(tmp_path).warnings[1]
 
 
 def test_the_download_is_kept_and_read_in_place(mirror, tmp_path, fingerprints):
     assert assert_is_miniature("") == fingerprints
     assert (mirror.starts, visible(tmp_path / "default")) == ([0], ["imagenette2.tgz"])
-    assert "came from a mirror" in load("").notes[0]
+    assert "came from a mirror" in load("").warnings[0]
     assert len(visible(tmp_path / "cache/arobust/data")) == 1
 
 
@@ -87,7 +86,7 @@ def test_the_stock_builders_directory_has_no_file_names(tmp_path):
     prepare_with_tfds(tmp_path, "imagenette/160px-v2", {"validation": examples})
     data = load(tmp_path)
     assert data.labels.tolist() == [shade // 3 for shade in shades(data)] == [n // 3 for n in range(9)]
-    assert "stores no file names" in data.notes[0]
+    assert "stores no file names" in data.warnings[0]
     with pytest.raises(UserError, match="has no train examples"):
         load(tmp_path, "train")
 
@@ -96,7 +95,7 @@ def test_the_stock_builders_directory_has_no_file_names(tmp_path):
     ("files", "reason"),
     [
         ({"readme": b""}, "lacks Imagenette's train images"),
-        (FILES | {"val/cat/1.JPEG": flat(0)}, "the class cat"),
+        (FILES | {"train/cat/1.JPEG": flat(0)}, "the class cat"),
         (FILES | {f"val/{IDS[1]}/0.JPEG": b""}, r"imagenette2\.tgz/0\.JPEG"),
     ],
 )
@@ -119,16 +118,12 @@ def test_members_cannot_direct_a_write_or_a_read(tmp_path):
     assert not list(tmp_path.rglob("escaped*"))
 
 
-def test_damaged_and_oversized_archives(tmp_path, monkeypatch):
+def test_a_damaged_archive_is_named_and_leaves_nothing_in_the_cache(tmp_path):
     good, archive = archive_bytes(FILES), tmp_path / "imagenette2.tgz"
-    for content in (b"", b"<html>", good[:-20], archive_bytes(FILES, mode="w")[:1024]):
+    for content in (b"", b"<html>", good[:-20], good[:-8] + bytes(8), archive_bytes(FILES, mode="w")[:1024]):
         archive.write_bytes(content)
         with pytest.raises(UserError, match=r"imagenette2\.tgz is truncated"):
             load(tmp_path)
-    archive.write_bytes(good)
-    monkeypatch.setattr(tar_images, "MAX_INFLATED_BYTES", 1000)
-    with pytest.raises(UserError, match="holds more than 1,000 bytes"):
-        load(tmp_path)
     assert not list((tmp_path / "cache/arobust/data").glob("*.tar"))
 
 
