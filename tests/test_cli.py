@@ -45,7 +45,7 @@ def test_the_quickstart_is_accurate_and_more_robust_than_its_vanilla_variation(t
 
 def test_results_derive_from_the_stored_verdicts(finished_run):
     results = json.loads((finished_run / "results.json").read_text())
-    assert (results["format_version"], results["examples"]) == (1, 16)
+    assert (results["format_version"], results["examples"]) == (2, 16)
     verdicts = np.load(finished_run / "evaluations" / results["evaluation"] / "verdicts.npz")
     robust = verdicts["pgd_linf"].mean()
     assert results["accuracy"] == {

@@ -136,7 +136,9 @@ def test_the_callback_gets_the_log_and_the_validation_is_real(tmp_path, one_devi
     np.savez(extra := tmp_path / "extra.npz", image=np.zeros((9, 8, 8, 3), np.uint8), label=np.arange(9))
     config, seen = tiny_config(data__validation_examples=32, data__extra=extra, data__extra_fraction=0.25), []
     model = arobust.train(config, tmp_path / "run", callback=seen.append)
-    assert [each | {"format_version": 1} for each in seen] == files.read_json_lines(tmp_path / "run/metrics.jsonl")
+    assert [each | {"format_version": files.FORMAT_VERSION} for each in seen] == files.read_json_lines(
+        tmp_path / "run/metrics.jsonl"
+    )
     assert [each["step"] for each in seen if "validation_robust_accuracy" in each] == [3, 6]
     held = data.load_split("digits", "", "train").hold_out(32)[1]
     found = arobust.evaluate(model, held.images / np.float32(255), held.labels, eps={"linf": 0.2}, suite="pgd").accuracy

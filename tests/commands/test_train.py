@@ -60,7 +60,7 @@ def test_a_second_writer_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.json", {"format_version": 2}, "Upgrade arobust"),
+        ("config.json", {"format_version": 99}, "Upgrade arobust"),
         ("run.json", {"train_data_sha256": "0"}, "other training data"),
     ],
 )

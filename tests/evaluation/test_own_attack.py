@@ -65,7 +65,10 @@ def test_an_edited_attack_is_run_again(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("evaluations/*/results.json"))) == 1
     monkeypatch.setitem(DIRECTION, "sign", -1)
     assert evaluate(Editable, workdir=tmp_path).accuracy["worst_case"] == 1
-    assert read(tmp_path / "results.json")["columns"] == {"editable_linf": {"attack": "editable", "norm": "linf"}}
+    assert read(tmp_path / "results.json")["columns"] == {
+        "editable_linf": {"attack": "editable", "norm": "linf", "title": "editable", "strength": "upper_bound"}
+    }
+    assert "upper bounds" in str(evaluate(Editable, workdir=tmp_path))
 
 
 def variant(**members):
