@@ -60,7 +60,7 @@ COMMANDS = {
     "verify": Command(
         "verify",
         "verify --workdir=D",
-        "Derive a run's figures again from what it stored.",
+        "Check a run's figures against its weights and stored images.",
         needs=("workdir",),
         takes=(OVERRIDES,),
         overrides="data.dir or eval.batch_size",
@@ -90,7 +90,7 @@ COMMANDS = {
     "transfer": Command(
         "transfer",
         "transfer D... --output=O",
-        "Attack each run's network, and score the images on all.",
+        "Measure how well attacks transfer between the runs.",
         needs=("output",),
         takes=(SUBJECTS, OVERRIDES),
         overrides="data.dir, eval.examples, eval.eps.linf or eval.batch_size",
@@ -104,9 +104,9 @@ COMMAND_FLAGS = tuple(dict.fromkeys(flag for command in COMMANDS.values() for fl
 
 _TEXT_FLAGS = {
     "config": "A config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades.",
-    "workdir": "The directory of the run or sweep. A new one is made under runs/ by default.",
+    "workdir": "The directory of a run or sweep. Training and `sweep` default to one under runs/.",
     "checkpoint": "Which weights: last (the default), best (by validation accuracy), or a kept step's number.",
-    "output": "The file to write. For a report, a folder will do. For `transfer`, the folder.",
+    "output": "Where to write: a file for `export`, a file or folder for `report`, a folder for `transfer`.",
     "configs": "Config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'.",
     "study": "The runs behind a table of the paper (table1 to table8, figure1), or ours: quickstart, mixers.",
     "methods": "Values of train.method, as in pgd,trades,mart. By default, each config's own.",
@@ -157,6 +157,8 @@ def help_text(name: str, defined: flags.FlagValues, *, full: bool) -> str:
     if full:
         return "\n".join([*lines, defined.get_help(), "", f"  --config.KEY=VALUE: Sets {_ANY_KEY}."])
     meanings = {f"--{flag}": defined[flag].help for flag in command.needs + command.takes if flag in defined}
+    if "workdir" in command.needs:
+        meanings["--workdir"] = "The directory of an existing run."
     if command.overrides:
         meanings["--config.KEY=VALUE"] = f"Sets {command.overrides}."
     meanings["--flagfile"] = "A file with more flags, one on each line."
