@@ -19,7 +19,8 @@ from arobust.cli import main
 from arobust.commands import train
 from tests.helpers import GRAY, ROOT, ZERO, final_state, linear, tiny_flags
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", "benchmarks/README.md"]
+PAGES += sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
 
 
 def blocks(page, language):
@@ -83,7 +84,7 @@ def test_the_readmes_evaluation(tmp_path, monkeypatch, one_device):
 def test_the_manuals_own_model(one_device):
     # With a quarter of the deviation, the linear model breaks at 0.0125.
     names = {"network": lambda normalised: linear(normalised + 0.5), "images": GRAY, "labels": ZERO}
-    exec(blocks("docs/evaluation.md", "python")[0], names)
+    exec(blocks("docs/your-model.md", "python")[0], names)
     assert names["adversarial"].shape == GRAY.shape
     assert 0.0125 <= np.abs(names["adversarial"] - GRAY).max() <= 8 / 255 + 1e-6
 
