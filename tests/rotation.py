@@ -14,11 +14,13 @@ def commit():
     """Returns the checkout's commit hash, or nothing outside a repository."""
     if not shutil.which("git"):
         return ""
-    return subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True).stdout
+    return subprocess.run(
+        ["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True
+    ).stdout
 
 
 def in_rotation(cases, count, *, quick=(), always=()):
-    """Returns the cases as parameters. CI runs the `quick` ones, those of `always`, and `count` that the commit picks."""
+    """Returns the cases as parameters. CI runs those of `quick` and `always`, and `count` that the commit picks."""
     cases = list(cases)
     picked = random.Random(commit()).sample([case for case in cases if case not in (*quick, *always)], count)
 

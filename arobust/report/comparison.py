@@ -205,7 +205,7 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
 
 
 def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
-    """Assignments tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
+    """Orders tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
     results = comparison.first_results
     return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
 

@@ -175,11 +175,11 @@ class LocalCopy:
 def _sending_order(file: PurePosixPath) -> tuple[bool, int]:
     """Returns a sort key that uploads data first, and last the files whose presence says that the data is complete.
 
-    Those are checkpoints' markers, ledgers, the config and results, from the innermost folder outwards.
+    Those are checkpoints' markers, evaluations' progress, the config and results, from the innermost folder outwards.
     """
-    is_ledger = file.parent.name == "progress" and file.suffix == ".npz"
+    is_progress = file.parent.name == "progress" and file.suffix == ".npz"
     marks_completion = (
-        is_ledger or file.parts[-2:] == _COMPLETION_MARKER or file.name in ("config.json", "results.json")
+        is_progress or file.parts[-2:] == _COMPLETION_MARKER or file.name in ("config.json", "results.json")
     )
     return marks_completion, -len(file.parts)
 

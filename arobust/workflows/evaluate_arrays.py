@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from arobust.adapters.kinds import kind_of
 from arobust.adapters.tensors import to_numpy
 from arobust.evaluation import suites
@@ -65,6 +67,8 @@ def evaluate(
     pixels, as_given = kind.take_images(images)
     with kind.evaluation_mode(model):
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
+        if jax.config.jax_default_matmul_precision in ("highest", "float32"):
+            options["search_precision"] = "highest"
         evaluator = Evaluator.start(model, to_numpy(pixels), to_numpy(labels), saves_on_stop=bool(workdir), **options)
         columns = chosen.columns_for(threats, evaluator.classes)
         chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)  # checks a user's attack

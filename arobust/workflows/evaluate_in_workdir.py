@@ -36,8 +36,9 @@ def evaluate_in_workdir(
     """Runs or resumes the evaluation. `workdir` may be new, an earlier call's, or the run that trained the model."""
     if hosts.count() > 1:
         raise UserError("evaluate(workdir=...) works in a single process. Leave `workdir` out, or use `arobust eval`.")
-    # `Evaluation.adversarial` promises every image.
-    options = EvalSettings(suite.name, tuple(eps), Radii(**eps), store_megabytes=np.inf)  # type: ignore[arg-type]
+    asked: dict[str, Any] = {"suite": suite.name, "norms": tuple(eps), "eps": Radii(**eps)}
+    asked["search_precision"] = "highest" if evaluator.driver.classifier.searches_at_highest else "default"
+    options = EvalSettings(**asked, store_megabytes=np.inf)  # `Evaluation.adversarial` promises every image.
     with RunDirectory.open_to_write(workdir) as run:
         if not run.is_started():
             run.check_free(for_training=False)
@@ -61,9 +62,8 @@ def _subject(run: RunDirectory, evaluator: Evaluator) -> Subject:
     classifier, test = evaluator.driver.classifier, ArrayTestSet(evaluator.driver.images, evaluator.driver.labels)
     model, shape = classifier.storable(classifier.model), test.images.shape
     if not run.is_started():
-        return Subject(
-            model, test, DataSettings("custom", image_size=shape[1]), evaluator.classes, classifier.randomised
-        )
+        options = DataSettings("custom", image_size=shape[1])
+        return Subject(model, test, options, evaluator.classes, classifier.randomised)
     settings = run.read_settings()
     return subject_of(run, settings, model, _step_of(run, settings, model, shape), test, classifier.randomised)
 

@@ -2,6 +2,7 @@
 
 import csv
 
+import jax
 import numpy as np
 import pytest
 
@@ -98,6 +99,13 @@ def test_the_manuals_way_to_a_report(tmp_path, monkeypatch, capsys):
     assert "<td>0.05</td>" in example.result._repr_html_()
     assert main(["eval", "--workdir=runs/mine"]) == 2
     assert "arobust.evaluate(network" in capsys.readouterr().err
+
+
+def test_jaxs_own_switch_for_precision_makes_another_evaluation(task, tmp_path):
+    for precision in ("default", "highest"):
+        with jax.default_matmul_precision(precision):
+            arobust.evaluate(NearestMean(), *task, eps={}, workdir=tmp_path)
+        assert read(tmp_path / "results.json")["search_precision"] == precision
 
 
 def test_other_peoples_files_are_left_alone(task, tmp_path):

@@ -100,9 +100,10 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(stored, tmp_path, mo
     shutil.rmtree((afresh := shutil.copytree(run, tmp_path / "afresh")) / "evaluations")
     assert main(["eval", f"--workdir={afresh}"]) == 0
     monkeypatch.setattr(Progress, "record", lambda self, *trial: stages.add(trial[0]) or record(self, *trial))
-    assert main(["eval", f"--workdir={run}"]) == main(["verify", f"--workdir={run}"]) == 0
+    assert main(["eval", f"--workdir={run}"]) == 0
     assert stages and "first try" not in stages and len(list(run.glob("evaluations/*"))) == 1
     np.testing.assert_equal(verdicts(run), verdicts(afresh))
+    assert main(["verify", f"--workdir={run}"]) == 0
 
 
 def test_an_export_and_a_folder_of_evaluations_are_used_again(stored, monkeypatch):
