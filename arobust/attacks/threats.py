@@ -25,15 +25,10 @@ ABSOLUTE_SLACK = 1e-7
 
 @dataclasses.dataclass(frozen=True)
 class ThreatModel(abc.ABC):
-    """A point is feasible if it lies within `eps` of the image (in the ball) and its pixels in [0, 1] (in the box).
+    """A point is feasible if it lies within `eps` of the image (in the ball) and its pixels in [0, 1] (in the box)."""
 
-    Attributes:
-        eps: The radius, in pixel units. It may be traced.
-        name: The norm's name in configs and columns, such as "linf".
-    """
-
-    eps: Any
-    name: ClassVar[str]
+    eps: Any  # the radius in pixel units, which may be traced
+    name: ClassVar[str]  # the norm's name in configs and columns, such as "linf"
 
     @abc.abstractmethod
     def norm(self, delta: Image) -> jax.Array:

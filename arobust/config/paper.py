@@ -19,17 +19,10 @@ _TEST_EXAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenette": 3_925, "i
 
 
 class Counterpart(NamedTuple):
-    """The experiment of the paper that is nearest to a run.
+    """The experiment of the paper that is nearest to a run, and how the paper evaluated it."""
 
-    Attributes:
-        experiment: Its config, such as "cifar10_pvtv2:trades". It is empty if the paper has no such experiment.
-        departures: The ways in which the run differs from it, a phrase each.
-        radii: The radii at which the paper evaluated it.
-        test_examples: How many test images the paper used.
-    """
-
-    experiment: str
-    departures: tuple[str, ...]
+    experiment: str = ""  # a config such as "cifar10_pvtv2:trades"; empty if the paper has no such experiment
+    departures: tuple[str, ...] = ()  # a phrase for each way in which the run differs from it
     radii: Mapping[str, float] = {}
     test_examples: int = 0
 
@@ -71,7 +64,7 @@ def counterpart(settings: Settings) -> Counterpart:
         if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
     }
     if not candidates or not settings.train.epochs:
-        return Counterpart("", ())
+        return Counterpart()
 
     def differences(experiment: str) -> tuple[str, ...]:
         theirs = training_values(candidates[experiment])

@@ -8,19 +8,12 @@ from arobust.errors import unknown
 
 
 class Study(NamedTuple):
-    """Some configs, and how a sweep varies and evaluates them.
+    """Some configs, and how a sweep varies and evaluates them."""
 
-    Attributes:
-        experiments: The configs, such as "cifar10_pvtv2:trades".
-        evaluations: The `eval.*` keys of each evaluation that every run gets, in order.
-        grid: The values of each key that is varied.
-        seeds: The seeds of every run. Without any, each config keeps its own.
-    """
-
-    experiments: tuple[str, ...]
-    evaluations: tuple[Mapping[str, Any], ...] = ({},)
-    grid: Mapping[str, Sequence[str]] = {}
-    seeds: tuple[int, ...] = ()
+    experiments: tuple[str, ...]  # configs, such as "cifar10_pvtv2:trades"
+    evaluations: tuple[Mapping[str, Any], ...] = ({},)  # the `eval.*` keys of each evaluation that every run gets
+    grid: Mapping[str, Sequence[str]] = {}  # the values of each key that is varied
+    seeds: tuple[int, ...] = ()  # Without any, each config keeps its own seed.
 
 
 STUDIES = {

@@ -8,17 +8,11 @@ from arobust.errors import UserError
 
 
 class Option(NamedTuple):
-    """Describes one keyword argument of a network.
-
-    Attributes:
-        default: The value that applies if the user gives none.
-        allowed: The accepted values in words, which complete the sentence "It must be ...".
-        accepts: Tells whether a value, of any type, is among them.
-    """
+    """Describes one keyword argument of a network."""
 
     default: Any
-    allowed: str
-    accepts: Callable[[Any], bool]
+    allowed: str  # the accepted values in words, which complete the sentence "It must be ..."
+    accepts: Callable[[Any], bool]  # may be given a value of any type
 
 
 def is_whole(value: object) -> bool:

@@ -17,19 +17,12 @@ _CIFAR100: Statistics = ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762))
 
 
 class Family(NamedTuple):
-    """Describes one family of PyTorch networks.
+    """Describes one family of PyTorch networks."""
 
-    Attributes:
-        title: Its name in RobustBench.
-        names: Turns our parameter paths into the names in its state dicts.
-        normalises: Whether most of its entries normalise the pixels.
-        computes: What our network assumes of it, and a state dict cannot confirm.
-    """
-
-    title: str
-    names: Renames
-    normalises: bool
-    computes: str
+    title: str  # its name in RobustBench
+    names: Renames  # from our parameter paths to the names in its state dicts
+    normalises: bool  # whether most of its entries normalise the pixels
+    computes: str  # what our network assumes about it, and a state dict cannot confirm
 
     def statistics(self, num_classes: int) -> Statistics:
         """Returns the normalisation of most of its entries: those for CIFAR-100 at 100 classes, else for CIFAR-10."""

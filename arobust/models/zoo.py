@@ -47,27 +47,17 @@ from arobust.models.robustbench import DM_PREACT_RESNET, DM_WIDE_RESNET, PREACT_
 
 
 class Entry(NamedTuple):
-    """Describes one network of the zoo.
+    """Describes one network of the zoo."""
 
-    Attributes:
-        build: Takes `num_classes`, `image_size` and `rngs`, and returns a network whose last layer is named `head`.
-        family: The architecture, which networks of different sizes share.
-        image_size: The side of the images that the network is designed for.
-        size_step: The network works on images whose side is any multiple of this.
-        pytorch_names: Turns its parameter paths into those of a PyTorch network that computes the same function.
-        classes: The number of classes at which its parameter count is listed.
-        robustbench: The family of RobustBench whose checkpoints it reads, if any.
-        options: The further keyword arguments of `build`, which users may set.
-    """
-
+    # Takes `num_classes`, `image_size` and `rngs`, and returns a network whose last layer is named `head`.
     build: Callable[..., nnx.Module]
-    family: str
-    image_size: int
-    size_step: int = 1
-    pytorch_names: Renames | None = None
-    classes: int = 10
-    robustbench: Family | None = None
-    options: Mapping[str, Option] = MappingProxyType({})
+    family: str  # the architecture, which networks of different sizes share
+    image_size: int  # the side of the images that it is designed for
+    size_step: int = 1  # It works on images whose side is any multiple of this.
+    pytorch_names: Renames | None = None  # from its parameter paths to those of its PyTorch equivalent
+    classes: int = 10  # the number of classes at which its parameter count is listed
+    robustbench: Family | None = None  # the family of RobustBench whose checkpoints it reads
+    options: Mapping[str, Option] = MappingProxyType({})  # more keyword arguments of `build`, which users may set
 
 
 MODELS = {

@@ -26,21 +26,14 @@ class StoredEvaluation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredRun:
-    """A run, as read from its directory.
-
-    Attributes:
-        name: What the report calls it.
-        training: Its config and metadata, or None if it holds only evaluations from `arobust.evaluate`.
-        evaluations: The finished evaluations that could be read, with the config's own first.
-        damage: A sentence for each file that could not be read, and that the report does without.
-    """
+    """A run, as read from its directory."""
 
     name: str
-    training: Training | None
+    training: Training | None  # None if the run holds only evaluations from `arobust.evaluate`
     metrics: list[dict[str, float]]
     analysis: Analysis | None
-    evaluations: list[StoredEvaluation]
-    damage: list[str]
+    evaluations: list[StoredEvaluation]  # the finished ones that could be read, with the config's own first
+    damage: list[str]  # a sentence for each file that could not be read, and that the report leaves out
 
     @property
     def model_name(self) -> str:
@@ -74,7 +67,7 @@ class StoredRun:
 
     @functools.cached_property
     def counterpart(self) -> paper.Counterpart:
-        return paper.counterpart(self.training.settings) if self.training else paper.Counterpart("", ())
+        return paper.counterpart(self.training.settings) if self.training else paper.Counterpart()
 
     @functools.cached_property
     def best_step(self) -> int | None:

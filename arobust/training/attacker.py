@@ -41,19 +41,13 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class Attacker:
-    """Attacks one batch, as the config's `attack` section says unless it is told otherwise.
+    """Attacks one batch, as the config's `attack` section says unless it is told otherwise."""
 
-    Attributes:
-        classifier: The network in `attack.mode`. Calling it never moves the running statistics.
-        trials: One for each image. Its `target` is the label, or after CutMix the class probabilities.
-        microbatches: In how many parts the batch is attacked, one after another, so that each fits a CPU's cache.
-    """
-
-    classifier: modules.LogitsFunction
-    trials: Trial
+    classifier: modules.LogitsFunction  # the network in `attack.mode`; calling it never moves the running statistics
+    trials: Trial  # one for each image; `target` is the label, or after CutMix the class probabilities
     settings: AttackSettings
     warm_up: WarmUp
-    microbatches: int
+    microbatches: int  # The batch is attacked in this many parts, one after another, so that each fits a CPU's cache.
     _runs: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     @property

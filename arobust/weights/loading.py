@@ -41,35 +41,21 @@ _IMAGENETTE = {
 
 
 class Origin(NamedTuple):
-    """What a run records of the weights that it started from. The defaults stand for random ones.
+    """What a run records of the weights that it started from. The defaults stand for random ones."""
 
-    Attributes:
-        sha256: A hash of the source's tensors.
-        notes: What users should know of their preprocessing.
-        has_normalisation: Whether they brought their own input mean and deviation.
-    """
-
-    sha256: str | None = None
-    notes: tuple[str, ...] = ()
-    has_normalisation: bool = False
+    sha256: str | None = None  # of the source's tensors
+    notes: tuple[str, ...] = ()  # what users should know of their preprocessing
+    has_normalisation: bool = False  # whether they brought their own input mean and deviation
 
 
 class _Match(NamedTuple):
-    """Says how a source's tensors go into a network.
+    """Says how a source's tensors go into a network."""
 
-    Attributes:
-        stored: The weights under their own names, in the network's layouts.
-        names: Maps each of the network's weights that the source should fill to its name in the source.
-        source: What messages call the source.
-        originals: PyTorch's tensors in their own layouts, or None for arobust's weights.
-        family: The family of RobustBench whose names they are read by, if any.
-    """
-
-    stored: weight_files.StoredWeights
-    names: dict[str, str]
-    source: object
-    originals: dict[str, np.ndarray] | None = None
-    family: robustbench.Family | None = None
+    stored: weight_files.StoredWeights  # under the source's names, in the network's layouts
+    names: dict[str, str]  # the source's name for each of the network's weights that it should fill
+    source: object  # what messages call it
+    originals: dict[str, np.ndarray] | None = None  # in PyTorch's layouts; None for arobust's own weights
+    family: robustbench.Family | None = None  # the family of RobustBench whose names they are read by
 
 
 def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -> nnx.Module:

@@ -32,23 +32,14 @@ class TimmPreprocessing(NamedTuple):
 
 
 class StoredWeights(NamedTuple):
-    """Weights as they were read.
+    """Weights as they were read."""
 
-    Attributes:
-        tensors: The arrays, under the names that their source gives them.
-        is_ours: Whether arobust wrote them. If not, they are in PyTorch's layouts.
-        class_names: The classes that they were trained on, which only arobust's own weights record.
-        timm: Their preprocessing, if timm's config.json lies beside them.
-        normalisation: The input's mean and deviation, if they are among a PyTorch network's buffers.
-        notes: What users should know of how they were read.
-    """
-
-    tensors: dict[str, np.ndarray]
-    is_ours: bool
-    class_names: list[str] | None = None
-    timm: TimmPreprocessing | None = None
-    normalisation: state_dicts.Normalisation | None = None
-    notes: tuple[str, ...] = ()
+    tensors: dict[str, np.ndarray]  # under the names that their source gives them
+    is_ours: bool  # If arobust did not write them, they are in PyTorch's layouts.
+    class_names: list[str] | None = None  # Only arobust's own weights record their classes.
+    timm: TimmPreprocessing | None = None  # from timm's config.json, if that lies beside them
+    normalisation: state_dicts.Normalisation | None = None  # from a PyTorch network's buffers, if it has them
+    notes: tuple[str, ...] = ()  # what users should know of how they were read
 
 
 def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, class_names: list[str]) -> None:
