@@ -6,22 +6,10 @@ with the help of `transforms/`. `corruptions/` provides corrupted test sets.
 Importing this package is cheap: grain, TFDS and scikit-learn are imported where they are used.
 """
 
+# ruff: noqa: F401 (the imports are what the package offers)
 from arobust.data.datasets.catalog import DATASETS, check_name, load_split, resolve_directory
 from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.pipeline import EvaluationImages, training_batches
 from arobust.data.plausibility import resizing_note
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import AUGMENTATIONS
-
-__all__ = [
-    "AUGMENTATIONS",
-    "DATASETS",
-    "EvaluationImages",
-    "ExtraImages",
-    "Split",
-    "check_name",
-    "load_split",
-    "resizing_note",
-    "resolve_directory",
-    "training_batches",
-]

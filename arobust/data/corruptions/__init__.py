@@ -3,7 +3,6 @@
 Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to Common Corruptions and Perturbations", 2019.
 """
 
+# ruff: noqa: F401 (the imports are what the package offers)
 from arobust.data.corruptions.loading import REGENERATED, Corrupted, find
 from arobust.data.corruptions.severities import NAMES, SEVERITIES
-
-__all__ = ["NAMES", "REGENERATED", "SEVERITIES", "Corrupted", "find"]

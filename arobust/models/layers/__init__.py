@@ -4,6 +4,7 @@ A feature map is (batch, height, width, channels), and a sequence of tokens is (
 float32, and each layer computes in the dtype of its input, so one cast at a network's entrance chooses its precision.
 """
 
+# ruff: noqa: F401 (the imports are what the package offers)
 from arobust.kernels.cpu import fence
 from arobust.models.layers import init
 from arobust.models.layers.attention import (
@@ -25,42 +26,3 @@ from arobust.models.layers.norms import BatchNorm, LayerNorm, MapNorm
 from arobust.models.layers.pooling import global_average, halve, local_average, max_pool
 from arobust.models.layers.rematerialization import rematerialize_blocks
 from arobust.models.layers.tokens import PatchTokens, add_to_patches
-
-__all__ = [
-    "BatchNorm",
-    "Chain",
-    "Conv",
-    "ConvNorm",
-    "Dense",
-    "DropPath",
-    "Dropout",
-    "HasFastPath",
-    "LayerNorm",
-    "Level",
-    "MapNorm",
-    "Mlp",
-    "NormConv",
-    "PatchTokens",
-    "RelativeBias",
-    "SelfAttention",
-    "TransformerBlock",
-    "add_to_patches",
-    "apply_activated",
-    "attend",
-    "fence",
-    "fused_attention",
-    "gelu",
-    "global_average",
-    "halve",
-    "init",
-    "local_average",
-    "max_pool",
-    "merge_heads",
-    "offsets",
-    "plain_form",
-    "relu",
-    "rematerialize_blocks",
-    "rising_rates",
-    "split_channels",
-    "split_heads",
-]
