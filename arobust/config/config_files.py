@@ -55,13 +55,11 @@ def load_settings(name: str) -> Settings:
         if not callable(function):
             raise UserError(f"{path} defines no get_config(). Start from a copy of configs/quickstart.py.")
         # As in ml_collections, a function that takes an argument reads the text after the colon itself.
-        if inspect.signature(function).parameters:
-            config, variations = (
-                function(variations) if variations or _needs_argument(function) else function(),
-                "",
-            )
-        else:
+        if (parameter := next(iter(inspect.signature(function).parameters.values()), None)) is None:
             config = function()
+        else:
+            config = function(variations) if variations or parameter.default is parameter.empty else function()
+            variations = ""
     except UserError:
         raise
     except Exception as error:
@@ -101,10 +99,6 @@ def _locate(name: str) -> tuple[Path, str]:
         raise UserError(f"There is no config file {path}. For the shipped one, use --config={path.stem}.")
     listing = f"There is no file {path} either. `arobust list configs` shows the shipped ones."
     raise unknown("config", path.stem, list_configs(), listing=listing)
-
-
-def _needs_argument(function: Any) -> bool:
-    return next(iter(inspect.signature(function).parameters.values())).default is inspect.Parameter.empty
 
 
 def _changes(variations: str) -> dict[str, Any]:

@@ -5,15 +5,14 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from arobust.config.ranges import Range
-from arobust.config.schema import MAY_CHANGE, Settings
+from arobust.config.schema import MAY_CHANGE, Range, Settings
 
 
 class Key(NamedTuple):
     """What the schema says about one config key."""
 
     type: Any
-    ranges: tuple[Range, ...]
+    ranges: list[Range]
     may_change: bool
 
 
@@ -25,7 +24,7 @@ def _keys(section: Any, prefix: str = "", section_may_change: bool = False) -> I
         if dataclasses.is_dataclass(kind):
             yield from _keys(kind, f"{prefix}{field.name}.", may_change)
         else:
-            yield prefix + field.name, Key(kind, tuple(mark for mark in marks if callable(mark)), may_change)
+            yield prefix + field.name, Key(kind, [mark for mark in marks if isinstance(mark, Range)], may_change)
 
 
 KEYS = dict(_keys(Settings))

@@ -21,6 +21,7 @@ from arobust.errors import UserError, unknown
 from arobust.runtime.user_code import is_import_path
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number, such as 0.5 or 8/255"}
 
 
 def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
@@ -107,13 +108,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return number
     if kind is int and number.is_integer():
         return int(number)
-    wanted = {
-        str: "text",
-        bool: "true or false",
-        int: "a whole number",
-        float: "a number, such as 0.5 or 8/255",
-    }
-    raise UserError(f"{key} must be {wanted[kind]}. It is {value!r}.")
+    raise UserError(f"{key} must be {_WANTED[kind]}. It is {value!r}.")
 
 
 def _number(value: Any) -> float:

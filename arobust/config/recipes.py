@@ -42,13 +42,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 
 VARIATIONS: dict[str, dict[str, Any]] = {
-    "pgd": {"train.method": "pgd"},
-    "trades": {"train.method": "trades"},
-    "vanilla": {"train.method": "vanilla"},
-    "mart": {"train.method": "mart"},
-    "max": {"train.method": "max"},
-    "eat": {"train.method": "eat"},
-    "ramp": {"train.method": "ramp"},
+    **{method: {"train.method": method} for method in ("pgd", "trades", "vanilla", "mart", "max", "eat", "ramp")},
     "awp": {"train.awp_gamma": 0.01},
     "nodecay": {"optimizer.weight_decay": 0.0},
     "autoaugment": {

@@ -4,12 +4,26 @@ docs/configuration.md says what each key means. A key that a stored run lacks ta
 default must mean "as before". None, where a key allows it, is always in range.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NewType
+from typing import Annotated, Any, Literal, NamedTuple, NewType
 
-from arobust.attacks.threats import threat_model
-from arobust.config import ranges
-from arobust.config.ranges import ABOVE_0, ABOVE_0_UP_TO_1, AT_LEAST_0, FROM_0_BELOW_1
+
+class Range(NamedTuple):
+    """The values that a key allows, in words that complete "It must be ..." and as a test."""
+
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+ABOVE_0 = Range("above 0", lambda value: value > 0)
+AT_LEAST_0 = Range("at least 0", lambda value: value >= 0)
+FROM_0_BELOW_1 = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
+ABOVE_0_UP_TO_1 = Range("above 0 and at most 1", lambda value: 0 < value <= 1)
+EACH_BETWEEN_0_AND_1 = Range("shares of the run, each between 0 and 1", lambda shares: all(0 < x < 1 for x in shares))
+SEED = Range("from 0 to 2**31 - 1", lambda value: 0 <= value < 2**31)
+THREE_IN_0_TO_1 = Range("three numbers in [0, 1]", lambda rgb: len(rgb) == 3 and 0 <= min(rgb) <= max(rgb) <= 1)
+THREE_ABOVE_0 = Range("three positive numbers", lambda rgb: len(rgb) == 3 and min(rgb) > 0)
 
 # Marks a key, or a whole section, that does not affect the trained weights, and so may change when a run resumes.
 MAY_CHANGE = "may change"
@@ -31,7 +45,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    name: Annotated[str, ranges.dataset_name] = "cifar10"
+    name: str = "cifar10"  # a name in data/datasets/catalog.py, or "tfds:NAME"
     dir: Annotated[str, MAY_CHANGE] = ""
     test_list: str = ""
     exif_rotation: bool = True
@@ -42,9 +56,9 @@ class DataSettings:
     image_size: Annotated[int, ABOVE_0] = 32
     test_crop_fraction: Annotated[float, ABOVE_0_UP_TO_1] = 1.0
     workers: Annotated[int | None, ABOVE_0, MAY_CHANGE] = None
-    augmentation: Annotated[tuple[str, ...], ranges.augmentation_names] = ("autoaugment_cifar10", "pad_crop", "flip")
-    mean: Annotated[tuple[float, ...], ranges.THREE_IN_0_TO_1] = (0.4914, 0.4822, 0.4465)
-    std: Annotated[tuple[float, ...], ranges.THREE_ABOVE_0] = (0.2023, 0.1994, 0.2010)
+    augmentation: tuple[str, ...] = ("autoaugment_cifar10", "pad_crop", "flip")
+    mean: Annotated[tuple[float, ...], THREE_IN_0_TO_1] = (0.4914, 0.4822, 0.4465)
+    std: Annotated[tuple[float, ...], THREE_ABOVE_0] = (0.2023, 0.1994, 0.2010)
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class OptimizerSettings:
     learning_rate: Annotated[float, AT_LEAST_0] = 1e-3
     final_learning_rate: Annotated[float, AT_LEAST_0] = 5e-6
     warmup_fraction: Annotated[float, FROM_0_BELOW_1] = 0.08
-    drops: Annotated[tuple[float, ...], ranges.EACH_BETWEEN_0_AND_1] = (0.5, 0.75)
+    drops: Annotated[tuple[float, ...], EACH_BETWEEN_0_AND_1] = (0.5, 0.75)
     weight_decay: Annotated[float, AT_LEAST_0] = 0.05
     decay_norms_and_biases: bool = True
     momentum: Annotated[float, FROM_0_BELOW_1] = 0.9
@@ -100,19 +114,12 @@ class AttackSettings:
     warmup_epochs: Annotated[float, AT_LEAST_0] = 0.0
     mode: Literal["eval", "train"] = "eval"
 
-    def check(self) -> None:
-        threat_model(self.norm, self.eps, called="attack.eps")
-
 
 @dataclass(frozen=True)
 class Radii:
     linf: float = 8 / 255
     l2: float = 1.5
     l1: float = 40.0
-
-    def check(self) -> None:
-        for norm, eps in vars(self).items():
-            threat_model(norm, eps, called=f"eval.eps.{norm}")
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ class EvalSettings:
 class Settings:
     """A config after parsing: frozen, and with every value of its key's type."""
 
-    seed: Annotated[int, ranges.SEED] = 0
+    seed: Annotated[int, SEED] = 0
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
     train: TrainSettings = field(default_factory=TrainSettings)

@@ -2,20 +2,26 @@
 
 from collections.abc import Iterable
 
+from arobust import data
+from arobust.attacks.threats import threat_model
 from arobust.config import keys
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 
 
 def check_ranges(settings: Settings) -> None:
-    """Raises if a value is outside the range that the schema gives its key."""
+    """Raises for a value outside the range that the schema gives its key, an unknown name or an impossible radius."""
+    data.check_name(settings.data.name)
+    data.check_augmentations(settings.data.augmentation)
     for key, value in keys.values(settings).items():
-        for check in keys.KEYS[key].ranges if value is not None else ():
-            check(key, value)
+        for wanted, holds in keys.KEYS[key].ranges:
+            if value is not None and not holds(value):
+                raise UserError(f"{key} must be {wanted}. It is {value}.")
     if settings.data.extra and settings.train.epochs and not settings.extra_per_batch:
         raise UserError("data.extra is set, but no image of it would be used. Set data.extra_fraction, such as to 0.7.")
-    settings.attack.check()
-    settings.eval.eps.check()
+    threat_model(settings.attack.norm, settings.attack.eps, called="attack.eps")
+    for norm, eps in vars(settings.eval.eps).items():
+        threat_model(norm, eps, called=f"eval.eps.{norm}")
 
 
 def check_overrides(overridden: Iterable[str], allowed: tuple[str, ...]) -> None:

@@ -12,4 +12,4 @@ from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.pipeline import EvaluationImages, training_batches
 from arobust.data.plausibility import resizing_note
 from arobust.data.split import Split
-from arobust.data.transforms.augmentation import AUGMENTATIONS
+from arobust.data.transforms.augmentation import AUGMENTATIONS, check_augmentations

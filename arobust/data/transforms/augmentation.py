@@ -74,11 +74,15 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 }
 
 
-def steps_for(names: Sequence[str], image_size: int) -> list[Augmentation]:
-    """Returns the functions that, applied in order, augment an image of any shape and make it `image_size` square."""
+def check_augmentations(names: Sequence[str]) -> None:
     for name in names:
         if name not in AUGMENTATIONS:
             raise unknown("augmentation", name, AUGMENTATIONS)
+
+
+def steps_for(names: Sequence[str], image_size: int) -> list[Augmentation]:
+    """Returns the functions that, applied in order, augment an image of any shape and make it `image_size` square."""
+    check_augmentations(names)
     steps = [AUGMENTATIONS[name] for name in names]
     if random_resized_crop not in steps:
         return [lambda image, _: central_square(image, image_size), *steps]

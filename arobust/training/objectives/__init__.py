@@ -1,7 +1,7 @@
 """The training objectives, a file each, and the table that gives them their names in `train.method`.
 
-To add one, subclass `base.Objective` in a new file (`mart.py` is a short example), and add a line to `OBJECTIVES`
-and one to `VARIATIONS` in `config/recipes.py`.
+To add one, subclass `base.Objective` in a new file (`mart.py` is a short example), and add its name to `OBJECTIVES`
+and to `VARIATIONS` in `config/recipes.py`.
 """
 
 import inspect
