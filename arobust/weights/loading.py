@@ -12,7 +12,9 @@ import numpy as np
 from flax import nnx
 
 from arobust.adapters import modules
-from arobust.config.schema import DataSettings, Settings
+from arobust.config.schema import Settings
+from arobust.data.datasets.imagenet import IMAGENET
+from arobust.data.datasets.imagenette import IMAGENETTE
 from arobust.errors import UserError
 from arobust.models import pytorch, robustbench, zoo
 from arobust.runs import checkpoint_choice
@@ -25,19 +27,6 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _HEAD = "network.head."
 _IN_MEMORY = "the given state dict"
-# Imagenette's classes, and their places among ImageNet's thousand.
-_IMAGENETTE = {
-    "n01440764": 0,
-    "n02102040": 217,
-    "n02979186": 482,
-    "n03000684": 491,
-    "n03028079": 497,
-    "n03394916": 566,
-    "n03417042": 569,
-    "n03425413": 571,
-    "n03445777": 574,
-    "n03888257": 701,
-}
 
 
 class Origin(NamedTuple):
@@ -82,9 +71,9 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         ...     load_weights(two_classes, workdir, new_head=True) is two_classes
         True
     """
-    match = _match(model, _read(source), _IN_MEMORY if isinstance(source, Mapping) else source)
+    match = _match(model, source)
     _assign(model, match, new_head=new_head)
-    for note in _notes(model, match):
+    for note in preprocessing.notes(model, match.stored, match.family):
         logger.warning("%s", note)
     return model
 
@@ -95,27 +84,28 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
     Weights for other classes get a new head in training. Evaluation refuses them, except ImageNet's on Imagenette.
     """
     source, will_train = settings.model.weights, settings.train.epochs > 0
-    match = _match(model, _read(source, offline), source)
+    match = _match(model, source, offline)
     _check_fit(model, match, new_head=True)  # Another network's head would be mistaken for one for other classes.
     stored, sha256 = match.stored, _fingerprint(match.stored)
     head = match.names.get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
     same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
     if not same_classes and not will_train:
-        if classes != 1000 or list(class_names) != list(_IMAGENETTE):
+        if classes != 1000 or tuple(class_names) != IMAGENETTE.class_names():
             raise UserError(
                 f"{source} was trained on {classes} classes that are not the data's {len(class_names)}: their "
                 "number or class names differ.\nEvaluate it on its own data set, or set train.epochs to fine-tune it."
             )
         logger.info("Keeping the 10 of ImageNet's 1,000 logits that are Imagenette's classes.")
+        kept = list(map(IMAGENET.class_names().index, class_names))
         for path, name in match.names.items():
             if path.startswith(_HEAD):
-                stored.tensors[name] = stored.tensors[name][..., list(_IMAGENETTE.values())]
+                stored.tensors[name] = stored.tensors[name][..., kept]
     elif not same_classes:
         logger.info("%s was trained on other classes, so its layer `head` is left out.", source)
     _assign(model, match, new_head=will_train and not same_classes)
     has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
-    return Origin(sha256, _notes(model, match, settings.data), has_normalisation)
+    return Origin(sha256, preprocessing.notes(model, stored, match.family, settings.data), has_normalisation)
 
 
 def class_names_of(source: str) -> list[str] | None:
@@ -133,7 +123,7 @@ def _fingerprint(stored: weight_files.StoredWeights) -> str:
     return digest.hexdigest()
 
 
-def _read(source: Source, offline: bool = False) -> weight_files.StoredWeights:
+def _read(source: Source, offline: bool) -> weight_files.StoredWeights:
     if isinstance(source, Mapping):
         return weight_files.from_checkpoint(source, _IN_MEMORY)
     if not isinstance(source, str | os.PathLike):
@@ -149,8 +139,10 @@ def _read(source: Source, offline: bool = False) -> weight_files.StoredWeights:
     return weight_files.read(source, offline=offline)
 
 
-def _match(model: nnx.Module, stored: weight_files.StoredWeights, source: object) -> _Match:
-    """Pairs the model's weights with the source's tensors, which it transposes to the model's layouts."""
+def _match(model: nnx.Module, source: Source, offline: bool = False) -> _Match:
+    """Reads the source, pairs its tensors with the model's weights, and transposes them to the model's layouts."""
+    stored = _read(source, offline)
+    source = _IN_MEMORY if isinstance(source, Mapping) else source
     if stored.is_ours:
         return _Match(stored, {path: path for path in modules.get_weights(model)}, source)
     entry = zoo.find(model.name) if isinstance(model, zoo.Normalized) else None
@@ -200,7 +192,3 @@ def _assign(model: nnx.Module, match: _Match, *, new_head: bool) -> None:
                 f"{match.source} has NaNs in {names.get(path, path)}. Use weights from before they appeared."
             )
     modules.set_weights(model, jax.device_put(arrays))
-
-
-def _notes(model: nnx.Module, match: _Match, data: DataSettings | None = None) -> tuple[str, ...]:
-    return () if match.stored.is_ours else preprocessing.notes(model, match.stored, match.family, data)

@@ -21,6 +21,8 @@ from arobust.runtime import hosts, user_code
 
 logger = logging.getLogger(__name__)
 
+_import_factory = partial(user_code.import_named, what="model factory")
+
 
 def is_factory(name: str) -> bool:
     """Returns whether a `model.name` is a user's own function or class, written as "package.module:name"."""
@@ -106,13 +108,12 @@ def unused_keys(model: nnx.Module, settings: Settings, *, is_given: bool) -> dic
     `is_given` says that the network was passed to `train` as an object.
     """
     name, options = settings.model.name, {"model.dtype": "dtype", "data.mean": "mean", "data.std": "std"}
-    reasons = {}
     if is_given:
-        reasons = dict.fromkeys([*options, "model.options"], "the network was passed in as an object, already built")
-    elif is_factory(name):
-        refused = {key: option for key, option in options.items() if not _takes(_import_factory(name), option)}
-        reasons = {key: f"the factory {name} takes no argument `{option}`" for key, option in refused.items()}
-    return reasons
+        return dict.fromkeys([*options, "model.options"], "the network was passed in as an object, already built")
+    if not is_factory(name):
+        return {}
+    refused = {key: option for key, option in options.items() if not _takes(_import_factory(name), option)}
+    return {key: f"the factory {name} takes no argument `{option}`" for key, option in refused.items()}
 
 
 def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> None:
@@ -204,7 +205,3 @@ def copy_leaders_weights(model: nnx.Module) -> None:
     if hosts.count() > 1:
         weights = hosts.from_leader(lambda: jax.device_get(modules.get_weights(model)))
         modules.set_weights(model, jax.device_put(weights))
-
-
-def _import_factory(name: str) -> Callable[..., nnx.Module]:
-    return user_code.import_named(name, "model factory")

@@ -14,11 +14,13 @@ from arobust.weights.weight_files import StoredWeights
 def notes(
     model: nnx.Module, stored: StoredWeights, family: robustbench.Family | None, data: DataSettings | None = None
 ) -> tuple[str, ...]:
-    """Returns what users should know of the PyTorch weights `stored`, which `model` has just been filled with.
+    """Returns notes for users about `stored`, which `model` has just loaded. arobust's own weights have no notes.
 
     `family` is the RobustBench family that they were read as, if any. `data` is a run's data settings. Without it, the
     caller passes images that it has resized itself.
     """
+    if stored.is_ours:
+        return ()
     images = " ".join([*_normalisation(model, stored, family, data), *_resizing(stored, data)])
     return (images, *([_computation(model, family)] if family else []), *stored.notes)
 

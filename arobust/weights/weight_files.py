@@ -131,7 +131,8 @@ def _download(name: str, offline: bool) -> Path:
     repository, _, revision = name.partition("@")
     pinned: dict[str, Any] = {"revision": revision} if revision else {}
     paths = []
-    for file in (_HUB_FILE, "config.json")[: 1 + name.startswith("timm/")]:  # The second lands beside the weights.
+    wanted = [_HUB_FILE, "config.json"] if name.startswith("timm/") else [_HUB_FILE]  # Both land in one folder.
+    for file in wanted:
         try:
             paths.append(huggingface_hub.hf_hub_download(repository, file, local_files_only=offline, **pinned))
         except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
