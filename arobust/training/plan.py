@@ -31,9 +31,6 @@ class TrainingPlan:
     @property
     def radii(self) -> dict[str, float]:
         """The radius of each norm that the run trains against. It is empty if there is no attack."""
-        own = self.objective.radii
-        return (
-            {self.attack.norm: self.attack.eps}
-            if own is None
-            else {norm: threat_model(norm, eps).eps for norm, eps in own.items()}
-        )
+        if self.objective.radii is None:
+            return {self.attack.norm: self.attack.eps}
+        return {norm: threat_model(norm, eps).eps for norm, eps in self.objective.radii.items()}

@@ -47,10 +47,8 @@ def find(method: str) -> Callable[..., Objective]:
 def build(train: TrainSettings, image_size: int) -> Objective:
     """Returns the objective of these settings, made with `train.options`."""
     make = find(train.method)
-    objective = None
-    if callable(make):
-        arguments = _arguments(make, train, {"trades_beta": train.trades_beta, "image_size": image_size})
-        objective = make(**arguments)
+    offered = {"trades_beta": train.trades_beta, "image_size": image_size}
+    objective = make(**_arguments(make, train, offered)) if callable(make) else None
     if not isinstance(objective, Objective):
         raise UserError(f"{train.method} must be a subclass of arobust.Objective. See docs/training.md for an example.")
     return objective

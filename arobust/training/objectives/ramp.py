@@ -3,7 +3,7 @@
 The paper's other half, gradient projection, is left out. The authors use it only when they train from scratch.
 """
 
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from arobust.training.objectives.base import Batch, Network, check_weight
 from arobust.training.objectives.several_norms import SeveralNorms
 
 
+@dataclass(eq=False)
 class Ramp(SeveralNorms):
     """Trains on the stronger of two attacks, plus KL(first || second) between the predictions under each.
 
@@ -23,19 +24,11 @@ class Ramp(SeveralNorms):
     `pairing_weight` is the paper's λ. Its text gives 2, and 0.5 for fine-tuning; its scripts use 5 and 1.5.
     """
 
-    def __init__(
-        self,
-        image_size: int,
-        pairing_weight: float = 2.0,
-        norms: Any = None,
-        linf: Any = None,
-        l2: Any = None,
-        l1: Any = None,
-        l1_steps: int | None = None,
-    ) -> None:
-        super().__init__(image_size, norms, linf, l2, l1, l1_steps)
-        check_weight("pairing_weight", pairing_weight)
-        self.pairing_weight = pairing_weight
+    pairing_weight: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_weight("pairing_weight", self.pairing_weight)
 
     def attack(self, attacker: Attacker, batch: Batch) -> tuple[jax.Array, ...]:
         first, second = (self.attack_in(norm, attacker) for norm in self.radii)

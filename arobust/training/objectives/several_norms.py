@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from arobust.attacks.threats import THREATS, threat_model
@@ -19,37 +20,31 @@ USUAL_RADII = {
 }
 
 
+@dataclass(eq=False)
 class SeveralNorms(Objective):
     """Attacks with APGD, of `attack.steps` steps, in each of `norms`.
 
-    Args:
-        image_size: The side of the images. A radius that is not given is the usual one at the nearest size.
-        norms: The norms to train against, as a list or as "linf,l1".
-        linf, l2, l1: Their radii.
-        l1_steps: Another number of steps for L1, which needs more of them on large images.
+    `linf`, `l2` and `l1` are the radii. One that is not given is the usual one at the size nearest to `image_size`.
     """
 
-    radii: dict[str, float]
+    image_size: int
+    norms: str | Sequence[str] | None = None  # a list, or text such as "linf,l1"
+    linf: Any = None
+    l2: Any = None
+    l1: Any = None
+    l1_steps: int | None = None  # in place of `attack.steps`, since L1 needs more steps on large images
+    radii: dict[str, float] = field(init=False)
     is_for_a_pair: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        image_size: int,
-        norms: str | Sequence[str] | None = None,
-        linf: Any = None,
-        l2: Any = None,
-        l1: Any = None,
-        l1_steps: int | None = None,
-    ) -> None:
-        usual = USUAL_RADII[min(USUAL_RADII, key=lambda size: abs(math.log(size / image_size)))]
-        given = {"linf": linf, "l2": l2, "l1": l1}
+    def __post_init__(self) -> None:
+        usual = USUAL_RADII[min(USUAL_RADII, key=lambda size: abs(math.log(size / self.image_size)))]
+        radii = usual | {norm: eps for norm in usual if (eps := getattr(self, norm)) is not None}
         self.radii = {
-            norm: threat_model(norm, usual[norm] if given[norm] is None else given[norm], called=_key(norm)).eps
-            for norm in self._read_norms(norms)
+            norm: threat_model(norm, radii[norm], called=f"train.options.{norm}").eps
+            for norm in self._read_norms(self.norms)
         }
-        if l1_steps is not None and not (type(l1_steps) is int and l1_steps > 0):
-            raise UserError(f"train.options.l1_steps must be a whole number above 0. It is {l1_steps!r}.")
-        self._steps = {"l1": l1_steps}
+        if self.l1_steps is not None and not (type(self.l1_steps) is int and self.l1_steps > 0):
+            raise UserError(f"train.options.l1_steps must be a whole number above 0. It is {self.l1_steps!r}.")
 
     def _read_norms(self, norms: Any) -> list[str]:
         if norms is None:
@@ -62,16 +57,12 @@ class SeveralNorms(Objective):
         return names
 
     def attack_in(self, norm: str, attacker: Attacker) -> Strongest:
-        return attacker.apgd(norm, self.radii[norm], steps=self._steps.get(norm))
+        return attacker.apgd(norm, self.radii[norm], steps=self.l1_steps if norm == "l1" else None)
 
     def _unused_keys(self, attack: AttackSettings) -> dict[str, str]:
         reasons = dict.fromkeys(("attack.norm", "attack.eps"), "this train.method takes its radii from train.options")
         reasons["attack.relative_step_size"] = "this train.method attacks with APGD, which sets its own step size"
         for norm in THREATS.keys() - self.radii.keys():
             reason = f"{norm} is not in train.options.norms, which are {','.join(self.radii)}"
-            reasons |= dict.fromkeys((_key(norm), _key(f"{norm}_steps")), reason)
+            reasons |= dict.fromkeys((f"train.options.{norm}", f"train.options.{norm}_steps"), reason)
         return reasons
-
-
-def _key(option: str) -> str:
-    return f"train.options.{option}"
