@@ -48,7 +48,7 @@ class Checkpoints:
             buffers={name: raw[name] for name in like.buffers},
             optimizer=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], like.optimizer),
             average={name: weights[name] for name in like.average},
-            objective=jax.tree.map_with_path(lambda path, _: optimizer[_name(path)], _named(like))["objective"],
+            objective=jax.tree.map_with_path(lambda path, _: optimizer[_name(("objective", *path))], like.objective),
         )
         return devices.put(state, like.step.sharding, may_alias=False), items["progress"]  # type: ignore[arg-type]
 
@@ -88,9 +88,7 @@ class Checkpoints:
         checkpoint_files.set_aside(self._directory, items["step"])
         return items
 
-    def _write(
-        self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict[str, Any], log: list
-    ) -> None:
+    def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict, log: list) -> None:
         checkpoint_files.write(self._directory, step, tables, progress)
         checkpoint_files.keep_newest(self._directory, self._keep, partial(checkpoint_choice.best_step, log))
         tuning.return_free_memory()
@@ -101,17 +99,10 @@ class Checkpoints:
 
 def _for_resuming(state: TrainState) -> dict[str, jax.Array]:
     """Returns the arrays that only resuming needs: the optimizer's and objective's state, and unaveraged weights."""
-    raw = {"raw": state.params | state.buffers} if state.average else {}
-    return _by_path(state.optimizer) | _by_path(raw | _named(state))
-
-
-def _named(state: TrainState) -> dict[str, Any]:
-    return {"objective": state.objective}
+    more = {"objective": state.objective, "raw": state.params | state.buffers if state.average else {}}
+    return {_name(path): leaf for tree in (state.optimizer, more) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _name(path: tuple) -> str:
+    """Returns the dotted name under which a leaf is stored."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _by_path(tree: Any) -> dict[str, jax.Array]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

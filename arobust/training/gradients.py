@@ -25,7 +25,7 @@ Metrics = dict[str, jax.Array]
 
 
 class Found(NamedTuple):
-    """The result of one pass: the mean gradients, new buffers, the objective's new state, metrics, and the attack."""
+    """The result of one pass: mean gradients, new buffers, the objective's new state, metrics and attacked images."""
 
     gradients: Weights
     buffers: Weights
@@ -48,8 +48,7 @@ class GradientTaker:
     mesh: Mesh
     step: jax.Array
     trials: Trial
-    dropout_key: jax.Array
-    objective_key: jax.Array
+    keys: tuple[jax.Array, jax.Array]  # for dropout, and for the objective
 
     @property
     def epoch(self) -> jax.Array:
@@ -58,9 +57,8 @@ class GradientTaker:
     def take(self, params: Weights, buffers: Weights, state: Any, earlier: Found | None = None) -> Found:
         """Attacks the batch and differentiates the loss. With `earlier`, its attacked images are used again."""
         parts, attacked = self.plan.train.accumulation_steps, earlier.attacked if earlier else None
-        keys = self.dropout_key, self.objective_key
         if parts == 1:
-            return self._of_part(params, buffers, state, self.trials, keys, attacked)
+            return self._of_part(params, buffers, state, self.trials, self.keys, attacked)
 
         def add_part(total: tuple, part: tuple[Trial, tuple, Any]) -> tuple[tuple, tuple]:
             buffers, state, gradients = total
@@ -69,9 +67,24 @@ class GradientTaker:
             return (found.buffers, found.objective, gradients), (found.metrics, found.attacked)
 
         start = buffers, state, optax.tree.zeros_like(params)
-        dealt = deal(self.trials, parts), tuple(jax.random.split(key, parts) for key in keys), attacked
+        dealt = deal(self.trials, parts), tuple(jax.random.split(key, parts) for key in self.keys), attacked
         (buffers, state, gradients), (metrics, attacked) = jax.lax.scan(add_part, start, dealt)
         return Found(gradients, buffers, state, jax.tree.map(jnp.mean, metrics), attacked)
+
+    def perturbed(self, params: Weights, gradients: Weights) -> Weights:
+        """Returns the weights with each kernel moved along its gradient, by `train.awp_gamma` times its own norm.
+
+        This is AWP: Wu et al., "Adversarial Weight Perturbation Helps Robust Generalization" (2020).
+        """
+        gamma = jnp.where(self.epoch >= self.plan.train.awp_start_epoch, self.plan.train.awp_gamma, 0)
+
+        def moved(weight: jax.Array, gradient: jax.Array) -> jax.Array:
+            length = jnp.linalg.norm(gradient.ravel())
+            move = gamma * jnp.linalg.norm(weight.ravel()) * (gradient / jnp.where(length == 0, 1, length))
+            return weight + move.astype(weight.dtype)
+
+        kernels = [name for name, value in params.items() if not modules.is_norm_or_bias(name, value)]
+        return params | {name: moved(params[name], gradients[name]) for name in kernels}
 
     def _of_part(
         self, params: Weights, buffers: Weights, state: Any, trials: Trial, keys: tuple, attacked: Any
@@ -80,15 +93,14 @@ class GradientTaker:
         soft = soft_labels.smoothed(trials.target, plan.classes, plan.train.label_smoothing)
         batch = Batch(trials.image, trials.label, soft, objective_key, self.epoch, state)
         attack_key, update_key = jax.random.split(dropout_key)
+        logits_shape = len(batch.labels), plan.classes
         attacker = self._attacker(params | buffers, trials, attack_key)
         if attacked is None:
             attacked = objective.attack(attacker, batch)
 
         def loss_at(params: Weights) -> tuple[jax.Array, tuple[Weights, jax.Array]]:
             trained = self._network(params | buffers, update_key, training=True)
-            loss, logits = _checked(
-                objective.loss(Network(trained), batch, attacked), (len(batch.labels), plan.classes)
-            )
+            loss, logits = _checked(objective.loss(Network(trained), batch, attacked), logits_shape)
             return loss, (split_weights(trained)[1], logits)
 
         (loss, (moved, logits)), gradients = jax.value_and_grad(loss_at, has_aux=True)(params)

@@ -25,10 +25,9 @@ from arobust.runtime.progress import progress_bar
 from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 from arobust.training.checkpoints import Checkpoints
 from arobust.training.gradients import Metrics
-from arobust.training.input_wait import InputWait
 from arobust.training.plan import TrainingPlan
 from arobust.training.step import TrainState, compile_step, initial_state
-from arobust.training.window import NotFiniteError, Window
+from arobust.training.window import InputWait, NotFiniteError, Window
 
 logger = logging.getLogger(__name__)
 

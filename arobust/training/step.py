@@ -14,7 +14,7 @@ from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial, example_keys
 from arobust.kernels import gpu
 from arobust.runtime import devices
-from arobust.training import awp, schedules, soft_labels
+from arobust.training import schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
 from arobust.training.optimizer import build_optimizer, subject_to_decay
 from arobust.training.plan import TrainingPlan
@@ -81,11 +81,11 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
             images, targets = soft_labels.cutmix(keys.cutmix, images, labels, plan.classes)
             labels = targets.argmax(-1).astype(labels.dtype)
         trials = Trial(images.astype(jnp.float32) / 255, labels, targets, keys.attacks)
-        taker = GradientTaker(model, plan, mesh, state.step, trials, keys.dropout, keys.objective)
+        taker = GradientTaker(model, plan, mesh, state.step, trials, (keys.dropout, keys.objective))
 
         at, found = state.params, taker.take(state.params, state.buffers, state.objective)
         if plan.train.awp_gamma:  # Its direction is the whole batch's, over all devices and accumulation steps.
-            at = awp.perturb(at, found.gradients, plan.train, taker.epoch)
+            at = taker.perturbed(at, found.gradients)
             found = taker.take(at, state.buffers, state.objective, found)
 
         gradients, gradient_norm = found.gradients, optax.tree.norm(found.gradients)

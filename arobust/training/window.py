@@ -1,7 +1,10 @@
-"""Gathers the metrics of the steps since the last log record, without making the host wait for them."""
+"""Gathers what the next log record reports: the steps' metrics, and how long the device waited for input."""
 
+import contextlib
 import dataclasses
 import math
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -51,3 +54,26 @@ class Window:
                     raise NotFiniteError(step, f"the {name.replace('_', ' ')} is {metrics[name]}")
             self.steps += 1
             self.sums = {name: self.sums.get(name, 0.0) + float(value) for name, value in metrics.items()}
+
+
+class InputWait:
+    """Sums the time since the last `take_share` in which the device was idle because no batch was ready."""
+
+    def __init__(self) -> None:
+        self._since, self._waited = time.monotonic(), 0.0
+
+    @contextlib.contextmanager
+    def measured(self, running: jax.Array | None) -> Iterator[None]:
+        """Times a block that gets a batch. `running` is a result of the step that the device was last given.
+
+        The time counts, in full, only if that step has ended before the batch comes. So the share is an upper bound.
+        """
+        start = time.monotonic()
+        yield
+        if running is None or running.is_ready():  # type: ignore[attr-defined]
+            self._waited += time.monotonic() - start
+
+    def take_share(self) -> float:
+        share = self._waited / max(time.monotonic() - self._since, 1e-9)
+        self._since, self._waited = time.monotonic(), 0.0
+        return share

@@ -13,7 +13,7 @@ import arobust
 from arobust.adapters import modules
 from arobust.runs.checkpoint_files import saved_steps
 from arobust.runtime import files
-from arobust.training import input_wait, loop
+from arobust.training import loop, window
 from tests.helpers import TinyNet, final_state, tiny_config
 from tests.runtime.command import signal_after_step
 
@@ -138,8 +138,8 @@ def test_nothing_is_read_back_between_logs(tmp_path, monkeypatch, caplog):
 
 def test_only_a_wait_that_leaves_the_device_idle_counts(monkeypatch):
     clock = iter([0, 1, 2, 4, 10, 10])
-    monkeypatch.setattr(input_wait, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    wait = input_wait.InputWait()
+    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    wait = window.InputWait()
     for has_ended in (False, True):
         with wait.measured(SimpleNamespace(is_ready=lambda has_ended=has_ended: has_ended)):
             pass
