@@ -1,4 +1,4 @@
-"""Implements PGD (Madry et al., 2018), the paper's dense L1 variant, and the PGDs that training uses."""
+"""Implements PGD (Madry et al., 2018), the paper's dense L1 variant, the PGDs that training uses, and MI-FGSM."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -85,3 +85,31 @@ class TradesPgd(NearbyPgd):
         direction = jnp.where((gradient == 0).all(), noise, self.threat.unit(gradient))
         point = jnp.clip(state.point + 2 * self.threat.eps / self.steps * direction, 0, 1)
         return self.threat.project(point, trial.image)
+
+
+class MomentumState(NamedTuple):
+    point: Image
+    step: jax.Array
+    momentum: Image
+
+
+class MomentumFgsm(Attack):
+    """Starts at the image, and steps by the sign of the sum of all gradients so far, each over its mean magnitude.
+
+    This is MI-FGSM, whose images transfer well: Dong et al., "Boosting Adversarial Attacks with Momentum" (2018).
+    """
+
+    step_size: Any
+    norms: ClassVar = ("linf",)
+
+    def init(self, trial: Trial) -> MomentumState:
+        return MomentumState(trial.image, jnp.int32(0), jnp.zeros_like(trial.image))
+
+    def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
+        return losses.log_odds(logits, trial.label)
+
+    def update(self, state: MomentumState, trial: Trial, feedback: Feedback) -> MomentumState:
+        size = jnp.abs(feedback.gradient).mean()
+        momentum = state.momentum + feedback.gradient / jnp.where(size == 0, 1, size)
+        point = state.point + self.threat.ascent(momentum, state.point, self.step_size)
+        return MomentumState(self.threat.project(point, trial.image), state.step + 1, momentum)

@@ -72,9 +72,9 @@ class Square(Attack):
     def sides(self, height: int, width: int) -> list[int]:
         """Returns the window's side after each number of halvings of its area."""
         sides = [round(math.sqrt(FIRST_AREA / 2**halvings * height * width)) for halvings in range(len(HALVINGS) + 1)]
-        return [
-            min(max(side, 1) if isinstance(self.threat, Linf) else max(side, 3) | 1, height, width) for side in sides
-        ]
+        if not isinstance(self.threat, Linf):  # The pattern of L2 and L1 needs an odd side of at least 3.
+            sides = [max(side, 3) | 1 for side in sides]
+        return [min(max(side, 1), height, width) for side in sides]
 
     def _draw(self, trial: Trial, query: jax.Array) -> _Draw:
         height, width, channels = trial.image.shape
@@ -86,9 +86,8 @@ class Square(Attack):
             (jnp.arange(size) >= first) & (jnp.arange(size) < first + side)
             for size, first in ((height, corners[:, :1]), (width, corners[:, 1:]))
         )
-        return _Draw(
-            halvings, corners, rows, columns, jnp.where(chances[5:] < 0.5, jnp.float32(-1), 1), chances[4] < 0.5
-        )
+        signs = jnp.where(chances[5:] < 0.5, jnp.float32(-1), 1)
+        return _Draw(halvings, corners, rows, columns, signs, transposed=chances[4] < 0.5)
 
 
 class MassSquare(Square):
@@ -122,9 +121,8 @@ class MassSquare(Square):
             mass = jnp.sqrt(jnp.maximum(eps**2 - used**2, 0) / channels + freed**2)
         else:
             mass = jnp.maximum(eps - used, 0) + channels * freed
-        return self._onto_sphere(
-            jnp.where(target, mass * self._unit_channels(shape), jnp.where(source, 0, delta)), image
-        )
+        moved = jnp.where(target, mass * self._unit_channels(shape), jnp.where(source, 0, delta))
+        return self._onto_sphere(moved, image)
 
     def _onto_sphere(self, delta: Image, image: Image) -> Image:
         if self.order == 1:
@@ -146,12 +144,8 @@ class MassSquare(Square):
         for sheet, side in zip(sheets, self.sides(height, width), strict=True):
             pattern = _pattern(side, self.order)
             sheet[:, height : height + side, width : width + side] = pattern, pattern.T
-        corner = (
-            draw.halvings,
-            draw.transposed.astype(jnp.int32),
-            height - draw.corners[0, 0],
-            width - draw.corners[0, 1],
-        )
+        sheet_index = draw.halvings, draw.transposed.astype(jnp.int32)
+        corner = *sheet_index, height - draw.corners[0, 0], width - draw.corners[0, 1]
         return jax.lax.dynamic_slice(sheets, corner, (1, 1, height, width)).reshape(height, width, 1)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from arobust.adapters import output_fingerprint
-from arobust.attacks.momentum import MomentumFgsm
+from arobust.attacks.projected_gradient import MomentumFgsm
 from arobust.attacks.threats import Linf
 from arobust.errors import DamagedError
 from arobust.evaluation.engine.driver import Driver

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 from arobust.attacks.base import Feedback, Trial
-from arobust.attacks.momentum import MomentumFgsm
+from arobust.attacks.projected_gradient import MomentumFgsm
 from arobust.attacks.threats import Linf
 from arobust.cli import main
 from arobust.evaluation import transfer
