@@ -26,18 +26,10 @@ class Block(nnx.Module):
         return jax.nn.silu(x + self.second(self.first(x)))
 
 
-class Halving(nnx.Module):
-    """Halves a feature map's sides by a strided convolution.
-
-    `size` is even, because the input gradient of a stride of 2 then spends no work on padding.
-    """
-
-    def __init__(self, inputs: int, outputs: int, size: int, *, rngs: nnx.Rngs) -> None:
-        self.conv = layers.Conv(inputs, outputs, size, stride=2, padding=size // 2 - 1, bias=False, rngs=rngs)
-        self.norm = layers.BatchNorm(outputs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.nn.silu(self.conv.with_norm(x, self.norm))
+def _halving(inputs: int, outputs: int, rngs: nnx.Rngs) -> layers.ConvNorm:
+    """Builds a convolution of stride 2. Its kernel's side is even, so the input gradient spends no work on padding."""
+    size, padding = (4, 1) if inputs == 3 else (2, 0)
+    return layers.ConvNorm(inputs, outputs, size, stride=2, padding=padding, activation=jax.nn.silu, rngs=rngs)
 
 
 class LaptopCnn(nnx.Module):
@@ -60,10 +52,7 @@ class LaptopCnn(nnx.Module):
         self.mirror = mirror
         self.deterministic = False  # Flax sets this in evaluation mode.
         self.stages = layers.Chain(
-            layers.Level(
-                Halving(inputs, width, 4 if inputs == 3 else 2, rngs=rngs),
-                (Block(width, rngs=rngs) for _ in range(depth)),
-            )
+            layers.Level(_halving(inputs, width, rngs), (Block(width, rngs=rngs) for _ in range(depth)))
             for inputs, width, depth in zip((3, *widths), widths, depths, strict=False)
         )
         self.head = layers.Dense(widths[-1] * (image_size >> len(widths)) ** 2, num_classes, rngs=rngs)

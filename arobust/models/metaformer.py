@@ -10,6 +10,7 @@ from flax import nnx
 
 from arobust.models import layers, options
 from arobust.models.layers import Chain, Conv, Dense, LayerNorm, init
+from arobust.models.layers.blocks import identity
 
 _HEAD_WIDTH = 16
 
@@ -41,17 +42,13 @@ def _pool(x: jax.Array) -> jax.Array:
     return layers.local_average(x) - x
 
 
-def _identity(x: jax.Array) -> jax.Array:
-    return x
-
-
 # Each takes the width, the number of tokens and the random streams.
 MIXERS: dict[str, Callable[[int, int, nnx.Rngs], Callable[[jax.Array], jax.Array]]] = {
     "attention": lambda width, tokens, rngs: layers.SelfAttention(width, width // _HEAD_WIDTH, rngs=rngs),
     "convolution": lambda width, tokens, rngs: SeparableConvolution(width, rngs=rngs),
     "pooling": lambda width, tokens, rngs: _pool,
     "mlp": lambda width, tokens, rngs: TokenMlp(tokens, rngs=rngs),
-    "identity": lambda width, tokens, rngs: _identity,
+    "identity": lambda width, tokens, rngs: identity,
 }
 
 OPTIONS = {

@@ -17,6 +17,10 @@ TIMM_BLOCK_NAMES: Renames = (
     (r"\.expand", ".fc1"),
     (r"\.project\.", ".fc2."),
 )
+RESNET_BRANCH_NAMES: Renames = (
+    (r"branch\.(\d)\.conv", lambda match: f"conv{int(match[1]) + 1}"),
+    (r"branch\.(\d)\.norm", lambda match: f"bn{int(match[1]) + 1}"),
+)
 _LEAVES: Renames = (
     (r"\.(kernel|scale)$", ".weight"),
     (r"\.mean$", ".running_mean"),

@@ -1,7 +1,7 @@
-"""Implements ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016).
+"""Implements ResNet: He et al., "Deep Residual Learning for Image Recognition" (2016), and ResNeXt.
 
 A bottleneck has its stride on the 3x3 convolution, as in torchvision. The stem, the stages and the block also serve
-ResNeXt, WideResNet, PreActResNet, DenseNet and BoTNet.
+WideResNet, PreActResNet, DenseNet and BoTNet.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,9 +58,8 @@ def stages(depths: Sequence[int], widths: Sequence[int], inputs: int, block: Cal
     """Builds a chain of `block(inputs, outputs, stride)` for each stage. All but the first start with a stride of 2."""
     built = Chain()
     for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
-        built.append(
-            Chain([block(inputs, width, 2 if stage else 1), *(block(width, width, 1) for _ in range(1, depth))])
-        )
+        first = block(inputs, width, 2 if stage else 1)
+        built.append(Chain([first, *(block(width, width, 1) for _ in range(1, depth))]))
         inputs = width
     return built
 
@@ -147,13 +146,17 @@ resnet50 = partial(ResNet, (3, 4, 6, 3))
 resnet101 = partial(ResNet, (3, 4, 23, 3))
 resnet18_cifar = partial(resnet18, stem_size=3)
 resnet50_cifar = partial(resnet50, stem_size=3)
+# ResNeXt's bottlenecks are twice as wide inside, with a grouped 3x3 convolution: Xie et al., "Aggregated Residual
+# Transformations for Deep Neural Networks" (2017).
+_wide_branch = partial(bottleneck_branch, narrowing=2)
+resnext50 = partial(ResNet, (3, 4, 6, 3), partial(_wide_branch, groups=32))
+resnext29_cifar = partial(ResNet, (3, 3, 3), partial(_wide_branch, groups=2), (256, 512, 1024), stem_size=1)
 
 PYTORCH_NAMES: pytorch.Renames = (
     (r"^stem\.conv", "conv1"),
     (r"^stem\.norm", "bn1"),
     (r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"),
-    (r"branch\.(\d)\.conv", lambda match: f"conv{int(match[1]) + 1}"),
-    (r"branch\.(\d)\.norm", lambda match: f"bn{int(match[1]) + 1}"),
+    *pytorch.RESNET_BRANCH_NAMES,
     (r"shortcut\.conv", "downsample.0"),
     (r"shortcut\.norm", "downsample.1"),
     (r"^head", "fc"),

@@ -6,7 +6,8 @@ tensors, so this file also records what it leaves out: above all, how the pixels
 
 from typing import NamedTuple
 
-from arobust.models.pytorch import Renames
+from arobust.models import resnet
+from arobust.models.pytorch import RESNET_BRANCH_NAMES, Renames
 
 # The (mean, deviation) of each channel.
 Statistics = tuple[tuple[float, float, float], tuple[float, float, float]]
@@ -33,11 +34,6 @@ class Family(NamedTuple):
 
 _USUAL = "ReLU and even padding"
 _DEEPMINDS = "SiLU and DeepMind's uneven padding"
-_NUMBERED_FROM_ONE: Renames = (
-    (r"branch\.(\d)\.conv", lambda match: f"conv{int(match[1]) + 1}"),
-    (r"branch\.(\d)\.norm", lambda match: f"bn{int(match[1]) + 1}"),
-)
-_LAYERS: Renames = ((r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"), (r"^head", "linear"))
 _DEEPMIND_NAMES: Renames = (
     (r"branch\.(\d)\.norm", r"batchnorm_\1"),
     (r"raw_shortcut", "shortcut"),
@@ -46,7 +42,7 @@ _DEEPMIND_NAMES: Renames = (
 )
 
 _WIDE_RESNET_NAMES: Renames = (
-    *_NUMBERED_FROM_ONE,
+    *RESNET_BRANCH_NAMES,
     (r"^stem", "conv1"),
     (r"^stages\.(\d)", lambda match: f"block{int(match[1]) + 1}.layer"),
     (r"shortcut", "convShortcut"),
@@ -65,20 +61,13 @@ _DM_PREACT_RESNET_NAMES: Renames = (
     (r"^stages\.(\d)", r"layer_\1"),
     (r"branch\.(\d)\.conv", lambda match: f"conv_2d_{int(match[1]) + 1}"),
 )
+# The two ResNets have torchvision's names, except for the shortcuts and the head.
+_RESNET_NAMES: Renames = (*resnet.PYTORCH_NAMES, (r"downsample", "shortcut"), (r"^fc", "linear"))
 _PREACT_RESNET_NAMES: Renames = (
-    *_NUMBERED_FROM_ONE,
-    *_LAYERS,
+    *_RESNET_NAMES,
     (r"^stem", "conv1"),
     (r"(raw_)?shortcut", "shortcut.0"),
     (r"^norm", "bn"),
-)
-_RESNET_NAMES: Renames = (
-    *_NUMBERED_FROM_ONE,
-    *_LAYERS,
-    (r"^stem\.conv", "conv1"),
-    (r"^stem\.norm", "bn1"),
-    (r"shortcut\.conv", "shortcut.0"),
-    (r"shortcut\.norm", "shortcut.1"),
 )
 
 WIDE_RESNET = Family("WideResNet", _WIDE_RESNET_NAMES, normalises=False, computes=_USUAL)

@@ -26,10 +26,6 @@ class Size(NamedTuple):
     class_token_std: float = 1e-6
     position_std: float = 0.02
 
-    def resized(self, patch: int, width: int, depth: int) -> "Size":
-        """Returns these dimensions instead. The number of heads stays, and the MLP widens in proportion."""
-        return self._replace(patch=patch, width=width, depth=depth, mlp_width=self.mlp_width * width // self.width)
-
     @property
     def options(self) -> dict[str, Option]:
         return {
@@ -89,7 +85,9 @@ class ViT(nnx.Module):
 
 
 def _resized(size: Size, *, patch: int, width: int, depth: int, **more: Any) -> ViT:
-    return ViT(size.resized(patch, width, depth), **more)
+    """Builds a ViT of other dimensions than `size`. The number of heads stays, and the MLP widens in proportion."""
+    mlp_width = size.mlp_width * width // size.width
+    return ViT(size._replace(patch=patch, width=width, depth=depth, mlp_width=mlp_width), **more)
 
 
 vit_s16 = partial(_resized, SMALL_16)

@@ -32,7 +32,6 @@ from arobust.models import (
     preactresnet,
     pvtv2,
     resnet,
-    resnext,
     small,
     swin,
     two_block,
@@ -95,7 +94,7 @@ MODELS = {
     # The paper's networks for CIFAR.
     "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.PYTORCH_NAMES, robustbench=RESNET),
     "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
-    "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
+    "resnext29_cifar": Entry(resnet.resnext29_cifar, "resnext", 32),
     "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
     "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_PYTORCH_NAMES),
     "densenet_cifar": Entry(densenet.densenet_cifar, "densenet", 32, 8),
@@ -116,7 +115,7 @@ MODELS = {
     # The paper's networks for Imagenette.
     "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.PYTORCH_NAMES),
     "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.PYTORCH_NAMES),
-    "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.PYTORCH_NAMES),
+    "resnext50": Entry(resnet.resnext50, "resnext", 224, 1, resnet.PYTORCH_NAMES),
     "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.PYTORCH_NAMES),
     "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.PYTORCH_NAMES),
     "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.PYTORCH_NAMES),

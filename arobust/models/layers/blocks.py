@@ -16,7 +16,7 @@ from arobust.models.layers.norms import BatchNorm, LayerNorm
 Layer = Callable[[jax.Array], jax.Array]
 
 
-@jax.jit  # Under `jit`, a derivative rule is traced only once; see attacks/tracing.py.
+@jax.jit  # Under `jit`, a derivative rule is traced only once; see adapters/tracing.py.
 def relu(x: jax.Array) -> jax.Array:
     """Computes `jax.nn.relu`, with the same gradient."""
     return _relu(x)
@@ -56,7 +56,7 @@ def _normal_cdf(x: jax.Array) -> jax.Array:
 
 
 class ConvNorm(nnx.Module):
-    """Applies a convolution, batch norm and an optional activation. Only the stride changes the map's size."""
+    """Applies a convolution, batch norm and an optional activation. `padding` is as for `Conv`."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class ConvNorm(nnx.Module):
         size: int,
         *,
         stride: int = 1,
+        padding: int | None = None,
         groups: int = 1,
         bias: bool = False,
         norm_scale: float = 1.0,
@@ -72,7 +73,9 @@ class ConvNorm(nnx.Module):
         init: Scheme = pytorch_default,
         rngs: nnx.Rngs,
     ) -> None:
-        self.conv = Conv(inputs, outputs, size, stride=stride, groups=groups, bias=bias, init=init, rngs=rngs)
+        self.conv = Conv(
+            inputs, outputs, size, stride=stride, padding=padding, groups=groups, bias=bias, init=init, rngs=rngs
+        )
         self.norm = BatchNorm(outputs, scale=norm_scale)
         self.activation = activation
 
@@ -140,7 +143,7 @@ class Mlp(nnx.Module):
         return self.project(self.dropout(self.activation(self.expand(x))))
 
 
-def _identity(x: jax.Array) -> jax.Array:
+def identity(x: jax.Array) -> jax.Array:
     return x
 
 
@@ -155,7 +158,7 @@ class TransformerBlock(nnx.Module):
         *,
         norm: type[LayerNorm] = LayerNorm,
         eps: float = 1e-5,
-        drop: Layer = _identity,
+        drop: Layer = identity,
     ) -> None:
         self.attention_norm = norm(width, eps=eps)
         self.attention = attention
