@@ -41,9 +41,8 @@ def find_layers(model: nnx.Module) -> Iterator[Layer]:
     """Yields every parameter named `kernel`. That leaves out biases, normalisations and position tables."""
     if isinstance(model, TorchNetwork):
         for name, owner, weights in model.kernels():
-            yield Layer(
-                name, _kind(f"{name} {owner}".lower(), weights.shape[:-2]), weights.reshape(-1, weights.shape[-1])
-            )
+            kind = _kind(f"{name} {owner}".lower(), weights.shape[:-2])
+            yield Layer(name, kind, weights.reshape(-1, weights.shape[-1]))
         return
     found = dict(nnx.iter_modules(model))
     for path, module in found.items():

@@ -11,7 +11,7 @@ from arobust.runs.provenance import Training
 from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime.user_code import is_import_path
 
-# Those that are not written in capitals.
+# The methods whose name is not simply their key in capitals.
 METHODS = {"vanilla": "Vanilla", "eat": "E-AT", "": "Not trained here"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")

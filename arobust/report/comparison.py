@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -198,14 +198,13 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
     found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables, titles, strict=True)]
     found.sort(key=_precedence)
     shown = [{(each.run.name, each.results.step) for row in table.rows for each in row.members} for table in found]
-    return [
-        dataclasses.replace(table, is_first_sight=shown[place] not in shown[:place])
-        for place, table in enumerate(found)
-    ]
+    for place, table in enumerate(found):
+        table.is_first_sight = shown[place] not in shown[:place]
+    return found
 
 
 def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
-    """Assignments tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
+    """Orders tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
     results = comparison.first_results
     return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
 
@@ -238,13 +237,7 @@ def _repeats_the_last(row: Row) -> bool:
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """Labels the rows by a grid's keys or their runs' names, without the seed if that is unambiguous. Sorts them."""
-    by_keys = dict(zip(rows, varied_keys.labels([row.run for row in rows]) or (), strict=False))
-
-    def without_seeds(row: Row) -> str:
-        return by_keys.get(row) or ", ".join(
-            dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members)
-        )
+    """Sorts the rows, and labels them by a grid's keys or their runs' names, without seeds if that is unambiguous."""
 
     def checkpoint(row: Row) -> str:
         first = row.members[0]
@@ -254,9 +247,11 @@ def _ranked(rows: list[Row]) -> list[Row]:
             return f" (step {first.results.step:,})"
         return " (last)" * (first.run.best_step is not None)
 
-    uses = Counter(without_seeds(row) + checkpoint(row) for row in rows)
-    for row in rows:
-        in_full = ", ".join(member.run.name for member in row.members)
-        is_unique = uses[without_seeds(row) + checkpoint(row)] == 1
-        row.label = (without_seeds(row) if is_unique else in_full) + checkpoint(row)
+    names = varied_keys.labels([row.run for row in rows]) or [
+        ", ".join(dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members)) for row in rows
+    ]
+    labels = [name + checkpoint(row) for name, row in zip(names, rows, strict=True)]
+    for row, label in zip(rows, labels, strict=True):
+        in_full = ", ".join(member.run.name for member in row.members) + checkpoint(row)
+        row.label = label if labels.count(label) == 1 else in_full
     return sorted(rows, key=lambda row: (-row.worst_case, row.label))

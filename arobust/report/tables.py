@@ -55,31 +55,21 @@ def all_tables(comparison: Comparison) -> list[Table]:
 
 def ranking(comparison: Comparison) -> Table:
     """Returns the main table: each row's rank, and its accuracy under each attack."""
-    baselines = [comparison.vanilla_baseline(row) for row in comparison.rows]
-    vanilla = [row.run.counterpart.experiment.replace(f":{row.method}", ":vanilla") for row in comparison.rows]
-    papers = [published.figure(experiment, "clean") for experiment in vanilla]
-    shows_vanilla = any(
-        baseline and baseline is not row for baseline, row in zip(baselines, comparison.rows, strict=True)
-    )
+    baselines = {row: comparison.vanilla_baseline(row) for row in comparison.rows}
+    shows_vanilla = any(baseline not in (None, row) for row, baseline in baselines.items())
     headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds")]
     headers += [*map(Cell, comparison.keys), Cell("Params", "millions")]
-    headers += [Cell("Vanilla", "clean")] * shows_vanilla
+    headers += [Cell("Vanilla", "clean")] if shows_vanilla else []
     described = [describe_column(column, comparison.first_results) for column in comparison.columns]
     headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
     lines = []
-    for index, (row, baseline, paper) in enumerate(zip(comparison.rows, baselines, papers, strict=True)):
-        ranks = dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))
+    for index, row in enumerate(comparison.rows):
+        rank = "\N{EN DASH}".join(map(str, dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))))
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
-        line = [
-            Cell("\N{EN DASH}".join(map(str, ranks))),
-            _name(row)._replace(detail=row.run.model_name),
-            Cell(method_name(row.run.training), seeds),
-        ]
+        line = [Cell(rank), _name(row)._replace(detail=row.run.model_name), Cell(method_name(row.run.training), seeds)]
         line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
         line += [Cell(f"{row.run.parameters / 1e6:.2f}")]
-        line += [
-            Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", "", _paper(paper))
-        ] * shows_vanilla
+        line += [_vanilla_accuracy(row, baselines[row])] if shows_vanilla else []
         lines.append(line + [_accuracy(row, column) for column in comparison.columns])
     notes = [
         *upper_bound_notes(comparison.first_results),
@@ -90,10 +80,7 @@ def ranking(comparison: Comparison) -> Table:
     ]
     if comparison.first_results.dataset == "imagenet" and comparison.has_counterpart:
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
-    departures = _grouped(
-        comparison, lambda row: [f"departs from the paper, as {'; '.join(row.departures)}"] if row.departures else []
-    )
-    notes += [f"† {line}." for line in departures]
+    notes += [f"† {line}" for line in _grouped(comparison, _departure_note)]
     notes += _grouped(comparison, lambda row: [] if row.departures else row.members[0].results.data_notes)
     return Table("Robustness", headers, lines, notes, text_columns=3 + len(comparison.keys))
 
@@ -115,9 +102,8 @@ def corruptions(comparison: Comparison) -> list[Table]:
         for row, scores in scored:
             levels = np.mean([list(each.accuracy.values()) for each in scores], axis=(0, 1))
             line = [_name(row), *(Cell(_percent(share)) for share in (row.correct["clean"].mean(), *levels))]
-            line += [
-                Cell(_over_seeds([each.mean_accuracy for each in scores]), "", _paper(row.published("corruptions")))
-            ]
+            accuracy = _over_seeds([each.mean_accuracy for each in scores])
+            line += [Cell(accuracy, paper=_paper(row.published("corruptions")))]
             lines.append(line + [Cell(_over_seeds([getattr(each, key) for each in scores])) for key in errors])
         note = f"In percent: plain means over the 15 corruptions, in their {scored[0][1][0].edition} px edition."
         tables.append(Table(f"Common corruptions ({source})", list(map(Cell, headers)), lines, [note]))
@@ -152,23 +138,15 @@ def correlations(comparison: Comparison) -> list[str]:
 
 def by_epoch(comparison: Comparison) -> Table:
     """Returns each row's robust training and test accuracy at up to ten of the monitored epochs."""
-    logs = [
-        (row, row.monitored("train_robust_accuracy"), test)
-        for row in comparison.rows
-        if (test := row.monitored("test_robust_accuracy"))
-    ]
-    epochs = sorted({epoch for _, _, test in logs for epoch in test}, reverse=True)
+    tests = {row: test for row in comparison.rows if (test := row.monitored("test_robust_accuracy"))}
+    epochs = sorted({epoch for test in tests.values() for epoch in test}, reverse=True)
     epochs = sorted(epochs[:: max(-(-len(epochs) // _EPOCHS_SHOWN), 1)])
     lines = []
-    for row, train, test in logs:
-        paper = {
-            e: "paper {:.2f} / {:.2f}".format(*pair)
-            for e, pair in published.by_epoch(row.run.counterpart.experiment).items()
-        }
-        texts = [f"{_percent(train[epoch])} / {_percent(test[epoch])}" if epoch in test else "" for epoch in epochs]
-        lines.append(
-            [_name(row), *(Cell(text, "", paper.get(epoch, "")) for text, epoch in zip(texts, epochs, strict=True))]
-        )
+    for row, test in tests.items():
+        train, paper = row.monitored("train_robust_accuracy"), published.by_epoch(row.run.counterpart.experiment)
+        ours = {epoch: f"{_percent(train[epoch])} / {_percent(test[epoch])}" for epoch in epochs if epoch in test}
+        theirs = {epoch: "paper {:.2f} / {:.2f}".format(*pair) for epoch, pair in paper.items()}
+        lines.append([_name(row), *(Cell(ours.get(epoch, ""), paper=theirs.get(epoch, "")) for epoch in epochs)])
     note = (
         "Training / test accuracy in percent, under PGD-20 (an upper bound) in each run's own training norm and radius."
     )
@@ -187,6 +165,10 @@ def _grouped(comparison: Comparison, remarks: Callable[[Row], list[str]]) -> lis
     ]
 
 
+def _departure_note(row: Row) -> list[str]:
+    return [f"departs from the paper, as {'; '.join(row.departures)}."] if row.departures else []
+
+
 def _name(row: Row) -> Cell:
     return Cell(row.label + " †" * bool(row.departures))
 
@@ -195,6 +177,12 @@ def _accuracy(row: Row, column: str) -> Cell:
     _, low, high = statistics.accuracy(row.correct[column])
     text = _over_seeds(row.correct[column].mean(axis=1))
     return Cell(text, f"{_percent(low)}\N{EN DASH}{_percent(high)}", _paper(row.published(column)))
+
+
+def _vanilla_accuracy(row: Row, baseline: Row | None) -> Cell:
+    """Returns the clean accuracy of `baseline`, which is `row` trained without an attack, and the paper's figure."""
+    paper = published.figure(row.run.counterpart.experiment.replace(f":{row.method}", ":vanilla"), "clean")
+    return Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", paper=_paper(paper))
 
 
 def _over_seeds(shares: Any) -> str:

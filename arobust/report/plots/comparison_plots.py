@@ -58,9 +58,8 @@ def accuracy_against_keys(comparison: Comparison) -> Figure | None:
     for axes, (key, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for (name, rows), color in zip(lines.items(), itertools.cycle(_PALETTE)):
             value, low, high = np.array([statistics.accuracy(row.correct["worst_case"]) for row in rows.values()]).T
-            axes.errorbar(
-                list(rows), value, [value - low, high - value], color=color, marker="o", label=f" {shorten(name, 44)}"
-            )
+            label = f" {shorten(name, 44)}"
+            axes.errorbar(list(rows), value, [value - low, high - value], color=color, marker="o", label=label)
             axes.plot(list(rows), [row.correct["clean"].mean() for row in rows.values()], ":", color=color)
         ticks = {x: varied_keys.text(row.run, key) for rows in lines.values() for x, row in rows.items()}
         axes.set(xlabel=key, xscale="log" if 0 < 10 * min(ticks) <= max(ticks) else "linear")

@@ -36,9 +36,7 @@ def training_curves(records: list[dict[str, Any]]) -> Figure:
 
 
 @embedded
-def radius_curves(curves: dict[str, RadiusCurve]) -> Figure | None:
-    if not curves:
-        return None
+def radius_curves(curves: dict[str, RadiusCurve]) -> Figure:
     figure = Figure(figsize=(3.2 * len(curves), 2.8))
     for axes, curve in zip(radius_panels(figure, list(curves)), curves.values(), strict=True):
         axes.plot(curve.eps, curve.accuracy, color=BLUE, marker="o", clip_on=False)

@@ -90,22 +90,14 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
     for number, comparison in enumerate(comparisons, start=1):
         shared = comparison.first_results
         for index, row in enumerate(comparison.rows):
-            start = [number, shared.dataset, shared.examples, shared.suite, row.label]
-            start += [
-                row.run.model_name,
-                row.run.family,
-                method_key(row.run.training) or "untrained here",
-                len(row.members),
-            ]
-            start += statistics.possible_ranks(comparison.p_values, index)
+            run, ranks = row.run, statistics.possible_ranks(comparison.p_values, index)
+            start = [number, shared.dataset, shared.examples, shared.suite, row.label, run.model_name, run.family]
+            start += [method_key(run.training) or "untrained here", len(row.members), *ranks]
+            remarks = "; ".join(row.departures or row.members[0].results.data_notes), " ".join(row.warnings)
             for column, correct in row.correct.items():
                 eps, paper = shared.radius(column), row.published(column)
-                figures = [
-                    *statistics.accuracy(correct),
-                    statistics.seed_deviation(correct),
-                    paper and round(paper / 100, 4),
-                ]
-                remarks = "; ".join(row.departures or row.members[0].results.data_notes), " ".join(row.warnings)
+                figures = [*statistics.accuracy(correct), statistics.seed_deviation(correct)]
+                figures += [paper and round(paper / 100, 4)]
                 lines.append([*start, column, eps, *figures, *remarks, *(_csv_cell(row, key) for key in keys)])
     return as_csv(lines)
 
@@ -141,10 +133,8 @@ def tests_csv(comparisons: Sequence[Comparison]) -> str:
     lines: list[list[Any]] = [["table", "first", "second", "worst_case_difference", "adjusted_p", "significant"]]
     for number, comparison in enumerate(comparisons, start=1):
         for (i, first), (j, second) in itertools.combinations(enumerate(comparison.rows), 2):
-            p = float(comparison.p_values[i, j])
-            lines.append(
-                [number, first.label, second.label, first.worst_case - second.worst_case, p, p < statistics.LEVEL]
-            )
+            lead, p = first.worst_case - second.worst_case, float(comparison.p_values[i, j])
+            lines.append([number, first.label, second.label, lead, p, p < statistics.LEVEL])
     return as_csv(lines)
 
 
