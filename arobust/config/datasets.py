@@ -29,4 +29,4 @@ def load_extra(settings: Settings, classes: int) -> data.ExtraImages | None:
             f"data.extra_fraction is {settings.data.extra_fraction:g}, but data.extra names no images.\n"
             "Set it to an .npz file (docs/training.md says where the published ones are), or the fraction to 0."
         )
-    return data.ExtraImages.open(settings.data.extra, classes)
+    return data.ExtraImages(settings.data.extra, classes)

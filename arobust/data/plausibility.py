@@ -1,7 +1,6 @@
 """Looks for signs that images or labels, though readable, are not what their owner meant."""
 
 import collections
-from collections.abc import Iterator
 
 from arobust.data.split import Note, Split, SplitName, evenly_spaced, some_of
 from arobust.data.transforms.resize_and_crop import scaled_short_side
@@ -14,7 +13,22 @@ _SAMPLE_FOR_SIZE = 30
 
 def content_notes(data: Split, split: SplitName) -> list[Note]:
     """Returns notes on suspect pixels and classes, for data that has no official copy to be compared with."""
-    return [Note("content", text) for text in _content_warnings(data, split)]
+    texts, rows = [], evenly_spaced(len(data), _SAMPLE_FOR_BRIGHTNESS)
+    if all(data.images[row].max() < _DARK_LEVEL for row in rows):  # Ordinary data costs only one image.
+        brightest = max(data.images[row].max() for row in rows)
+        texts.append(
+            f"The {split} images are almost black: the brightest value in {len(rows)} of them is {brightest} of 255. "
+            "If they were saved on another scale, such as integers 0 and 1, rescale them so that white is 255."
+        )
+    if len(data.class_names) == 1:
+        only = data.class_names[0]
+        texts.append(f"There is only one class, {only!r}, so no answer can be wrong. Check the data's layout.")
+    spellings = collections.defaultdict(list)
+    for name in data.class_names:
+        spellings[name.strip().casefold()].append(repr(name))
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        texts.append(f"Some classes differ only in case or spaces, and count as separate ones: {some_of(alike)}.")
+    return [Note("content", text) for text in texts]
 
 
 def resizing_note(split: Split, image_size: int, crop_fraction: float = 1.0) -> Note | None:
@@ -40,20 +54,3 @@ def resizing_note(split: Split, image_size: int, crop_fraction: float = 1.0) -> 
         f"are attacked, so the radii apply to the enlarged {image_size}x{image_size} images, not to the stored ones."
     )
     return Note("resizing", text)
-
-
-def _content_warnings(data: Split, split: SplitName) -> Iterator[str]:
-    rows = evenly_spaced(len(data), _SAMPLE_FOR_BRIGHTNESS)
-    if all(data.images[row].max() < _DARK_LEVEL for row in rows):  # Ordinary data costs only one image.
-        brightest = max(data.images[row].max() for row in rows)
-        yield (
-            f"The {split} images are almost black: the brightest value in {len(rows)} of them is {brightest} of 255. "
-            "If they were saved on another scale, such as integers 0 and 1, rescale them so that white is 255."
-        )
-    if len(data.class_names) == 1:
-        yield f"There is only one class, {data.class_names[0]!r}, so no answer can be wrong. Check the data's layout."
-    spellings = collections.defaultdict(list)
-    for name in data.class_names:
-        spellings[name.strip().casefold()].append(repr(name))
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        yield f"Some classes differ only in case or spaces, and count as separate ones: {some_of(alike)}."

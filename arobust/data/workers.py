@@ -75,7 +75,7 @@ def _stream(make: Callable[[int], T], indices: range, workers: int) -> Generator
         raise UserError("A daemonic process, such as a Pool's, cannot start workers. Leave data.workers unset.")
     options = grain.MultiprocessingOptions(min(workers, len(indices)), per_worker_buffer_size=1)
     with tempfile.TemporaryDirectory(prefix="arobust-input-") as folder, _explained_crash():
-        batches = dataset(_SharedFunction.store(make, Path(folder)), threads=0)
+        batches = dataset(_SharedFunction(make, Path(folder)), threads=0)
         transport = grain.experimental.DatasetOptions(min_shm_size=_LEAST_SHARED_BYTES)
         batches = grain.experimental.WithOptionsIterDataset(batches, transport)
         batches = batches.mp_prefetch(options, worker_init_fn=functools.partial(_prepare_worker, folder)).map(_copied)
@@ -90,20 +90,16 @@ def _stream(make: Callable[[int], T], indices: range, workers: int) -> Generator
 class _SharedFunction:
     """Calls a function that is stored in a folder. All workers map its arrays from there, and so share one copy."""
 
-    def __init__(self, pickled: bytes, arrays: list[Path]) -> None:
-        self._pickled, self._arrays = pickled, arrays
-
-    @classmethod
-    def store(cls, function: Callable[[int], Any], folder: Path) -> "_SharedFunction":
-        arrays: list[Path] = []
+    def __init__(self, function: Callable[[int], Any], folder: Path) -> None:
+        self._arrays: list[Path] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             if is_large := buffer.raw().nbytes > 2**12:
-                arrays.append(folder / str(len(arrays)))
-                arrays[-1].write_bytes(buffer.raw())
+                self._arrays.append(folder / str(len(self._arrays)))
+                self._arrays[-1].write_bytes(buffer.raw())
             return not is_large
 
-        return cls(cloudpickle.dumps(function, protocol=5, buffer_callback=stays_in_pickle), arrays)
+        self._pickled = cloudpickle.dumps(function, protocol=5, buffer_callback=stays_in_pickle)
 
     @functools.cached_property
     def _function(self) -> Callable[[int], Any]:

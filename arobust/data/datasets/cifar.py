@@ -1,10 +1,15 @@
 """Loads CIFAR-10 or CIFAR-100 from whichever copy is on disk, and downloads it if there is none."""
 
 import functools
+import io
 from pathlib import Path
+from typing import Any
 
-from arobust.data.datasets import cifar_tfds, download
-from arobust.data.datasets.cifar_editions import Cifar, difference_notes, read_cifar
+import numpy as np
+from PIL import Image
+
+from arobust.data.datasets import download
+from arobust.data.datasets.cifar_editions import IMAGE_SHAPE, Cifar, difference_notes, read_cifar
 from arobust.data.formats import tfds_directory
 from arobust.data.split import Split, SplitName
 
@@ -27,7 +32,7 @@ def _find_and_read(cifar: Cifar, path: Path, split: SplitName) -> Split:
         if (path / name).is_file():
             return _read_archive(cifar, path / name, split)
     if version := tfds_directory.find(path, cifar.tfds_name):
-        return cifar_tfds.read(cifar, version, split)
+        return _read_tfds(cifar, version, split)
     # Part of a copy is a mistake to report (reading it names the missing files), not a reason to download.
     files = [name for each in cifar.batches for names in cifar.editions(each) for name in names]
     for folder in folders:
@@ -44,3 +49,25 @@ def _read_archive(cifar: Cifar, archive: Path, split: SplitName) -> Split:
 def _check_archive(cifar: Cifar, archive: Path) -> None:
     for split in cifar.batches:
         read_cifar(cifar, archive, split)
+
+
+def _read_tfds(cifar: Cifar, version: Path, split: SplitName) -> Split:
+    """Reads a split from the TFDS directory `version`, and undoes TFDS's shuffling of the examples."""
+    description = tfds_directory.describe(version, cifar.tfds_name)
+    shards = description.shards(split)
+    decode = functools.partial(_decode_example, description)
+    examples = [each for shard in shards for each in tfds_directory.read_shard(shard, shards[shard], decode).values()]
+    _, images, labels = zip(*sorted(examples, key=lambda example: example[0]), strict=True)
+    return Split(np.stack(images), np.array(labels, np.int32), cifar.class_names, tfds_directory.read_notes(version))
+
+
+def _decode_example(description: tfds_directory.Description, features: Any) -> tuple[int, np.ndarray, int]:
+    """Returns an example's official position (from an id such as "test_00042"), its image and its label."""
+    if "id" not in features:
+        raise ValueError("its examples lack an id")
+    position = int(features["id"].bytes_list.value[0].rpartition(b"_")[2])
+    content, label = description.image_and_label(features)
+    with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+        if image.size != IMAGE_SHAPE[:2]:
+            raise ValueError(f"it has an image of {image.width}x{image.height} pixels")
+        return position, np.asarray(image.convert("RGB")), label

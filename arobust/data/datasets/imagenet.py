@@ -4,23 +4,17 @@ import contextlib
 import functools
 from pathlib import Path
 
+from arobust.data.datasets import wordnet
 from arobust.data.datasets.imagenet_labels import with_classes
-from arobust.data.datasets.wordnet import (
-    FOLDER_NAMES,
-    WORDNET_ID,
-    WordNetSet,
-    read_tfds,
-    refuse_split_folder,
-    tfds_table,
-)
+from arobust.data.datasets.wordnet import FOLDER_NAMES, WORDNET_ID
 from arobust.data.formats import class_folders, class_order, tar_images, tfds_directory
 from arobust.data.formats.image_index import StreamedImages
 from arobust.data.split import Split, SplitName
 from arobust.errors import UserError
 
-IMAGENET = WordNetSet(
+IMAGENET = wordnet.WordNetSet(
     title="ImageNet",
-    class_names=functools.partial(tfds_table, "datasets/imagenet2012/labels.txt"),
+    class_names=functools.partial(wordnet.tfds_table, "datasets/imagenet2012/labels.txt"),
     examples={"train": 1_281_167, "test": 50_000},
 )
 
@@ -50,8 +44,8 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
         if _source(root, split):
             return _read(root, split)
     if version := tfds_directory.find(path, _TFDS_NAME):
-        return read_tfds(version, _TFDS_NAME, split)
-    refuse_split_folder(path)
+        return wordnet.read_tfds(version, _TFDS_NAME, split)
+    wordnet.refuse_split_folder(path)
     raise UserError(
         f"{path} lacks ImageNet's {FOLDER_NAMES[split][0]} images, and they cannot be downloaded without an account.\n"
         f"Get {_OFFICIAL_NAMES[split]}.tar from https://image-net.org, or the edition on Kaggle.\n"
@@ -62,18 +56,11 @@ def _find_and_read(path: Path, split: SplitName) -> Split:
 def _source(root: Path, split: SplitName) -> Path | None:
     """Returns the folder or archive in `root` that holds a split, or None if there is neither."""
     official = _OFFICIAL_NAMES[split]
-    unpacked = [
-        folder for folder in class_folders.named(root, (*FOLDER_NAMES[split], official.lower())) if _is_used(folder)
-    ]
-    archive = [root / f"{official}.tar"] if (root / f"{official}.tar").is_file() else []
-    return next(iter(unpacked + archive), None)
-
-
-def _is_used(folder: Path) -> bool:
-    """Tells whether a split's folder has labelled images. A flat test/ holds the challenge's unlabelled ones."""
-    return (
-        class_folders.has_classes(folder) if folder.name.lower() in class_folders.TEST_NAMES else any(folder.iterdir())
-    )
+    for folder in class_folders.named(root, (*FOLDER_NAMES[split], official.lower())):
+        is_test = folder.name.lower() in class_folders.TEST_NAMES  # A flat test/ has the challenge's unlabelled images.
+        if class_folders.has_classes(folder) if is_test else any(folder.iterdir()):
+            return folder
+    return archive if (archive := root / f"{official}.tar").is_file() else None
 
 
 def _read(root: Path, split: SplitName, source: Path | None = None) -> Split:

@@ -16,6 +16,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
 from arobust.data.formats import index_cache
 from arobust.errors import UserError
@@ -35,10 +36,8 @@ class _ArrayOnDisk:
         (file := path.open("rb")).seek(header_offset)
         self._file = file
         weakref.finalize(self, file.close)
-        formats = np.lib.format
-        read_header = (
-            formats.read_array_header_1_0 if formats.read_magic(file)[0] == 1 else formats.read_array_header_2_0
-        )
+        major_version = npy.read_magic(file)[0]
+        read_header = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
         self.shape, is_transposed, self.dtype = read_header(file)
         if is_transposed:
             raise ValueError("an array is in Fortran order, which numpy.ascontiguousarray undoes")
@@ -83,25 +82,20 @@ def _open_part(path: Path, classes: int) -> tuple[_ArrayOnDisk, _ArrayOnDisk]:
 
 
 class ExtraImages:
-    """Labelled images in one or more files. Make one with `ExtraImages.open`."""
+    """The labelled images of an `.npz` file, or of all those in a folder. Their labels must be below `classes`."""
 
-    def __init__(self, parts: list[tuple[_ArrayOnDisk, _ArrayOnDisk]]) -> None:
-        self._parts, self._starts = parts, [0, *itertools.accumulate(labels.shape[0] for _, labels in parts)]
-
-    @classmethod
-    def open(cls, place: str, classes: int) -> "ExtraImages":
-        """Opens an `.npz` file, or all those in a folder, and checks that their labels are below `classes`."""
+    def __init__(self, place: str, classes: int) -> None:
         source = Path(place).expanduser().absolute()
         paths = sorted(source.glob("[!.]*.npz")) if source.is_dir() else [source]
         if not paths or not paths[0].is_file():
             raise UserError(f"There is no .npz file at {source}. Point data.extra at one, or at a folder of them.")
-        parts = []
+        self._parts = []
         for path in paths:
             try:
-                parts.append(_open_part(path, classes))
+                self._parts.append(_open_part(path, classes))
             except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
                 raise UserError(f"Cannot use the extra images in {path}: {error}.\n{_FORM}") from error
-        return cls(parts)
+        self._starts = [0, *itertools.accumulate(labels.shape[0] for _, labels in self._parts)]
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -13,17 +13,12 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def read_files(source: Path, names: Collection[str]) -> dict[str, bytes]:
     """Returns the contents of those of `names` that are in the folder `source`, or at any depth in the archive."""
-    return _read_folder(source, names) if source.is_dir() else _read_archive(source, names)
-
-
-def _read_folder(folder: Path, names: Collection[str]) -> dict[str, bytes]:
-    contents = {}
-    for name in names:
-        path = folder / name
-        if path.is_file():
-            _check_size(path, path.stat().st_size)
-            contents[name] = path.read_bytes()
-    return contents
+    if not source.is_dir():
+        return _read_archive(source, names)
+    paths = [source / name for name in names if (source / name).is_file()]
+    for path in paths:
+        _check_size(path, path.stat().st_size)
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def _read_archive(path: Path, names: Collection[str]) -> dict[str, bytes]:

@@ -61,9 +61,7 @@ def index(sources: Sequence[Path], scan: Callable[[], np.ndarray]) -> np.ndarray
             return np.load(path)
         print(f"Indexing {os.path.commonpath(sources)}. This is done once.", file=sys.stderr)
         result = scan()
-        with (
-            contextlib.suppress(OSError),
-            _writing(path) as temporary,
-        ):  # Without a cache, the next start is only slower.
+        # If the cache cannot be written, the next start is only slower.
+        with contextlib.suppress(OSError), _writing(path) as temporary:
             np.save(temporary, result)
     return result

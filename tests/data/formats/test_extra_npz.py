@@ -15,13 +15,13 @@ OWN = data.Split(IMAGES[:30] - 100, np.zeros(30, np.int32), tuple("abcde"))
 @pytest.fixture
 def extra(tmp_path):
     np.savez(tmp_path / "extra.npz", image=IMAGES, label=LABELS)
-    return data.ExtraImages.open(tmp_path / "extra.npz", 5)
+    return data.ExtraImages(tmp_path / "extra.npz", 5)
 
 
 def test_parts_in_a_folder_read_as_one_file_compressed_or_not(tmp_path):
     np.savez(tmp_path / "part1.npz", label=LABELS[:15].astype(">i4"), image=IMAGES[:15])
     np.savez_compressed(tmp_path / "part2.npz", image=IMAGES[15:], label=LABELS[15:, None].astype(np.uint8))
-    found = data.ExtraImages.open(tmp_path, 5)
+    found = data.ExtraImages(tmp_path, 5)
     images, labels = zip(*(found[index] for index in range(len(found))), strict=True)
     np.testing.assert_equal((np.stack(images), np.array(labels)), (IMAGES, LABELS))
 
@@ -49,7 +49,7 @@ def test_resuming_and_sharing_among_hosts_change_no_batch(extra):
 def test_the_images_stay_on_disk(tmp_path):
     np.savez(path := tmp_path / "large.npz", image=np.zeros((10_000, 32, 32, 3), np.uint8), label=np.zeros(10_000, int))
     tracemalloc.start()
-    found = data.ExtraImages.open(path, 5)
+    found = data.ExtraImages(path, 5)
     assert not any(found[index][0].any() for index in range(0, 10_000, 10))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -60,7 +60,7 @@ def test_one_changed_pixel_changes_the_fingerprint(extra, tmp_path):
     (other := IMAGES.copy())[17, 3, 3, 0] += 1
     np.savez(tmp_path / "other.npz", image=other, label=LABELS)
     np.savez_compressed(tmp_path / "same.npz", image=IMAGES, label=LABELS)
-    hashes = [data.ExtraImages.open(tmp_path / f"{name}.npz", 5).fingerprint() for name in ("same", "other")]
+    hashes = [data.ExtraImages(tmp_path / f"{name}.npz", 5).fingerprint() for name in ("same", "other")]
     assert extra.fingerprint() == hashes[0] != hashes[1]
 
 
@@ -78,11 +78,11 @@ def test_one_changed_pixel_changes_the_fingerprint(extra, tmp_path):
 def test_a_file_of_another_form_is_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "bad.npz", **arrays)
     with pytest.raises(arobust.UserError, match=message):
-        data.ExtraImages.open(tmp_path / "bad.npz", 5)
+        data.ExtraImages(tmp_path / "bad.npz", 5)
 
 
 def test_a_missing_or_cut_file_is_refused(extra, tmp_path):
     (tmp_path / "cut.npz").write_bytes((tmp_path / "extra.npz").read_bytes()[:3000])
     for name, message in (("cut.npz", "not a zip file"), ("gone.npz", "There is no .npz file")):
         with pytest.raises(arobust.UserError, match=message):
-            data.ExtraImages.open(tmp_path / name, 5)
+            data.ExtraImages(tmp_path / name, 5)
