@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arobust.data.corruptions import digital, severities, weather
+from arobust.data.corruptions import effects, severities
 from arobust.data.corruptions.severities import NAMES, SEVERITIES
 from arobust.data.datasets.imagenet import IMAGENET
 from arobust.data.formats import class_folders
@@ -45,7 +45,7 @@ def find(
     """
     root = _official_folder(dataset, directory, data_dir)
     if root is None:
-        weather.frost_folder()
+        effects.frost_folder()
         view = functools.partial(central_square, size=image_size, crop_fraction=crop_fraction)
 
         def regenerate(name: str, severity: int) -> Split:
@@ -84,7 +84,7 @@ class _Regenerated:
     def __getitem__(self, index: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, NAMES.index(self.name), self.severity, index])
         image = severities.corrupt(self.view(self.clean[index]), self.name, self.severity, rng)
-        return image if severities.edition_for(len(image)) == 32 else digital.through_jpeg(image, _STORED_QUALITY)
+        return image if severities.edition_for(len(image)) == 32 else effects.through_jpeg(image, _STORED_QUALITY)
 
 
 def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None:

@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 import arobust
 from arobust import data
 from arobust.data import corruptions
-from arobust.data.corruptions import NAMES, SEVERITIES, blur, digital, severities
+from arobust.data.corruptions import NAMES, SEVERITIES, effects, severities
 from arobust.evaluation.corruptions import scores
 from tests.data.helpers import pgm, shades, write_folder
 
@@ -74,7 +74,7 @@ def test_random_corruptions_have_the_references_distribution(reference, name, se
 def test_a_zoom_is_scipys():
     pixels = np.random.default_rng(0).random((32, 32, 3))
     grown = ndimage.zoom(pixels[8:23, 8:23], (2.25, 2.25, 1), order=1)
-    np.testing.assert_allclose(blur.enlarge(pixels, 2.25), grown[1:33, 1:33], atol=1e-12)
+    np.testing.assert_allclose(effects.enlarge(pixels, 2.25), grown[1:33, 1:33], atol=1e-12)
 
 
 def test_the_elastic_transform_moves_pixels_as_far_as_its_parameters_say():
@@ -82,7 +82,7 @@ def test_the_elastic_transform_moves_pixels_as_far_as_its_parameters_say():
     ramp = np.stack([*np.indices((96, 96)), np.zeros((96, 96))], axis=-1).astype(float)
 
     def shifts(*parameters):
-        warps = [digital.elastic(ramp, np.random.default_rng(seed), *parameters) for seed in range(10)]
+        warps = [effects.elastic(ramp, np.random.default_rng(seed), *parameters) for seed in range(10)]
         return (np.array(warps) - ramp)[:, 16:81, 16:81, :2]
 
     assert np.abs(shifts(0, 0, 0)).max() < 1e-9
@@ -111,7 +111,7 @@ def test_large_images_pass_through_jpeg():
     corrupted = find(split_of(PHOTOGRAPH[None]))
     assert corrupted[:2] == ("regenerated", 224)
     plain = severities.corrupt(PHOTOGRAPH, "contrast", 1, None)
-    assert np.array_equal(corrupted.split("contrast", 1).images[0], digital.through_jpeg(plain, 85))
+    assert np.array_equal(corrupted.split("contrast", 1).images[0], effects.through_jpeg(plain, 85))
 
 
 def test_missing_frost_photographs_are_explained(monkeypatch):
