@@ -57,23 +57,14 @@ def family(model_name: str) -> str:
 
 def counterpart(settings: Settings) -> Counterpart:
     """Finds the paper's experiment with the same data, network and method that differs least from `settings`."""
-    ours, dataset = training_values(settings), settings.data.name
-    candidates = {
-        experiment: theirs
-        for experiment, theirs in (_settings_by_experiment(dataset) if dataset in _TEST_EXAMPLES else {}).items()
-        if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
-    }
-    if not candidates or not settings.train.epochs:
-        return Counterpart()
-
-    def differences(experiment: str) -> tuple[str, ...]:
-        theirs = training_values(candidates[experiment])
-        return tuple(
-            f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in ours if ours[key] != theirs[key]
-        )
-
-    nearest = min(candidates, key=lambda experiment: len(differences(experiment)))
-    return Counterpart(nearest, differences(nearest), candidates[nearest].eval.radii, _TEST_EXAMPLES[dataset])
+    ours, dataset, found = training_values(settings), settings.data.name, []
+    for experiment, paper in _settings_by_experiment(dataset).items() if settings.train.epochs else ():
+        if (paper.model.name, paper.train.method) == (settings.model.name, settings.train.method):
+            theirs = training_values(paper)
+            differing = [key for key in ours if ours[key] != theirs[key]]
+            departures = tuple(f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in differing)
+            found.append(Counterpart(experiment, departures, paper.eval.radii, _TEST_EXAMPLES[dataset]))
+    return min(found, key=lambda each: len(each.departures), default=Counterpart())
 
 
 @functools.cache

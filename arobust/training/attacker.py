@@ -70,9 +70,8 @@ class Attacker:
     def apgd(self, norm: str | None = None, eps: Any = None, *, steps: int | None = None) -> training_apgd.Strongest:
         """Returns APGD's points of highest loss as `images`, with that `loss`, and whether each image `survived`."""
         attack = training_apgd.for_threat(self._threat(norm, eps), self.warm_up.steps(steps or self.settings.steps))
-        return in_microbatches(
-            partial(training_apgd.strongest, self.classifier, attack), self.trials, self.microbatches
-        )
+        attack_microbatch = partial(training_apgd.strongest, self.classifier, attack)
+        return in_microbatches(attack_microbatch, self.trials, self.microbatches)
 
     def run(self, attack: Attack, *, target: jax.Array | modules.LogitsFunction | None = None) -> jax.Array:
         """Takes all of an attack's steps, and returns the last points.

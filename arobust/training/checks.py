@@ -1,5 +1,6 @@
 """Checks a config against its objective, and a user's objective against the network, before any long work starts."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 
@@ -29,7 +30,7 @@ def review_settings(settings: Settings) -> dict[str, str]:
     objective = objectives.build(train, settings.data.image_size)
     _check_radii(objective.radii, train.method)
     reasons = objective._unused_keys(attack)
-    if not objectives.takes(train.method, "trades_beta"):
+    if "trades_beta" not in inspect.signature(objectives.find(train.method)).parameters:
         reasons["train.trades_beta"] = f"train.method is {train.method}"
     if not objective.radii and train.monitor_every_epochs:  # The monitor attacks at this radius.
         reasons = {key: why for key, why in reasons.items() if key not in ("attack.norm", "attack.eps")}

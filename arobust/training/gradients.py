@@ -16,8 +16,8 @@ from arobust.attacks.base import Trial
 from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
 from arobust.kernels.loops import for_attack
-from arobust.training import schedules, soft_labels
-from arobust.training.attacker import Attacker
+from arobust.training import soft_labels
+from arobust.training.attacker import Attacker, WarmUp
 from arobust.training.objectives.base import Batch, Network
 from arobust.training.plan import TrainingPlan
 
@@ -128,7 +128,9 @@ class GradientTaker:
         # In training mode batch norm ties the images together.
         microbatches = 1 if training else count_microbatches(trials.image.shape, self.mesh)
         fast = for_attack(classifier, trials.image, self.mesh)
-        return Attacker(fast, trials, self.plan.attack, schedules.warm_up(self.plan, self.step), microbatches)
+        warm_up_steps = max(round(self.plan.attack.warmup_epochs * self.plan.steps_per_epoch), 1)
+        warm_up = WarmUp(jnp.minimum(self.step + 1, warm_up_steps), warm_up_steps)
+        return Attacker(fast, trials, self.plan.attack, warm_up, microbatches)
 
 
 def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:

@@ -150,9 +150,8 @@ class _Trainer:
         return state
 
     def is_due(self, step: int, every_epochs: int) -> bool:
-        return every_epochs > 0 and (
-            step % (every_epochs * self.plan.steps_per_epoch) == 0 or step == self.plan.total_steps
-        )
+        interval = every_epochs * self.plan.steps_per_epoch
+        return interval > 0 and (step % interval == 0 or step == self.plan.total_steps)
 
     def after_step(self, state: TrainState, step: int, metrics: Metrics) -> None:
         settings = self.plan.train

@@ -1,11 +1,10 @@
-"""Schedules the learning rate, the momentum, the decay of the weight average and the attack's strength."""
+"""Schedules the learning rate, the momentum and the decay of the weight average."""
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from arobust.adapters.modules import Weights
-from arobust.training.attacker import WarmUp
 from arobust.training.plan import TrainingPlan
 
 _ONE_CYCLE_START = 1 / 25  # as a share of the peak, which is PyTorch's default
@@ -56,9 +55,3 @@ def update_average(plan: TrainingPlan, step: jax.Array, average: Weights, weight
     share = 1 - jnp.minimum(plan.train.average_decay, (1 + step) / (10 + step))
     floats = [name for name, value in weights.items() if jnp.issubdtype(value.dtype, jnp.floating)]
     return weights | {name: optax.incremental_update(weights[name], average[name], share) for name in floats}
-
-
-def warm_up(plan: TrainingPlan, step: jax.Array) -> WarmUp:
-    """Returns how far the attack has warmed up at `step`, which may be traced."""
-    total = max(round(plan.attack.warmup_epochs * plan.steps_per_epoch), 1)
-    return WarmUp(jnp.minimum(step + 1, total), total)

@@ -54,11 +54,6 @@ def build(train: TrainSettings, image_size: int) -> Objective:
     return objective
 
 
-def takes(method: str, argument: str) -> bool:
-    """Returns whether the objective's constructor asks for this argument by name."""
-    return argument in inspect.signature(find(method)).parameters
-
-
 def _arguments(make: Callable[..., Objective], train: TrainSettings, offered: dict[str, Any]) -> dict[str, Any]:
     """Returns `train.options`, and those of the `offered` values that `make` asks for."""
     signature = inspect.signature(make)
