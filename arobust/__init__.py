@@ -4,39 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from arobust import attacks
-    from arobust.config.config_files import get_config, list_configs
-    from arobust.config.recipes import recipe
-    from arobust.errors import UserError
-    from arobust.evaluation.results import Evaluation
-    from arobust.models.zoo import create_model, list_models
-    from arobust.training.objectives.base import Objective
-    from arobust.weights.loading import load_weights
-    from arobust.weights.networks import load_model
-    from arobust.workflows.evaluate_arrays import evaluate
-    from arobust.workflows.load_data import load_data
-    from arobust.workflows.reporting import write_report
-    from arobust.workflows.training import train
+    from arobust import attacks as attacks
+    from arobust.config.config_files import get_config as get_config
+    from arobust.config.config_files import list_configs as list_configs
+    from arobust.config.recipes import recipe as recipe
+    from arobust.errors import UserError as UserError
+    from arobust.evaluation.results import Evaluation as Evaluation
+    from arobust.models.zoo import create_model as create_model
+    from arobust.models.zoo import list_models as list_models
+    from arobust.training.objectives.base import Objective as Objective
+    from arobust.weights.loading import load_weights as load_weights
+    from arobust.weights.networks import load_model as load_model
+    from arobust.workflows.evaluate_arrays import evaluate as evaluate
+    from arobust.workflows.load_data import load_data as load_data
+    from arobust.workflows.reporting import write_report as write_report
+    from arobust.workflows.training import train as train
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "Evaluation",
-    "Objective",
-    "UserError",
-    "attacks",
-    "create_model",
-    "evaluate",
-    "get_config",
-    "list_configs",
-    "list_models",
-    "load_data",
-    "load_model",
-    "load_weights",
-    "recipe",
-    "train",
-    "write_report",
-]
 
 # Imported on first use, so that attacking a model needs none of the data, config or checkpoint libraries.
 _HOMES = {
@@ -55,6 +39,8 @@ _HOMES = {
     "train": "workflows.training",
     "write_report": "workflows.reporting",
 }
+if not TYPE_CHECKING:  # Type checkers cannot evaluate this, and take the public names from the imports above.
+    __all__ = sorted(["attacks", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:
@@ -66,4 +52,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), "attacks", *_HOMES})
