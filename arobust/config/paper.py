@@ -19,17 +19,10 @@ _TEST_EXAMPLES = {"cifar10": 10_000, "cifar100": 10_000, "imagenette": 3_925, "i
 
 
 class Counterpart(NamedTuple):
-    """The experiment of the paper that is nearest to a run.
+    """The experiment of the paper that is nearest to a run, and how the paper evaluated it."""
 
-    Attributes:
-        experiment: Its config, such as "cifar10_pvtv2:trades". It is empty if the paper has no such experiment.
-        departures: The ways in which the run differs from it, a phrase each.
-        radii: The radii at which the paper evaluated it.
-        test_examples: How many test images the paper used.
-    """
-
-    experiment: str
-    departures: tuple[str, ...]
+    experiment: str = ""  # a config such as "cifar10_pvtv2:trades"; empty if the paper has no such experiment
+    departures: tuple[str, ...] = ()  # a phrase for each way in which the run differs from it
     radii: Mapping[str, float] = {}
     test_examples: int = 0
 
@@ -64,23 +57,14 @@ def family(model_name: str) -> str:
 
 def counterpart(settings: Settings) -> Counterpart:
     """Finds the paper's experiment with the same data, network and method that differs least from `settings`."""
-    ours, dataset = training_values(settings), settings.data.name
-    candidates = {
-        experiment: theirs
-        for experiment, theirs in (_settings_by_experiment(dataset) if dataset in _TEST_EXAMPLES else {}).items()
-        if (theirs.model.name, theirs.train.method) == (settings.model.name, settings.train.method)
-    }
-    if not candidates or not settings.train.epochs:
-        return Counterpart("", ())
-
-    def differences(experiment: str) -> tuple[str, ...]:
-        theirs = training_values(candidates[experiment])
-        return tuple(
-            f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in ours if ours[key] != theirs[key]
-        )
-
-    nearest = min(candidates, key=lambda experiment: len(differences(experiment)))
-    return Counterpart(nearest, differences(nearest), candidates[nearest].eval.radii, _TEST_EXAMPLES[dataset])
+    ours, dataset, found = training_values(settings), settings.data.name, []
+    for experiment, paper in _settings_by_experiment(dataset).items() if settings.train.epochs else ():
+        if (paper.model.name, paper.train.method) == (settings.model.name, settings.train.method):
+            theirs = training_values(paper)
+            differing = [key for key in ours if ours[key] != theirs[key]]
+            departures = tuple(f"{key} is {_show(ours[key])}, not {_show(theirs[key])}" for key in differing)
+            found.append(Counterpart(experiment, departures, paper.eval.radii, _TEST_EXAMPLES[dataset]))
+    return min(found, key=lambda each: len(each.departures), default=Counterpart())
 
 
 @functools.cache

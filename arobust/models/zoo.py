@@ -32,7 +32,6 @@ from arobust.models import (
     preactresnet,
     pvtv2,
     resnet,
-    resnext,
     small,
     swin,
     two_block,
@@ -47,27 +46,17 @@ from arobust.models.robustbench import DM_PREACT_RESNET, DM_WIDE_RESNET, PREACT_
 
 
 class Entry(NamedTuple):
-    """Describes one network of the zoo.
+    """Describes one network of the zoo."""
 
-    Attributes:
-        build: Takes `num_classes`, `image_size` and `rngs`, and returns a network whose last layer is named `head`.
-        family: The architecture, which networks of different sizes share.
-        image_size: The side of the images that the network is designed for.
-        size_step: The network works on images whose side is any multiple of this.
-        pytorch_names: Turns its parameter paths into those of a PyTorch network that computes the same function.
-        classes: The number of classes at which its parameter count is listed.
-        robustbench: The family of RobustBench whose checkpoints it reads, if any.
-        options: The further keyword arguments of `build`, which users may set.
-    """
-
+    # Takes `num_classes`, `image_size` and `rngs`, and returns a network whose last layer is named `head`.
     build: Callable[..., nnx.Module]
-    family: str
-    image_size: int
-    size_step: int = 1
-    pytorch_names: Renames | None = None
-    classes: int = 10
-    robustbench: Family | None = None
-    options: Mapping[str, Option] = MappingProxyType({})
+    family: str  # the architecture, which networks of different sizes share
+    image_size: int  # the side of the images that it is designed for
+    size_step: int = 1  # It works on images whose side is any multiple of this.
+    pytorch_names: Renames | None = None  # from its parameter paths to those of its PyTorch equivalent
+    classes: int = 10  # the number of classes at which its parameter count is listed
+    robustbench: Family | None = None  # the family of RobustBench whose checkpoints it reads
+    options: Mapping[str, Option] = MappingProxyType({})  # more keyword arguments of `build`, which users may set
 
 
 MODELS = {
@@ -105,7 +94,7 @@ MODELS = {
     # The paper's networks for CIFAR.
     "resnet50_cifar": Entry(resnet.resnet50_cifar, "resnet", 32, 1, resnet.PYTORCH_NAMES, robustbench=RESNET),
     "preactresnet50_cifar": Entry(preactresnet.preactresnet50_cifar, "preactresnet", 32),
-    "resnext29_cifar": Entry(resnext.resnext29_cifar, "resnext", 32),
+    "resnext29_cifar": Entry(resnet.resnext29_cifar, "resnext", 32),
     "wrn40_10_cifar": Entry(wideresnet.wrn40_10_cifar, "wideresnet", 32),
     "vgg16_cifar": Entry(vgg.vgg16_cifar, "vgg", 32, 32, vgg.CIFAR_PYTORCH_NAMES),
     "densenet_cifar": Entry(densenet.densenet_cifar, "densenet", 32, 8),
@@ -126,7 +115,7 @@ MODELS = {
     # The paper's networks for Imagenette.
     "resnet50": Entry(resnet.resnet50, "resnet", 224, 1, resnet.PYTORCH_NAMES),
     "preactresnet50": Entry(preactresnet.preactresnet50, "preactresnet", 224, 1, preactresnet.PYTORCH_NAMES),
-    "resnext50": Entry(resnext.resnext50, "resnext", 224, 1, resnet.PYTORCH_NAMES),
+    "resnext50": Entry(resnet.resnext50, "resnext", 224, 1, resnet.PYTORCH_NAMES),
     "wide_resnet50": Entry(wideresnet.wide_resnet50, "wideresnet", 224, 1, resnet.PYTORCH_NAMES),
     "vgg16": Entry(vgg.vgg16, "vgg", 224, 32, vgg.PYTORCH_NAMES),
     "densenet201": Entry(densenet.densenet201, "densenet", 224, 32, densenet.PYTORCH_NAMES),

@@ -41,19 +41,13 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class Attacker:
-    """Attacks one batch, as the config's `attack` section says unless it is told otherwise.
+    """Attacks one batch, as the config's `attack` section says unless it is told otherwise."""
 
-    Attributes:
-        classifier: The network in `attack.mode`. Calling it never moves the running statistics.
-        trials: One for each image. Its `target` is the label, or after CutMix the class probabilities.
-        microbatches: In how many parts the batch is attacked, one after another, so that each fits a CPU's cache.
-    """
-
-    classifier: modules.LogitsFunction
-    trials: Trial
+    classifier: modules.LogitsFunction  # the network in `attack.mode`; calling it never moves the running statistics
+    trials: Trial  # one for each image; `target` is the label, or after CutMix the class probabilities
     settings: AttackSettings
     warm_up: WarmUp
-    microbatches: int
+    microbatches: int  # The batch is attacked in this many parts, one after another, so that each fits a CPU's cache.
     _runs: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     @property
@@ -76,9 +70,8 @@ class Attacker:
     def apgd(self, norm: str | None = None, eps: Any = None, *, steps: int | None = None) -> training_apgd.Strongest:
         """Returns APGD's points of highest loss as `images`, with that `loss`, and whether each image `survived`."""
         attack = training_apgd.for_threat(self._threat(norm, eps), self.warm_up.steps(steps or self.settings.steps))
-        return in_microbatches(
-            partial(training_apgd.strongest, self.classifier, attack), self.trials, self.microbatches
-        )
+        attack_microbatch = partial(training_apgd.strongest, self.classifier, attack)
+        return in_microbatches(attack_microbatch, self.trials, self.microbatches)
 
     def run(self, attack: Attack, *, target: jax.Array | modules.LogitsFunction | None = None) -> jax.Array:
         """Takes all of an attack's steps, and returns the last points.

@@ -25,10 +25,9 @@ from arobust.runtime.progress import progress_bar
 from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 from arobust.training.checkpoints import Checkpoints
 from arobust.training.gradients import Metrics
-from arobust.training.input_wait import InputWait
 from arobust.training.plan import TrainingPlan
 from arobust.training.step import TrainState, compile_step, initial_state
-from arobust.training.window import NotFiniteError, Window
+from arobust.training.window import InputWait, NotFiniteError, Window
 
 logger = logging.getLogger(__name__)
 
@@ -151,9 +150,8 @@ class _Trainer:
         return state
 
     def is_due(self, step: int, every_epochs: int) -> bool:
-        return every_epochs > 0 and (
-            step % (every_epochs * self.plan.steps_per_epoch) == 0 or step == self.plan.total_steps
-        )
+        interval = every_epochs * self.plan.steps_per_epoch
+        return interval > 0 and (step % interval == 0 or step == self.plan.total_steps)
 
     def after_step(self, state: TrainState, step: int, metrics: Metrics) -> None:
         settings = self.plan.train

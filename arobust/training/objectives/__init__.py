@@ -1,7 +1,7 @@
 """The training objectives, a file each, and the table that gives them their names in `train.method`.
 
-To add one, subclass `base.Objective` in a new file (`mart.py` is a short example), and add a line to `OBJECTIVES`
-and one to `VARIATIONS` in `config/recipes.py`.
+To add one, subclass `base.Objective` in a new file (`mart.py` is a short example), and add its name to `OBJECTIVES`
+and to `VARIATIONS` in `config/recipes.py`.
 """
 
 import inspect
@@ -47,18 +47,11 @@ def find(method: str) -> Callable[..., Objective]:
 def build(train: TrainSettings, image_size: int) -> Objective:
     """Returns the objective of these settings, made with `train.options`."""
     make = find(train.method)
-    objective = None
-    if callable(make):
-        arguments = _arguments(make, train, {"trades_beta": train.trades_beta, "image_size": image_size})
-        objective = make(**arguments)
+    offered = {"trades_beta": train.trades_beta, "image_size": image_size}
+    objective = make(**_arguments(make, train, offered)) if callable(make) else None
     if not isinstance(objective, Objective):
         raise UserError(f"{train.method} must be a subclass of arobust.Objective. See docs/training.md for an example.")
     return objective
-
-
-def takes(method: str, argument: str) -> bool:
-    """Returns whether the objective's constructor asks for this argument by name."""
-    return argument in inspect.signature(find(method)).parameters
 
 
 def _arguments(make: Callable[..., Objective], train: TrainSettings, offered: dict[str, Any]) -> dict[str, Any]:
