@@ -15,7 +15,7 @@ import arobust
 from arobust.commands import usage
 from arobust.commands.usage import COMMANDS, HOST_FLAGS, OVERRIDES, SUBJECTS
 from arobust.errors import UserError, unknown
-from arobust.runtime import failures, files, logs, stopping, tuning
+from arobust.runtime import failures, logs, stopping, text_files, tuning
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _with_flagfiles(arguments: Sequence[str], parents: tuple[str, ...] = ()) -> 
         elif path in parents:
             raise UserError(f"The flagfile {path} includes itself. Remove that line from {parents[-1]}.")
         else:
-            lines = files.read_lines(path, "the flagfile")
+            lines = text_files.read_lines(path, "the flagfile")
             flags_in_file = [line for line in lines if line and not line.startswith(("#", "//"))]
             yield from _with_flagfiles(flags_in_file, (*parents, path))
 

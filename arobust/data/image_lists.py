@@ -9,7 +9,7 @@ import numpy as np
 from arobust.data.formats.image_index import StreamedImages, canonical
 from arobust.data.split import Split, some_of
 from arobust.errors import UserError
-from arobust.runtime import files
+from arobust.runtime import text_files
 
 _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_00015253.JPEG."
 
@@ -23,7 +23,7 @@ class ImageList(NamedTuple):
 
 def read(path: str) -> ImageList:
     """Reads a list with one image on each line."""
-    numbered = enumerate(files.read_lines(path, "the image list"), 1)
+    numbered = enumerate(text_files.read_lines(path, "the image list"), 1)
     lines = {number: canonical(line).replace("\\", "/") for number, line in numbered if line}
     if not lines:
         raise UserError(f"The image list {path} is empty.\n{_FORM}")

@@ -1,1 +1,1 @@
-"""The machine underneath: devices, hosts, signals, files, logs and progress bars."""
+"""The machine underneath: devices, hosts, signals, atomic files, progress bars, and access to Flax modules."""

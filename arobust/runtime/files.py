@@ -1,4 +1,4 @@
-"""Writes files so that they are either whole or absent, and reads them with a check of their format."""
+"""Writes files so that they are either whole or absent, and checks the format version of those that it reads."""
 
 import contextlib
 import hashlib
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import webencodings
 
 from arobust.errors import DamagedError, UserError
 
@@ -70,23 +69,6 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
     for version, _ in records:
         check_version(version, path)
     return [record for _, record in records]
-
-
-def read_lines(name: str | Path, what: str) -> list[str]:
-    """Returns the stripped lines of a text file that a user wrote. `what` names its kind in an error message."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on "~nobody-known")
-    try:
-        return decode_lines(path.read_bytes(), path)
-    except OSError as error:
-        raise UserError(f"Cannot read {what} {path}: {error.strerror}.\nCheck its path and permissions.") from error
-
-
-def decode_lines(content: bytes, path: Path) -> list[str]:
-    """Returns the stripped lines of the file `path`'s `content`: UTF-8, or UTF-16 if a byte-order mark says so."""
-    try:
-        return [line.strip() for line in webencodings.decode(content, "utf-8", errors="strict")[0].splitlines()]
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not text in UTF-8 or UTF-16 ({error}).\nSave it as UTF-8.") from error
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

@@ -19,7 +19,7 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from arobust.errors import UserError, unknown
-from arobust.runtime import failures, tuning
+from arobust.runtime import failures, slurm, tuning
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
     bind_address = address if address is not None and _is_loopback(address) else None
     logger.info("Waiting for the other hosts%s.", f" at {address}" if address else "")
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from `stopping`
-    own_gpus = _slurm_gpus() if cluster == "slurm" else None
+    own_gpus = slurm.own_gpus(os.environ) if cluster == "slurm" else None
     try:
         jax.distributed.initialize(
             address,
@@ -62,23 +62,6 @@ def join(*, cluster: str | None, address: str | None, processes: int | None, pro
     highest(0)
     if not is_leader() and not logger.isEnabledFor(logging.DEBUG):
         logging.getLogger("arobust").setLevel(logging.ERROR)
-
-
-def _slurm_gpus() -> list[int] | None:
-    """Returns a Slurm task's own GPUs, as numbers among those that it sees, or None to leave the choice to JAX.
-
-    JAX gives each task the GPU with the number of its rank on the node. That is right only if every task sees all of
-    the node's GPUs, and there is a task for each.
-    """
-    visible = len([name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
-    if not visible or "JAX_LOCAL_DEVICE_IDS" in os.environ:
-        return None
-    tasks, nodes = (int(os.environ.get(name, 1)) for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_NODES"))
-    tasks_here = -(-tasks // nodes)
-    if visible == 1 or tasks_here == 1 or os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(visible):
-        return list(range(visible))
-    share, rank = visible // tasks_here, int(os.environ.get("SLURM_LOCALID", 0))
-    return list(range(rank * share, (rank + 1) * share)) or None
 
 
 def _is_loopback(address: str) -> bool:

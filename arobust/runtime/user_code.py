@@ -1,12 +1,12 @@
 """Imports what a config names as "package.module:name": a user's own network, objective or attack."""
 
+import hashlib
 import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
 from arobust.errors import UserError
-from arobust.runtime import files
 
 
 def is_import_path(name: str) -> bool:
@@ -31,4 +31,4 @@ def import_named(name: str, what: str) -> Any:
 def file_sha256(name: str) -> str | None:
     """Returns the hash of the file that an imported "package.module:name" stands in, or None if it has none."""
     path = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
-    return files.sha256(Path(path)) if path and Path(path).is_file() else None
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path and Path(path).is_file() else None

@@ -10,7 +10,7 @@ from arobust.data.datasets.wordnet import WORDNET_ID, tfds_table
 from arobust.data.formats.folder_or_archive import read_files
 from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
-from arobust.runtime import files
+from arobust.runtime import text_files
 
 _SOLUTION = "LOC_val_solution.csv"
 _DEVKITS = ("ILSVRC2012_devkit_t12/data", "ILSVRC2012_devkit_t12.tar.gz")
@@ -52,7 +52,7 @@ def _by_image(classes: Sequence[str]) -> dict[str, str]:
 
 def read_solution(path: Path) -> dict[str, str]:
     """Reads Kaggle's LOC_val_solution.csv into a map from image name to class."""
-    table = csv.DictReader(files.read_lines(path, "the labels"), restval="")
+    table = csv.DictReader(text_files.read_lines(path, "the labels"), restval="")
     if not {"ImageId", "PredictionString"} <= set(table.fieldnames or ()):
         raise UserError(f"{path} does not start with 'ImageId,PredictionString', with a comma. Fetch it again.")
     classes: dict[str, str] = {}
@@ -75,7 +75,7 @@ def _read_devkit(devkit: Path) -> list[str]:
         names = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
     except Exception as error:  # SciPy documents no limit to what a damaged file raises
         raise UserError(f"{devkit / _META} is damaged or has no synsets. Fetch the devkit again.") from error
-    lines = files.decode_lines(contents[_GROUND_TRUTH], devkit / _GROUND_TRUTH)
+    lines = text_files.decode_lines(contents[_GROUND_TRUTH], devkit / _GROUND_TRUTH)
     for number, line in enumerate(lines, 1):
         if line not in names and any(lines[number - 1 :]):  # Blank lines may end the file.
             raise UserError(

@@ -15,7 +15,7 @@ import numpy as np
 from arobust.data.formats import tfds_records
 from arobust.data.split import Note
 from arobust.errors import UserError
-from arobust.runtime import files
+from arobust.runtime import text_files
 
 T = TypeVar("T")
 
@@ -94,9 +94,9 @@ def describe(folder: Path, name: str) -> Description:
                 config=info.config_name or "",
                 version=str(info.version),
                 splits={
-                    str(split): dict(zip(map(Path, stored.filepaths), stored.shard_lengths, strict=True))
-                    for split, stored in info.splits.items()
-                    if stored.num_examples
+                    str(split): dict(zip(map(Path, files.filepaths), files.shard_lengths, strict=True))
+                    for split, files in info.splits.items()
+                    if files.num_examples
                 },
                 image_key=image_key,
                 label_key=label_key,
@@ -146,7 +146,7 @@ def read_example(shard: Path, position: int, decode: Callable[[Any], T]) -> T:
 def read_notes(version: Path) -> tuple[Note, ...]:
     """Returns the notes that were stored when the folder `version` was prepared."""
     path = version / _NOTES_FILE
-    lines = files.read_lines(path, "the notes") if path.is_file() else []
+    lines = text_files.read_lines(path, "the notes") if path.is_file() else []
     return tuple(Note("unofficial", line) for line in lines)
 
 

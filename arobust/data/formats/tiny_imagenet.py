@@ -8,7 +8,7 @@ import numpy as np
 
 from arobust.data.formats.image_index import StreamedImages, index_rows
 from arobust.errors import UserError
-from arobust.runtime import files
+from arobust.runtime import text_files
 
 ANNOTATIONS = "val_annotations.txt"
 IMAGES_FOLDER = "images"
@@ -39,7 +39,7 @@ def with_annotated_classes(found: StreamedImages, annotations: Path) -> Streamed
 def _read_annotations(path: Path) -> dict[str, str]:
     """Returns each image's class, from lines that start with a file name and a class."""
     classes: dict[str, str] = {}
-    for number, line in enumerate(files.read_lines(path, "the annotations"), 1):
+    for number, line in enumerate(text_files.read_lines(path, "the annotations"), 1):
         cells = line.split()
         if cells and (len(cells) < 2 or classes.setdefault(cells[0], cells[1]) != cells[1]):
             raise UserError(f"Line {number} of {path} does not give {cells[0]} exactly one class. Fetch it again.")
