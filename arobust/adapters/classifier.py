@@ -25,27 +25,17 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Classifier(abc.ABC):
-    """Maps NHWC pixels in [0, 1] to logits. Make one with `kinds.adapt`, which is quick: the model is not yet called.
+    """Maps NHWC pixels in [0, 1] to logits. Make one with `kinds.adapt`, which does not yet call the model."""
 
-    Attributes:
-        model: What the user gave, or its `storable` form.
-        shape: The shape of a typical batch.
-        offered_mesh: The devices that it may use.
-        randomised: Whether its answers are random, as the suite `rand` takes them to be.
-        seed: The seed of a randomised model's draws in `logits`.
-        searches_at_highest: Whether `query` multiplies at full float32 precision, as `logits` always does.
-        has_fixed_batch: Whether it is compiled for each batch size, so that small batches are padded.
-        is_trainable: Whether arobust can train this kind of model, and load weights into it.
-    """
-
-    model: Any
-    shape: tuple[int, ...]
-    offered_mesh: Mesh = dataclasses.field(default_factory=devices.data_mesh)
-    randomised: bool = False
-    seed: int = 0
-    searches_at_highest: bool = False
+    model: Any  # what the user gave, or its `storable` form
+    shape: tuple[int, ...]  # the shape of a typical batch
+    offered_mesh: Mesh = dataclasses.field(default_factory=devices.data_mesh)  # the devices that it may use
+    randomised: bool = False  # whether its answers are random, as the suite `rand` takes them to be
+    seed: int = 0  # the seed of a randomised model's draws in `logits`
+    searches_at_highest: bool = False  # whether `query` multiplies at full float32 precision, as `logits` always does
+    # Whether it is compiled for each batch size, so that small batches are padded.
     has_fixed_batch: ClassVar[bool] = False
-    is_trainable: ClassVar[bool] = False
+    is_trainable: ClassVar[bool] = False  # whether arobust can train this kind of model, and load weights into it
 
     @staticmethod
     @abc.abstractmethod

@@ -11,17 +11,11 @@ Loss = Callable[[jax.Array], jax.Array]
 
 
 class Feedback(NamedTuple):
-    """Holds the model's answer at the point that the attack asked for.
+    """Holds the model's answer at the point that the attack asked for."""
 
-    Attributes:
-        logits: The model's output there.
-        loss: The attack's loss of those logits.
-        gradient: The loss's gradient with respect to the point, or None if the query did not ask for it.
-    """
-
-    logits: Any
-    loss: Any
-    gradient: Any
+    logits: Any  # the model's output there
+    loss: Any  # the attack's loss of those logits
+    gradient: Any  # the loss's gradient with respect to the point, or None if the query did not ask for it
 
 
 def query(function: Callable[[jax.Array], jax.Array], loss: Loss, points: Any, with_gradient: bool = True) -> Feedback:

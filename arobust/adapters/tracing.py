@@ -93,13 +93,9 @@ def _keys_of_forward(description: Hashable) -> list[CacheKey]:
 
 @dataclasses.dataclass
 class _Describer:
-    """Turns a traced program into a value that is equal only for equal programs.
+    """Turns a traced program into a value that is equal only for equal programs."""
 
-    Attributes:
-        with_rules: Whether derivative rules count, by their equation's identity. A gradient's trace needs none.
-    """
-
-    with_rules: bool
+    with_rules: bool  # Whether derivative rules count, by their equation's identity. A gradient's trace needs none.
     _by_id: dict[int, Hashable] = dataclasses.field(default_factory=dict)
 
     def describe(self, value: Any) -> Hashable:

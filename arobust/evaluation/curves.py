@@ -16,17 +16,11 @@ MULTIPLES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0)  # of the evaluation's radius
 
 
 class Curve(NamedTuple):
-    """Holds the verdicts at several radii of one norm.
+    """Holds the verdicts at several radii of one norm."""
 
-    Attributes:
-        eps: The radii, from 0 upwards.
-        correct: By (radius, example), whether the example survived.
-        warnings: Reasons to doubt the curve, such as masked gradients at any of its radii.
-    """
-
-    eps: list[float]
-    correct: np.ndarray
-    warnings: tuple[str, ...] = ()
+    eps: list[float]  # the radii, from 0 upwards
+    correct: np.ndarray  # by (radius, example), whether the example survived
+    warnings: tuple[str, ...] = ()  # reasons to doubt the curve, such as masked gradients at any of its radii
 
 
 def accuracy_curve(

@@ -31,25 +31,15 @@ SAVE_EVERY_SECONDS = 30.0
 
 @dataclasses.dataclass
 class Evaluator:
-    """Attacks a model and a set of images that have passed their checks. Make one with `Evaluator.start`.
+    """Attacks a model and a set of images that have passed their checks. Make one with `Evaluator.start`."""
 
-    Attributes:
-        driver: Puts batches through the model.
-        clean: The model's answers on the clean images.
-        clean_passes: The forward and backward passes that those answers and the checks took.
-        warnings: Reasons to doubt any figure of this model, found before attacking it.
-        collapsed: Whether the model ignores its input or always answers one class.
-        show_progress: Whether to show progress bars, and log a line for each finished stage.
-        saves_on_stop: Whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved.
-    """
-
-    driver: Driver
-    clean: Clean
-    clean_passes: np.ndarray
-    warnings: list[str]
-    collapsed: bool
-    show_progress: bool
-    saves_on_stop: bool
+    driver: Driver  # puts batches through the model
+    clean: Clean  # the model's answers on the clean images
+    clean_passes: np.ndarray  # the forward and backward passes that those answers and the checks took
+    warnings: list[str]  # reasons to doubt any figure of this model, found before attacking it
+    collapsed: bool  # whether the model ignores its input or always answers one class
+    show_progress: bool  # whether to show progress bars, and log a line for each finished stage
+    saves_on_stop: bool  # whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved
     _saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod

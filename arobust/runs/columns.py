@@ -9,19 +9,13 @@ Strength = Literal["standard", "upper_bound", "weak"]
 
 
 class ColumnInfo(Record, frozen=True):
-    """Describes the attack behind one accuracy.
+    """Describes the attack behind one accuracy."""
 
-    Attributes:
-        attack: Its name, such as "pgd".
-        norm: The threat model's name, such as "linf".
-        title: What tables call the attack, such as "PGD-20".
-        strength: "standard" if the accuracy is fit to publish, "upper_bound" if stronger attacks usually lower it,
-            and "weak" if it is known to be far too high.
-    """
-
-    attack: str
-    norm: str
-    title: str
+    attack: str  # its name, such as "pgd"
+    norm: str  # the threat model's name, such as "linf"
+    title: str  # what tables call the attack, such as "PGD-20"
+    # "standard" if the accuracy is fit to publish, "upper_bound" if stronger attacks usually lower it, and "weak" if it
+    # is known to be far too high.
     strength: Strength
 
 

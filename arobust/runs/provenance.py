@@ -47,28 +47,20 @@ class Preprocessing(Record, frozen=True):
 
 
 class Provenance(Record, frozen=True):
-    """settings.json: which model was attacked, how, and on which images.
-
-    Attributes:
-        eps: The radius of each norm.
-        computation: The id of the output fingerprint that is stored beside it.
-        architecture: What a trained network computed, whatever its weights.
-        data_sha256: A quick hash of the test images, which reads only some of their files.
-        full_data_sha256: A hash that reads all of them.
-        data_dir: Where they were last read from, or None if they were passed as arrays. It is no part of what they are.
-    """
+    """settings.json: which model was attacked, how, and on which images."""
 
     suite: str
     suite_revision: int
-    eps: dict[str, float]
+    eps: dict[str, float]  # the radius of each norm
     examples: int
     seed: int
     search_precision: str
     weights_sha256: str
-    computation: str | None
-    architecture: Architecture | None
-    data_sha256: str
-    full_data_sha256: str | None
+    computation: str | None  # the id of the output fingerprint that is stored beside it
+    architecture: Architecture | None  # what a trained network computed, whatever its weights
+    data_sha256: str  # a quick hash of the test images, which reads only some of their files
+    full_data_sha256: str | None  # a hash that reads all of them
+    # Where they were last read from, or None if they were passed as arrays. It is no part of what they are.
     data_dir: str | None
     preprocessing: Preprocessing
 
@@ -97,31 +89,22 @@ class Provenance(Record, frozen=True):
 
 
 class RunMetadata(Record, frozen=True):
-    """run.json: what a run knows beyond its config, recorded when it starts.
-
-    Attributes:
-        data_notes: The ways in which the training data, or its preprocessing, is not the usual one.
-        parameters: How many trainable numbers the network has.
-        initial_weights_sha256: The hash of the tensors that `model.weights` named, if it was set.
-        training_radii: The radius of each norm that training attacks in.
-        objective_sha256: The hash of the file that holds a user's own objective.
-        architecture: What the network computed when its training began.
-    """
+    """run.json: what a run knows beyond its config, recorded when it starts."""
 
     class_names: list[str]
     train_examples: int
     train_data_sha256: str | None
-    data_notes: list[str]
+    data_notes: list[str]  # the ways in which the training data, or its preprocessing, is not the usual one
     total_steps: int
-    parameters: int
+    parameters: int  # how many trainable numbers the network has
     versions: dict[str, str]
     devices: str
-    training_radii: dict[str, float]
-    initial_weights_sha256: str | None = None
-    objective_sha256: str | None = None
+    training_radii: dict[str, float]  # the radius of each norm that training attacks in
+    initial_weights_sha256: str | None = None  # the hash of the tensors that `model.weights` named, if it was set
+    objective_sha256: str | None = None  # the hash of the file that holds a user's own objective
     extra_examples: int = 0
     extra_data_sha256: str | None = None
-    architecture: Architecture | None = None
+    architecture: Architecture | None = None  # what the network computed when its training began
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

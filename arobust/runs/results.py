@@ -29,61 +29,38 @@ class RadiusCurve(Record, frozen=True):
 
 
 class CorruptionScores(Record, frozen=True):
-    """Accuracy on the common corruptions.
+    """Accuracy on the common corruptions."""
 
-    Attributes:
-        source: Whether the images were the official files or were regenerated.
-        edition: The image size, 32 or 224, whose severity levels were used.
-        accuracy: For each corruption, the accuracy at the five severities.
-        normalized_mce: On ImageNet, the mean of each corruption's error over AlexNet's.
-    """
-
-    source: str
-    edition: int
-    accuracy: dict[str, list[float]]
+    source: str  # whether the images were the official files or were regenerated
+    edition: int  # the image size, 32 or 224, whose severity levels were used
+    accuracy: dict[str, list[float]]  # for each corruption, the accuracy at the five severities
     mean_accuracy: float
     mean_error: float
-    normalized_mce: float | None = None
+    normalized_mce: float | None = None  # on ImageNet, the mean of each corruption's error over AlexNet's
 
 
 class Results(Provenance, frozen=True):
-    """results.json: the figures of one evaluation. It also has the fields of its `Provenance`.
+    """results.json: the figures of one evaluation. It also has the fields of its `Provenance`."""
 
-    Attributes:
-        evaluation: The name of its folder under evaluations/.
-        method: How the weights were trained, or NO_TRAINING.
-        step: The training step whose weights were evaluated.
-        parameters: How many numbers the model's weights hold.
-        data_notes: The ways in which the data, or its preprocessing, is not the usual one.
-        accuracy: For "clean", each column and "worst_case", the share of images that were classified correctly.
-        intervals: The 95% interval of each accuracy.
-        warnings: Reasons to doubt the figures.
-        stored: The adversarial images of each column.
-        forward_passes: How many images were put through the model, padding included.
-        backward_passes: For how many of those the gradient was taken.
-        columns: What each column means.
-        curves: If asked for, the curve of each norm.
-        corruptions: If asked for, the scores on the common corruptions.
-    """
-
-    evaluation: str
+    evaluation: str  # the name of its folder under evaluations/
     model: str
     dataset: str
-    method: str
-    step: int
-    parameters: int
-    data_notes: list[str]
+    method: str  # how the weights were trained, or NO_TRAINING
+    step: int  # the training step whose weights were evaluated
+    parameters: int  # how many numbers the model's weights hold
+    data_notes: list[str]  # the ways in which the data, or its preprocessing, is not the usual one
+    # For "clean", each column and "worst_case", the share of images that were classified correctly.
     accuracy: dict[str, float]
-    intervals: dict[str, tuple[float, float]]
-    warnings: list[str]
-    stored: dict[str, StoredImages]
-    forward_passes: int
-    backward_passes: int
+    intervals: dict[str, tuple[float, float]]  # the 95% interval of each accuracy
+    warnings: list[str]  # reasons to doubt the figures
+    stored: dict[str, StoredImages]  # the adversarial images of each column
+    forward_passes: int  # how many images were put through the model, padding included
+    backward_passes: int  # for how many of those the gradient was taken
     versions: dict[str, str]
     devices: str
-    columns: dict[str, ColumnInfo]
-    curves: dict[str, RadiusCurve] | None = None
-    corruptions: CorruptionScores | None = None
+    columns: dict[str, ColumnInfo]  # what each column means
+    curves: dict[str, RadiusCurve] | None = None  # if asked for, the curve of each norm
+    corruptions: CorruptionScores | None = None  # if asked for, the scores on the common corruptions
 
     def __post_init__(self) -> None:
         attacked = [name for name in self.accuracy if name not in ("clean", "worst_case")]
@@ -102,18 +79,11 @@ class Results(Provenance, frozen=True):
 
 
 class Transfer(NamedTuple):
-    """Holds the verdicts of `transfer`.
+    """Holds the verdicts of `transfer`."""
 
-    Attributes:
-        names: The runs, in the order of each axis.
-        eps: The Linf radius.
-        clean: By (network, example), whether the clean image is classified correctly.
-        correct: By (source, target, example), whether the target is right on the image that was made for the source.
-        gradient_faults: By source, for how many images its gradient was zero or not finite.
-    """
-
-    names: list[str]
-    eps: float
-    clean: np.ndarray
+    names: list[str]  # the runs, in the order of each axis
+    eps: float  # the Linf radius
+    clean: np.ndarray  # by (network, example), whether the clean image is classified correctly
+    # By (source, target, example), whether the target is right on the image that was made for the source.
     correct: np.ndarray
-    gradient_faults: list[int]
+    gradient_faults: list[int]  # by source, for how many images its gradient was zero or not finite

@@ -71,21 +71,6 @@ class GradientTaker:
         (buffers, state, gradients), (metrics, attacked) = jax.lax.scan(add_part, start, dealt)
         return Found(gradients, buffers, state, jax.tree.map(jnp.mean, metrics), attacked)
 
-    def perturbed(self, params: Weights, gradients: Weights) -> Weights:
-        """Returns the weights with each kernel moved along its gradient, by `train.awp_gamma` times its own norm.
-
-        This is AWP: Wu et al., "Adversarial Weight Perturbation Helps Robust Generalization" (2020).
-        """
-        gamma = jnp.where(self.epoch >= self.plan.train.awp_start_epoch, self.plan.train.awp_gamma, 0)
-
-        def moved(weight: jax.Array, gradient: jax.Array) -> jax.Array:
-            length = jnp.linalg.norm(gradient.ravel())
-            move = gamma * jnp.linalg.norm(weight.ravel()) * (gradient / jnp.where(length == 0, 1, length))
-            return weight + move.astype(weight.dtype)
-
-        kernels = [name for name, value in params.items() if not modules.is_norm_or_bias(name, value)]
-        return params | {name: moved(params[name], gradients[name]) for name in kernels}
-
     def _of_part(
         self, params: Weights, buffers: Weights, state: Any, trials: Trial, keys: tuple, attacked: Any
     ) -> Found:

@@ -14,7 +14,7 @@ from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial, example_keys
 from arobust.kernels import gpu
 from arobust.runtime import devices
-from arobust.training import schedules, soft_labels
+from arobust.training import awp, schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
 from arobust.training.optimizer import build_optimizer, subject_to_decay
 from arobust.training.plan import TrainingPlan
@@ -85,7 +85,7 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
 
         at, found = state.params, taker.take(state.params, state.buffers, state.objective)
         if plan.train.awp_gamma:  # Its direction is the whole batch's, over all devices and accumulation steps.
-            at = taker.perturbed(at, found.gradients)
+            at = awp.perturb(at, found.gradients, plan.train, taker.epoch)
             found = taker.take(at, state.buffers, state.objective, found)
 
         gradients, gradient_norm = found.gradients, optax.tree.norm(found.gradients)

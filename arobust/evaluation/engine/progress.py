@@ -33,35 +33,21 @@ class Outcome(NamedTuple):
 
 
 class StageRecord(NamedTuple):
-    """Holds what one stage has found. A variant is one of an example's several trials: a target or a restart.
+    """Holds what one stage has found. A variant is one of an example's several trials: a target or a restart."""
 
-    Attributes:
-        targets: By (variant, example), the trial's target class, or `SKIP`.
-        best_loss: By (variant, example), the highest loss that the trial reached, or NaN until it has ended.
-        best_margin: Likewise, the highest margin of any wrong class over the label.
-        broken: By example, whether this stage broke it.
-    """
-
-    targets: np.ndarray
-    best_loss: np.ndarray
-    best_margin: np.ndarray
-    broken: np.ndarray
+    targets: np.ndarray  # by (variant, example), the trial's target class, or `SKIP`
+    best_loss: np.ndarray  # by (variant, example), the highest loss that the trial reached, or NaN until it has ended
+    best_margin: np.ndarray  # likewise, the highest margin of any wrong class over the label
+    broken: np.ndarray  # by example, whether this stage broke it
 
 
 class Storage(NamedTuple):
-    """Says where the leading host saves a column's progress.
+    """Says where the leading host saves a column's progress."""
 
-    Attributes:
-        arrays: The file of the progress.
-        images: The file of adversarial images, or None for a temporary one.
-        most_bytes: The size past which no more images are kept.
-        after_save: Is called after each save, for instance to upload the files.
-    """
-
-    arrays: Path
-    images: Path | None
-    most_bytes: float
-    after_save: Callable[[], None] = lambda: None
+    arrays: Path  # the file of the progress
+    images: Path | None  # the file of adversarial images, or None for a temporary one
+    most_bytes: float  # the size past which no more images are kept
+    after_save: Callable[[], None] = lambda: None  # is called after each save, for instance to upload the files
 
     def read(self) -> dict[str, Any]:
         """Returns the arrays of the saved progress, or an empty dict if none was saved."""
@@ -71,25 +57,16 @@ class Storage(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Progress:
-    """Holds one column's progress. Make one with `Progress.open`. Every host keeps the same, and the leader saves it.
+    """Holds one column's progress. Make one with `Progress.open`. Every host keeps it, and the leader saves it."""
 
-    Attributes:
-        unbroken: By example, whether it is under attack and no trial has broken it yet.
-        diagnostics: For each name in `DIAGNOSTICS`, by example, whether any of its trials showed it.
-        gradient_errors: By example, the two errors that a `GradientCheck` measured, or NaN.
-        passes: The numbers of forward and of backward passes so far.
-        stages: The record of each stage that has begun, by name, in order.
-        store: The adversarial images.
-        storage: Where `save` writes, or None if this host saves nothing.
-    """
-
-    unbroken: np.ndarray
+    unbroken: np.ndarray  # by example, whether it is under attack and no trial has broken it yet
+    # For each name in `DIAGNOSTICS`, by example, whether any of its trials showed it.
     diagnostics: dict[str, np.ndarray]
-    gradient_errors: np.ndarray
-    passes: np.ndarray
-    stages: dict[str, StageRecord]
-    store: ImageStore
-    storage: Storage | None
+    gradient_errors: np.ndarray  # by example, the two errors that a `GradientCheck` measured, or NaN
+    passes: np.ndarray  # the numbers of forward and of backward passes so far
+    stages: dict[str, StageRecord]  # the record of each stage that has begun, by name, in order
+    store: ImageStore  # the adversarial images
+    storage: Storage | None  # where `save` writes, or None if this host saves nothing
 
     @classmethod
     def open(cls, examples: np.ndarray, image_shape: tuple[int, ...], storage: Storage | None = None) -> Self:

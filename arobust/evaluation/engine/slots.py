@@ -26,33 +26,19 @@ DECISIVE_MARGIN = 1e-5
 
 
 class Status(NamedTuple):
-    """Tells the driver how a slot's trial stands. It stays as it is once the trial has ended.
+    """Tells the driver how a slot's trial stands. It stays as it is once the trial has ended."""
 
-    Attributes:
-        open: Whether the trial is still running.
-        has_steps: Whether it could go on, should the driver not confirm its success.
-        broken: Whether it has found a feasible point that is misclassified, at the search's precision.
-        best_loss: The highest loss at a feasible point.
-        best_margin: The highest margin of a wrong class over the label at a feasible point.
-        error_rate: The share of a randomised model's draws that misclassified the point of highest loss.
-        zero_gradient: Whether the gradient was exactly zero at the first point.
-        nonfinite_gradient: Whether any gradient held a NaN or an infinity.
-        nonfinite_logits: Whether the logits at any feasible point were no answer (see `is_answer`).
-        infeasible_point: Whether a user's attack proposed a point outside the ball or the box.
-        gradient_errors: The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
-    """
-
-    open: Any
-    has_steps: Any
-    broken: Any
-    best_loss: Any
-    best_margin: Any
-    error_rate: Any
-    zero_gradient: Any
-    nonfinite_gradient: Any
-    nonfinite_logits: Any
-    infeasible_point: Any
-    gradient_errors: Any
+    open: Any  # whether the trial is still running
+    has_steps: Any  # whether it could go on, should the driver not confirm its success
+    broken: Any  # whether it has found a feasible point that is misclassified, at the search's precision
+    best_loss: Any  # the highest loss at a feasible point
+    best_margin: Any  # the highest margin of a wrong class over the label at a feasible point
+    error_rate: Any  # the share of a randomised model's draws that misclassified the point of highest loss
+    zero_gradient: Any  # whether the gradient was exactly zero at the first point
+    nonfinite_gradient: Any  # whether any gradient held a NaN or an infinity
+    nonfinite_logits: Any  # whether the logits at any feasible point were no answer (see `is_answer`)
+    infeasible_point: Any  # whether a user's attack proposed a point outside the ball or the box
+    gradient_errors: Any  # The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
 
 
 class Slots(NamedTuple):

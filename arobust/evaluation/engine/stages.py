@@ -17,19 +17,12 @@ MOST_TARGETS = 9
 
 
 class Clean(NamedTuple):
-    """Holds the model's answers on the clean images.
+    """Holds the model's answers on the clean images."""
 
-    Attributes:
-        labels: By example, the true class.
-        correct: By example, whether the model gave that class.
-        target_classes: By (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them.
-        margins: By (rank, example), each target class's logit minus the label's.
-    """
-
-    labels: np.ndarray
-    correct: np.ndarray
-    target_classes: np.ndarray
-    margins: np.ndarray
+    labels: np.ndarray  # by example, the true class
+    correct: np.ndarray  # by example, whether the model gave that class
+    target_classes: np.ndarray  # by (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them
+    margins: np.ndarray  # by (rank, example), each target class's logit minus the label's
 
 
 # A target rule says which trials a stage runs, given the clean answers and the earlier stages' progress. It returns
@@ -49,42 +42,25 @@ def likeliest(targets: int) -> TargetRule:
 
 
 class Stage(NamedTuple):
-    """A stage runs one attack on the examples that the column's earlier stages left unbroken.
+    """A stage runs one attack on the examples that the column's earlier stages left unbroken."""
 
-    Attributes:
-        name: The stage's key in the progress. It also seeds the trials, so renaming a stage changes its randomness.
-        attack: The attack to run.
-        choose_targets: Says which trials each example gets.
-        title: Says in the log what it does, if its name does not.
-        goal: Which point each trial is after.
-    """
-
-    name: str
-    attack: Attack
-    choose_targets: TargetRule = untargeted()
-    title: str = ""
-    goal: Goal = "first_success"
+    name: str  # The stage's key in the progress. It also seeds the trials, so renaming a stage changes its randomness.
+    attack: Attack  # the attack to run
+    choose_targets: TargetRule = untargeted()  # says which trials each example gets
+    title: str = ""  # says in the log what it does, if its name does not
+    goal: Goal = "first_success"  # which point each trial is after
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A column gives one reported accuracy: the share of examples that survive all of its stages.
+    """A column gives one reported accuracy: the share of examples that survive all of its stages."""
 
-    Attributes:
-        attack: The name of the attack or ensemble, such as "pgd".
-        threat: The norm and radius.
-        stages: The attacks to run, in order. Their names must differ.
-        title: What tables call the attack, if not by its name.
-        strength: How far the accuracy can be trusted; see `ColumnInfo`.
-        notes: Warnings that are shown wherever the accuracy is.
-    """
-
-    attack: str
-    threat: ThreatModel
-    stages: tuple[Stage, ...]
-    title: str = ""
-    strength: Strength = "upper_bound"
-    notes: tuple[str, ...] = ()
+    attack: str  # the name of the attack or ensemble, such as "pgd"
+    threat: ThreatModel  # the norm and radius
+    stages: tuple[Stage, ...]  # The attacks to run, in order. Their names must differ.
+    title: str = ""  # what tables call the attack, if not by its name
+    strength: Strength = "upper_bound"  # how far the accuracy can be trusted; see `ColumnInfo`
+    notes: tuple[str, ...] = ()  # warnings that are shown wherever the accuracy is
 
     def __post_init__(self) -> None:
         refuse_repeats([stage.name for stage in self.stages], f"stages of the column {self.name}")

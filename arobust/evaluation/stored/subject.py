@@ -24,31 +24,18 @@ from arobust.runs.provenance import NO_TRAINING, OWN_MODEL, Part, Preprocessing
 
 @dataclasses.dataclass(eq=False)
 class Subject:
-    """Holds what is evaluated.
+    """Holds what is evaluated."""
 
-    Attributes:
-        model: The model, in its storable form.
-        test: The whole test set.
-        options: How that is read and preprocessed.
-        classes: The number of the model's logits.
-        randomised: Whether the model is evaluated as a randomised one.
-        step: The training step of its weights.
-        checkpoints: The folder with its weights at other steps, if it has been trained.
-        name: The `model` of its results.
-        method: How it was trained.
-        notes: The ways in which its data is not the usual one.
-    """
-
-    model: Any
-    test: TestSet
-    options: DataSettings
-    classes: int
-    randomised: bool = False
-    step: int = 0
-    checkpoints: Path | None = None
-    name: str = OWN_MODEL
-    method: str = NO_TRAINING
-    notes: Sequence[str] = ()
+    model: Any  # the model, in its storable form
+    test: TestSet  # the whole test set
+    options: DataSettings  # how that is read and preprocessed
+    classes: int  # the number of the model's logits
+    randomised: bool = False  # whether the model is evaluated as a randomised one
+    step: int = 0  # the training step of its weights
+    checkpoints: Path | None = None  # the folder with its weights at other steps, if it has been trained
+    name: str = OWN_MODEL  # the `model` of its results
+    method: str = NO_TRAINING  # how it was trained
+    notes: Sequence[str] = ()  # the ways in which its data is not the usual one
     _images: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property

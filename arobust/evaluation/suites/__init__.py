@@ -16,19 +16,14 @@ from arobust.runtime import user_code
 
 
 class Suite(NamedTuple):
-    """A suite turns a threat model into the columns to run.
+    """A suite turns a threat model into the columns to run."""
 
-    Attributes:
-        name: Its value of `eval.suite`.
-        columns: Returns the columns for one threat model, given the model's number of classes.
-        revision: Rises whenever the algorithm changes. Results record it. A user's attack has none of its own.
-        randomised: Whether it is for models whose answers are random.
-    """
-
-    name: str
+    name: str  # its value of `eval.suite`
+    # Returns the columns for one threat model, given the model's number of classes.
     columns: Callable[[ThreatModel, int], list[Column]]
+    # Rises whenever the algorithm changes. Results record it. A user's attack has none of its own.
     revision: int | None = 1
-    randomised: bool = False
+    randomised: bool = False  # whether it is for models whose answers are random
 
     def columns_for(self, threats: Sequence[ThreatModel], classes: int) -> list[Column]:
         """Returns the columns of every threat model, in order."""
