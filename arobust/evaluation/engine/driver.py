@@ -171,8 +171,9 @@ class Driver:
         attack, pixels = stage.attack, self.images.shape[1] * self.images.shape[2]
         if not self.classifier.has_fixed_batch and not any(attack.queries):
             return batch_sizes.equal_waves(trials, self._most_forward_slots)
-        if not self.classifier.has_fixed_batch or not devices.is_cpu(self.mesh):
-            return self.batch_size  # Empty slots cost nothing, and another size would be compiled again.
+        # Here fewer slots save little, and another size would be compiled again.
+        if not self.classifier.has_fixed_batch or self.classifier.randomised or not devices.is_cpu(self.mesh):
+            return self.batch_size
         used = self._slot_counts.setdefault((type(attack), attack.threat.name), set())
         used.add(size := batch_sizes.slots_on_cpu(trials, attack.rounds, pixels, self.batch_size, self.mesh.size, used))
         return size
