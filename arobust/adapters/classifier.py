@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +23,14 @@ class Memory(NamedTuple):
     per_image: int
 
 
+class WrappedNetwork(nnx.Module):
+    """Holds another framework's model, and a copy of its weights as NNX variables. It cannot be called or trained."""
+
+    def kernels(self) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Yields each linear or convolutional weight: its name, its owner's class, and its values in Flax's layout."""
+        raise NotImplementedError
+
+
 @dataclasses.dataclass(eq=False)
 class Classifier(abc.ABC):
     """Maps NHWC pixels in [0, 1] to logits. Make one with `kinds.adapt`, which does not yet call the model."""
@@ -40,11 +48,11 @@ class Classifier(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def accepts(model: Any) -> bool:
-        """Returns whether `model`, or the model whose `storable` form it is, is of this kind."""
+        """Returns whether `model` is of this kind. It may be in its original or its `storable` form."""
 
     @staticmethod
     def storable(model: Any) -> Any:
-        """Returns the model as an NNX module if it can, since runs store, hash and analyse weights in that form."""
+        """Returns the model as an NNX module, such as a `WrappedNetwork`, in which form runs store and hash weights."""
         return model
 
     @staticmethod

@@ -7,14 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from arobust.adapters.classifier import WrappedNetwork
 from arobust.adapters.tensors import is_tensor, to_numpy
 
 
-class TorchNetwork(nnx.Module):
-    """Holds a PyTorch module, and a copy of its state dict as NNX variables. Make one with `TorchNetwork.of`.
-
-    It cannot be called or trained. `synchronised` gives the module back.
-    """
+class TorchNetwork(WrappedNetwork):
+    """Wraps a PyTorch module and its state dict. Make one with `TorchNetwork.of`."""
 
     def __init__(self, module: Any, state: dict[str, nnx.Variable]) -> None:
         self.module, self.state = module, nnx.data(state)
@@ -41,7 +39,6 @@ class TorchNetwork(nnx.Module):
         return self.module
 
     def kernels(self) -> Iterator[tuple[str, str, np.ndarray]]:
-        """Yields each linear or convolutional weight: its name, its owner's class, and its values in Flax's layout."""
         import torch
 
         layers = dict(self.module.named_modules())

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from arobust.adapters import modules
-from arobust.adapters.pytorch_network import TorchNetwork
+from arobust.adapters.classifier import WrappedNetwork
 from arobust.analysis import measures
 from arobust.runs.analysis import Analysis, Histogram, KindMeasures, LayerMeasures
 
@@ -39,7 +39,7 @@ def describe(model: nnx.Module, step: int) -> Analysis:
 
 def find_layers(model: nnx.Module) -> Iterator[Layer]:
     """Yields every parameter named `kernel`. That leaves out biases, normalisations and position tables."""
-    if isinstance(model, TorchNetwork):
+    if isinstance(model, WrappedNetwork):
         for name, owner, weights in model.kernels():
             kind = _kind(f"{name} {owner}".lower(), weights.shape[:-2])
             yield Layer(name, kind, weights.reshape(-1, weights.shape[-1]))

@@ -1,7 +1,7 @@
 """Upgrades what earlier releases stored, in memory and as it is read, so that all other code knows only today's format.
 
 Format 1 is that of arobust 0.1 and 0.2. Nothing here writes, since `report` and `verify` must leave a run as it is.
-To change a stored field, raise `files.FORMAT_VERSION`, add a step here, and store a fixture in tests/compatibility/.
+A change that a new field's default cannot express needs a higher `files.FORMAT_VERSION`, and a step here.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def holds_only_evaluations(run: Path) -> bool:
 
 
 def upgrade_progress(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns the saved progress of a column with today's arrays. It has no version, but format 1 named one apart."""
+    """Upgrades a column's saved progress. Such a file has no version, but only format 1 has the array `standing`."""
     if "standing" not in arrays:
         return arrays
     count = len(unbroken := arrays["standing"])

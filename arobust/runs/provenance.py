@@ -1,7 +1,7 @@
 """Records all that produced a figure, and alone decides whether two figures are of the same thing.
 
-`Provenance` is of an evaluation, and `Training` of the run behind it. In either, None stands for what is not known,
-and differs from nothing.
+`Provenance` is of an evaluation, and `Training` of the run behind it. What an earlier release did not
+record is None, and is taken to match any value.
 """
 
 import dataclasses
@@ -26,6 +26,7 @@ _PARTS: dict[Part, tuple[str, ...]] = {
     "images": ("examples", "data_sha256", "full_data_sha256", "preprocessing"),
     "attacks": ("suite", "suite_revision", "eps", "seed", "search_precision"),
 }
+_MAY_BE_UNKNOWN = ("computation", "full_data_sha256")
 # Stored folders are named after these, so they cannot change.
 _IN_FOLDER_NAME = ("suite", "suite_revision", "eps", "examples", "seed", "weights_sha256", "data_sha256")
 _ARCHITECTURE_TOLERANCES = 1e-3, 0.1  # of logits and of gradients, through which made-up weights magnify rounding
@@ -46,7 +47,7 @@ class Preprocessing(Record, frozen=True):
     exif_rotation: bool
 
 
-class Provenance(Record, frozen=True):
+class Provenance(Record, frozen=True, kw_only=True):
     """settings.json: which model was attacked, how, and on which images."""
 
     suite: str
@@ -85,7 +86,7 @@ class Provenance(Record, frozen=True):
 
     def _differs(self, other: "Provenance", name: str) -> bool:
         ours, theirs = getattr(self, name), getattr(other, name)
-        return ours is not None and theirs is not None and ours != theirs
+        return ours != theirs and not (name in _MAY_BE_UNKNOWN and None in (ours, theirs))
 
 
 class RunMetadata(Record, frozen=True):

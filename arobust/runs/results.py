@@ -39,7 +39,7 @@ class CorruptionScores(Record, frozen=True):
     normalized_mce: float | None = None  # on ImageNet, the mean of each corruption's error over AlexNet's
 
 
-class Results(Provenance, frozen=True):
+class Results(Provenance, frozen=True, kw_only=True):
     """results.json: the figures of one evaluation. It also has the fields of its `Provenance`."""
 
     evaluation: str  # the name of its folder under evaluations/
