@@ -58,13 +58,17 @@ def of_architecture(classifier: Classifier, with_gradients: bool) -> tuple[list[
     It is given the same made-up weights and images every time.
     """
     random, weights = np.random.RandomState(0), {}
-    for name, value in sorted(modules.get_weights(classifier.model).items()):
-        if not jnp.issubdtype(value.dtype, jnp.floating):
+    for name, value in sorted(jax.tree.map(jnp.asarray, modules.get_weights(classifier.model)).items()):
+        if jnp.issubdtype(value.dtype, jnp.integer) or value.dtype == bool:  # A random permutation or mask is undone.
+            made_up = (
+                np.ones(value.shape) if value.dtype == bool else np.sort(np.asarray(value), None).reshape(value.shape)
+            )
+        elif not jnp.issubdtype(value.dtype, jnp.floating):
             continue
-        if not modules.is_norm_or_bias(name, value):
-            made_up = random.standard_normal(value.shape) * (value.shape[-1] / value.size) ** 0.5
-        else:  # Positive, since any of them may be a variance.
+        elif modules.is_norm_or_bias(name, value):  # Positive, since any of them may be a variance.
             made_up = random.uniform(0.5, 1, value.shape) * (1 if name.endswith(("scale", "var", "std")) else 0.1)
+        else:
+            made_up = random.standard_normal(value.shape) * (value.shape[-1] / value.size) ** 0.5
         weights[name] = jnp.asarray(np.asarray(made_up, value.dtype))
     modules.reseed(network := modules.with_weights(classifier.model, weights), jax.random.key(0))
     points = random.uniform(size=(BATCH, *classifier.shape[1:])).astype(np.float32)

@@ -139,18 +139,24 @@ class LocalCopy:
             with self._explained("write to"):
                 if not self._holds_lease():
                     raise UserError(f"Another process has taken over {self.url}, so this one stops.")
+                gone = sorted(self._sent.keys() - stat_keys.keys(), key=_sending_order, reverse=True)
+                # Outdated results go first, or a kill could leave them beside the files of a new evaluation.
+                self._delete([file for file in gone if file.name == "results.json"])
                 for file in sorted(stat_keys, key=_sending_order):
                     if self._sent.get(file) != stat_keys[file]:
                         self._bucket.put_file(str(self.path / file), self._remote(file))  # appears whole or not at all
                         self._sent[file] = stat_keys[file]
-                for file in sorted(self._sent.keys() - stat_keys.keys(), key=_sending_order, reverse=True):
-                    with contextlib.suppress(FileNotFoundError):
-                        self._bucket.rm_file(self._remote(file))
-                    del self._sent[file]
+                self._delete([file for file in gone if file in self._sent])
         except UserError as error:
             self._clean_up.detach()
             raise UserError(f"{error}\nThe local copy of the run is kept in {self.path}.") from error
         self.sent_at = time.monotonic()
+
+    def _delete(self, files: list[PurePosixPath]) -> None:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                self._bucket.rm_file(self._remote(file))
+            del self._sent[file]
 
     def _stat_keys(self) -> dict[PurePosixPath, tuple[int, ...]]:
         files = (PurePosixPath(path.relative_to(self.path)) for path in self.path.rglob("[!.]*") if path.is_file())

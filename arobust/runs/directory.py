@@ -163,9 +163,9 @@ class RunDirectory:
         """Refuses a directory without a training run if it has files that would be overwritten or mistaken for ours."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The workdir {self} is a file. Choose another --workdir.")
-        adds_to_evaluations = not for_training and self.evaluations.exists()
+        adds_to_evaluations = not for_training and (self.evaluations.exists() or self.evaluations.read_main())
         for path in (self.checkpoints, self.metrics, *(() if adds_to_evaluations else self._products)):
-            if path.exists():
+            if path.is_file() or any(each.is_file() for each in path.rglob("[!.]*")):
                 raise UserError(f"{self} holds {path.name} but is not a run. Choose another --workdir.")
 
     def check_belongs(self, settings: Settings) -> None:
@@ -198,6 +198,7 @@ class RunDirectory:
         if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
             records.write(self._metadata, metadata)
         if not self.is_started() or settings != self.read_settings():
+            self.evaluations.upgrade()  # Those of an earlier format take parts of their provenance from the config.
             files.write_json(self._config, dataclasses.asdict(settings))
         self.publish()
 

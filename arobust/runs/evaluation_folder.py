@@ -70,11 +70,14 @@ class EvaluationFolder:
     def read_provenance(self) -> Provenance:
         return self.read_results() if self.is_finished() else self.read_settings()
 
-    def record_data_dir(self, data_dir: str) -> None:
-        """Records that the same test images are now read from another place."""
-        for path, record in ((self._settings, self.read_settings()), (self.results, self.read_provenance())):
-            if path.exists():
-                records.write(path, records.replace(record, data_dir=data_dir))
+    def update(self, **changes: str) -> None:
+        """Writes the results, if there are any, and the settings again, with these fields of the provenance changed."""
+        stored = records.replace(self.read_provenance(), **changes)
+        records.write(
+            self._settings, Provenance(**{name: getattr(stored, name) for name in Provenance.__struct_fields__})
+        )
+        if self.is_finished():
+            records.write(self.results, stored)
 
     def write_results(self, results: Results) -> None:
         records.write(self.results, results)

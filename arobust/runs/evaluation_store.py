@@ -21,8 +21,19 @@ class EvaluationStore:
         self._outdated = self.path / "outdated"
 
     def exists(self) -> bool:
-        """Tells arobust's evaluations from another folder of that name."""
-        return any(self.path.rglob(EvaluationFolder(self.path).fingerprint.name))
+        """Returns whether any evaluation was begun here, which tells arobust's folder from another of that name."""
+        return any(folder.fingerprint.exists() for folder in self._all())
+
+    def upgrade(self) -> None:
+        """Writes every readable record again, in today's format."""
+        for folder in self._all():
+            with contextlib.suppress(DamagedError):
+                folder.update()
+        if main := self.read_main():
+            records.write(self.main, main)
+
+    def _all(self) -> list[EvaluationFolder]:
+        return [EvaluationFolder(path) for parent in (self.path, self._outdated) for path in parent.glob("*/")]
 
     def folder(self, name: str) -> EvaluationFolder:
         return EvaluationFolder(self.path / name)

@@ -41,9 +41,9 @@ def read_json(path: Path) -> Fields:
 
 def holds_only_evaluations(run: Path) -> bool:
     """Returns whether a folder's config.json is the stand-in that `evaluate(workdir=...)` wrote in format 1."""
-    config = _json_1(run / "config.json")
+    version, config = _json(run / "config.json")
     has_no_network = config.get("model", {}).get("name") == "custom" and config.get("train", {}).get("epochs") == 0
-    return has_no_network and not any(run.glob("checkpoints/[0-9]*"))
+    return version == 1 and has_no_network and not any(run.glob("checkpoints/[0-9]*"))
 
 
 def upgrade_progress(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -85,8 +85,9 @@ def _evaluation_1(fields: Fields, path: Path) -> Fields:
     is_top = path.name == "results.json" and (path.parent / "config.json").exists()
     folder = path.parent / "evaluations" / fields["evaluation"] if is_top else path.parent
     run = folder.parents[2 if folder.parent.name == "outdated" else 1]
-    data, fingerprint = files.read_json(run / "config.json")["data"], folder / "signature.npz"
-    is_main = _json(run / "results.json").get("evaluation") == folder.name
+    config, fingerprint = files.read_json(run / "config.json"), folder / "signature.npz"
+    data = config["data"]
+    is_main = _json(run / "results.json")[1].get("evaluation") == folder.name
     added: Fields = {"computation": None, "architecture": None, "full_data_sha256": None}
     added["data_dir"] = data["dir"] if is_main else None
     if fingerprint.exists():
@@ -96,8 +97,7 @@ def _evaluation_1(fields: Fields, path: Path) -> Fields:
             place, data["image_size"] = str(arrays["data_dir"]), arrays["images"].shape[1]
             added["data_dir"] = None if place.startswith("in memory: ") else place
             added["full_data_sha256"] = str(arrays["data_sha256"])
-    # The precision was not recorded. It is that of the config, unless a later release has written the config since.
-    precision = _json_1(run / "config.json").get("eval", {}).get("search_precision", "default")
+    precision = config["eval"].get("search_precision", "default")
     preprocessing = {"image_size": data["image_size"], "crop_fraction": data["test_crop_fraction"]}
     preprocessing["exif_rotation"] = data.get("exif_rotation", True)
     fields = fields | added | {"search_precision": precision, "preprocessing": preprocessing}
@@ -115,20 +115,12 @@ def _results_1(fields: Fields, run: Path) -> Fields:
     for name, entry in fields["stored"].items():
         broken = round((accuracy["clean"] - accuracy[name]) * fields["examples"])
         stored[name] = {"omitted": broken - entry["images"]} | entry
-    method, parameters = fields["method"] if fields["step"] else "none", _json(run / "run.json").get("parameters", 0)
+    method, parameters = fields["method"] if fields["step"] else "none", _json(run / "run.json")[1].get("parameters", 0)
     return fields | {"columns": columns, "stored": stored, "method": method, "parameters": parameters}
 
 
-def _json(path: Path) -> Fields:
-    """Returns a file's fields as they are stored, or none if it is damaged."""
+def _json(path: Path) -> tuple[int, Fields]:
+    """Returns a file's version and its fields as they are stored, or no fields if it is damaged."""
     with contextlib.suppress(DamagedError):
-        return files.read_json(path)
-    return {}
-
-
-def _json_1(path: Path) -> Fields:
-    """Does the same, but also returns none if the file is of a later format."""
-    with contextlib.suppress(DamagedError):
-        version, fields = files.read_versioned(path)
-        return fields if version == 1 else {}
-    return {}
+        return files.read_versioned(path)
+    return 0, {}

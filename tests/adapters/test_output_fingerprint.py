@@ -69,3 +69,17 @@ def test_an_architecture_is_the_same_for_every_seed_and_shows_an_edit(name):
     (logits, gradients), other_seed, edited = architecture(0), architecture(1), architecture(0, jnp.tanh)
     assert (logits, gradients) == other_seed
     assert not output_fingerprint.agree([logits], [edited[0]], 1e-3)
+
+
+class Shuffling(nnx.Module):
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        self.order, self.mask, self.gain = map(nnx.Variable, (rng.permutation(192), rng.random(192) > 0.5, 2.0))
+
+    def __call__(self, images):
+        return (images.reshape(len(images), -1)[:, self.order[...]] * self.mask[...] * self.gain.get_value())[:, :10]
+
+
+def test_an_architecture_ignores_buffers_that_the_seed_has_drawn():
+    first, second = (output_fingerprint.of_architecture(adapted(Shuffling(seed)), False) for seed in (0, 1))
+    assert first == second and min(first[0]) > 0

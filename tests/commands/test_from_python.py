@@ -1,6 +1,7 @@
 """`evaluate(workdir=...)`, `load_data` and `write_report`."""
 
 import csv
+import shutil
 
 import jax
 import numpy as np
@@ -106,6 +107,20 @@ def test_jaxs_own_switch_for_precision_makes_another_evaluation(task, tmp_path):
         with jax.default_matmul_precision(precision):
             arobust.evaluate(NearestMean(), *task, eps={}, workdir=tmp_path)
         assert read(tmp_path / "results.json")["search_precision"] == precision
+
+
+def test_a_workdir_takes_another_size_and_outlives_its_folders(tmp_path):
+    def evaluate(side):
+        weights, images = np.ones((side * side, 2), np.float32), np.zeros((2, side, side, 1), np.float32)
+        arobust.evaluate(
+            lambda x: x.reshape(len(x), -1) @ weights, images, [0, 0], eps={}, seed=np.int64(1), workdir=folder
+        )
+        return read(folder / "results.json")["preprocessing"]["image_size"]
+
+    (folder := tmp_path / "evaluations/mine").joinpath("evaluations/killed early").mkdir(parents=True)
+    assert [evaluate(6), evaluate(8)] == [6, 8]
+    shutil.rmtree(folder / "evaluations")
+    assert evaluate(8) == 8 and "mine" in arobust.write_report(tmp_path).read_text()
 
 
 def test_other_peoples_files_are_left_alone(task, tmp_path):

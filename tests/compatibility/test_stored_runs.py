@@ -134,6 +134,17 @@ def test_a_sweep_finds_a_run_that_was_named_otherwise(stored, capsys):
         "quickstart-pgd-seed0",
         "quickstart-earlier-name",
     ]
+    assert main([*make_fixture.sweep_arguments(stored), "--config.data.dir=/", "--dry_run"]) == 0
+    assert "earlier-name" not in capsys.readouterr().out
+
+
+def test_an_evaluation_keeps_its_precision_when_the_config_is_written_again(tmp_path, capsys):
+    run = shutil.copytree(HERE / "format1_v0.2.0/sweep/quickstart-pgd-seed0", tmp_path / "run")
+    (run / "config.json").write_text((run / "config.json").read_text().replace('"default"', '"highest"'))
+    flags = make_fixture.flags(make_fixture.SWEEP | {"eval.search_precision": "highest", "train.log_every_steps": 7})
+    assert main(["--config=quickstart", *flags, f"--workdir={run}"]) == main(["verify", f"--workdir={run}"]) == 0
+    assert "already finished: pgd" in capsys.readouterr().err
+    assert results_and_folder(run)[0]["search_precision"] == "highest"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.runs.directory import RunDirectory
 from arobust.training.objectives import OBJECTIVES
+from arobust.workflows.job import with_absolute_paths
 
 _LONGEST = 200  # File systems allow 255 bytes, and the sweep adds endings for its own files.
 
@@ -34,12 +35,10 @@ def name(config: str, settings: Settings, grid: Collection[str]) -> str:
 
 
 def of_stored_run(config: str, settings: Settings, workdir: Path, taken: Collection[str]) -> str | None:
-    """Returns the folder in which this config's run was started under another name, unless that is among `taken`."""
+    """Returns a folder of another name, and not `taken`, in which a run with exactly these settings was started."""
     for path in sorted(workdir.glob(f"{glob.escape(config_files.name_parts(config)[0])}-*")):
         with contextlib.suppress(UserError):
-            if path.name not in taken and keys.fixed_values(RunDirectory(path).read_settings()) == keys.fixed_values(
-                settings
-            ):
+            if path.name not in taken and RunDirectory(path).read_settings() == with_absolute_paths(settings):
                 return path.name
     return None
 

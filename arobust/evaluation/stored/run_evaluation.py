@@ -54,7 +54,7 @@ def evaluate(
             suite=options.suite,
             suite_revision=suite.revision_for(columns, subject.classifier.shape[1:], subject.classes),
             eps=options.radii,
-            seed=seed,
+            seed=int(seed),
             search_precision=options.search_precision,
             weights_sha256=subject.weights_sha256,
             computation=None,
@@ -100,7 +100,7 @@ def _open(run: RunDirectory, subject: Subject, wanted: Provenance) -> Evaluation
         "%s %s", "This evaluation is already finished:" if folder.is_finished() else "Resuming the evaluation", name
     )
     if wanted.data_dir not in (None, stored.data_dir):
-        folder.record_data_dir(subject.options.dir)
+        folder.update(data_dir=subject.options.dir)  # The same images have moved.
     if not stored.computation and user_code.is_import_path(subject.name):
         logger.warning(
             "The evaluation %s has no record of what the network computed. If you have edited %s since, remove %s.",

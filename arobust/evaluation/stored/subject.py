@@ -83,8 +83,10 @@ class Subject:
         """Returns the parts of the folder's provenance that would be different if it were evaluated now."""
         stored = folder.read_provenance()
         now = records.replace(stored, **self.identify_images(stored.examples))
-        if subject := self.as_evaluated_in(folder):
+        subject = self.as_evaluated_in(folder)
+        if subject and subject.weights_sha256 != stored.weights_sha256:
             now = records.replace(now, weights_sha256=subject.weights_sha256)
+        elif subject:
             # A function takes a key under a randomised suite alone, so it cannot be called as another suite called it.
             can_call = isinstance(self.model, nnx.Module) or self.randomised == suites.is_randomised(stored.suite)
             if can_call and stored.computation and not folder.read_fingerprint(stored).matches(subject.classifier):
