@@ -67,7 +67,7 @@ def evaluate(
     pixels, as_given = kind.take_images(images)
     with kind.evaluation_mode(model):
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
-        if jax.config.jax_default_matmul_precision in ("highest", "float32"):
+        if jax.default_matmul_precision.value in ("highest", "float32"):
             options["search_precision"] = "highest"
         evaluator = Evaluator.start(model, to_numpy(pixels), to_numpy(labels), saves_on_stop=bool(workdir), **options)
         columns = chosen.columns_for(threats, evaluator.classes)
