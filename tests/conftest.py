@@ -12,6 +12,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests import rotation
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # The search for doctests imports every module, and this one needs PyTorch, which is optional.
@@ -20,6 +22,10 @@ collect_ignore = ["weights/torch_networks.py"]
 
 def pytest_addoption(parser):
     parser.addoption("--platform", default="cpu", help="JAX's name for where the tests compute: cpu, cuda or tpu")
+
+
+def pytest_report_header():
+    return f"cases in rotation are picked by the commit {rotation.commit().strip() or '(none)'}"
 
 
 def pytest_configure(config):

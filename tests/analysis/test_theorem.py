@@ -57,18 +57,21 @@ def test_the_complexity_term_of_a_worked_example():
     assert found == pytest.approx((0.004 + 0.6 * math.log(100) * math.log(16) * 10 * 5**1.5 * 7 + 1.6) / 2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "examples", [pytest.param(48, marks=pytest.mark.slow), pytest.param(500, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.usefixtures("optimised")
-def test_autoattack_breaks_no_certified_image(tmp_path, one_device, capsys):
-    assert main(["--config=digits_two_block", f"--workdir={tmp_path}"]) == 0
+def test_autoattack_breaks_no_certified_image(examples, tmp_path, one_device, capsys):
+    flags = f"--config.eval.examples={examples}", "--config.train.monitor_every_epochs=0", f"--workdir={tmp_path}"
+    assert main(["--config=digits_two_block", *flags]) == 0
     found, results = (json.loads((tmp_path / name).read_text()) for name in ("analysis.json", "results.json"))
     radii = np.array(found["theorem1"]["certified_radii"])
     robust = np.load(tmp_path / "evaluations" / results["evaluation"] / "verdicts.npz")["autoattack_linf"]
     assert 0.3 < found["theorem1"]["certified_accuracy"] <= robust.mean() < results["accuracy"]["clean"]
     assert robust[radii > 0.05].all()
 
-    test, model = data.load_split("digits", "", "test"), arobust.load_model(tmp_path)
+    test, model = data.load_split("digits", "", "test").first(examples), arobust.load_model(tmp_path)
     wider = arobust.evaluate(model, test.images / 255, test.labels, eps={"linf": 0.1}, suite="autoattack").robust
     assert wider[radii > 0.1].all() and (radii > 0.1).any()
     assert main(["analyze", f"--workdir={tmp_path}", "--config.eval.eps.linf=0.1"]) == 0
-    assert f"{(radii > 0.1).mean():.1%} of 500 test images are certified" in capsys.readouterr().out
+    assert f"{(radii > 0.1).mean():.1%} of {examples} test images are certified" in capsys.readouterr().out

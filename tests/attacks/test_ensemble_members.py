@@ -15,6 +15,7 @@ from arobust.attacks.threats import L1, THREATS, Linf
 from arobust.evaluation.engine.stages import Column, Stage, likeliest, untargeted
 from arobust.evaluation.evaluator import Evaluator
 from tests.helpers import ORDERS, assert_feasible, breaking_radii, random_linear
+from tests.rotation import in_rotation
 
 
 def trajectory(attack, image, feedback, rounds):
@@ -104,8 +105,7 @@ def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape):
     assert states.best_margin[-1] > max(states.best_margin[1], 0)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", in_rotation(THREATS, 1))
 @pytest.mark.parametrize(
     ("name", "build", "targets", "reach"),
     [

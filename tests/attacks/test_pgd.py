@@ -6,6 +6,7 @@ import pytest
 import arobust
 from arobust.adapters import modules
 from tests.helpers import GRAY, ZERO, Linear, TinyNet, W, assert_feasible, linear, random_linear
+from tests.rotation import in_rotation
 
 KEY = jax.random.key(0)
 NORMS = ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))]
@@ -25,13 +26,7 @@ def test_reaches_the_worst_case_of_a_linear_model(norm, dual_norm):
     assert linear(found)[0, 0] == pytest.approx(0.35 - 0.1 * dual_norm, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "norm",
-    [
-        pytest.param("l1", marks=pytest.mark.slow),
-        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("linf", "l2")),
-    ],
-)
+@pytest.mark.parametrize("norm", in_rotation(("linf", "l2", "l1"), 1))
 def test_radius_and_steps_may_be_traced(norm):
     model, images, labels, _ = random_linear()
     traced = jax.jit(lambda x, y, eps, steps: pgd(model, x, y, norm=norm, eps=eps, steps=steps))

@@ -14,6 +14,7 @@ from arobust.attacks.threats import THREATS
 from arobust.evaluation import suites
 from arobust.evaluation.engine import slots
 from tests.helpers import GRAY, W
+from tests.rotation import in_rotation
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -52,13 +53,7 @@ def test_pgd_takes_float64_arguments(norm, x64):
     assert model(found)[0, 0] == pytest.approx(0.35 - 0.1 * {"linf": 7, "l2": 15**0.5, "l1": 3}[norm], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("suite", "norm"),
-    [
-        pytest.param(*case, marks=pytest.mark.slow if case == ("autoattack", "l1") else pytest.mark.exhaustive)
-        for case in itertools.product(suites.SUITES, THREATS)
-    ],
-)
+@pytest.mark.parametrize(("suite", "norm"), in_rotation(itertools.product(suites.SUITES, THREATS), 2))
 def test_every_suite_breaks_the_linear_model_where_it_should(suite, norm, x64):
     # The first image survives all three radii. The second is a tenth as far from the boundary.
     images, eps = GRAY + np.array([0, 0.045])[:, None, None, None] * (W > 0), {"linf": 0.04, "l2": 0.08, "l1": 0.1}

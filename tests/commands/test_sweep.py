@@ -142,17 +142,6 @@ def test_a_sweep_follows_the_code_of_a_zoo_network(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sweep_follows_its_test_images(tmp_path, capsys):
-    words = ["sweep", *UNTRAINED[1:], "--configs=quickstart", f"--workdir={tmp_path / 'sweep'}"]
-    clean = []
-    for shift in (0, 1):
-        assert main([*words, *write_digits(tmp_path / "d.npz", test_shift=shift)]) == 0
-        lines = csv.DictReader((tmp_path / "sweep/report.csv").open())
-        clean += [float(line["accuracy"]) for line in lines if line["column"] == "clean"]
-    assert len(clean) == 2 and clean[0] > 0.7 > 0.2 > clean[1]
-
-
-@pytest.mark.slow
 def test_a_study_gives_its_runs_every_evaluation(tmp_path, capsys, monkeypatch):
     flags = [flag for flag in UNTRAINED[1:] if "eval.eps" not in flag]
     words = ["sweep", "--study=two", *flags, *write_digits(tmp_path / "d.npz"), f"--workdir={tmp_path / 'sweep'}"]

@@ -24,7 +24,8 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
-@pytest.fixture(params=["format1_v0.2.0", pytest.param("format2", marks=pytest.mark.slow)])
+# Today's format is what every other test writes and reads.
+@pytest.fixture(params=["format1_v0.2.0", pytest.param("format2", marks=pytest.mark.exhaustive)])
 def stored(request, tmp_path):
     return shutil.copytree(HERE / request.param, tmp_path / "stored")
 

@@ -1,5 +1,6 @@
 """The shipped configs, run from the command line on a few real images."""
 
+import itertools
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ import arobust
 from arobust.cli import main
 from arobust.config import paper
 from arobust.runtime import files
+from tests.rotation import in_rotation
 
 
 @pytest.fixture
@@ -23,12 +25,12 @@ def run(real_data, tmp_path, one_device):
     return run
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("method", ["pgd", "trades"])
-@pytest.mark.parametrize("name", [f"cifar10_{name}" for name in paper.ARCHITECTURES])
+@pytest.mark.parametrize(("name", "method"), in_rotation(itertools.product(paper.ARCHITECTURES, ("pgd", "trades")), 1))
 def test_every_architecture_lowers_its_loss(run, name, method):
     one_batch = {"data__train_examples": 4, "train__batch_size": 4, "data__augmentation": ""}
-    workdir = run("train", f"--config={name}:{method}", train__epochs=8, optimizer__learning_rate=1e-4, **one_batch)
+    workdir = run(
+        "train", f"--config=cifar10_{name}:{method}", train__epochs=8, optimizer__learning_rate=1e-4, **one_batch
+    )
     losses = [record["loss"] for record in files.read_json_lines(workdir / "metrics.jsonl")]
     print(name, method, [round(loss, 2) for loss in losses])
     assert sum(losses[-2:]) < sum(losses[:2])

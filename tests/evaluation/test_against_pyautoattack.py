@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from arobust.attacks.threats import threat_model
 from arobust.evaluation import suites
 from arobust.evaluation.evaluator import Evaluator
+from tests.rotation import in_rotation
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -21,6 +22,7 @@ IMAGES = RNG.uniform(-0.1, 1.1, (64, 8, 8, 3)).clip(0, 1).astype(np.float32)  # 
 RADII = {"linf": 0.006, "l2": 0.07, "l1": 0.3}
 # How many verdicts may differ by chance. The libraries draw different random numbers, on which Square depends the most.
 ALLOWANCES = {"apgd-ce": 2, "apgd-t": 1, "fab-t": 1, "square": 4}
+SQUARE_IN_L1 = 6  # There, two seeds of the authors' own code disagree on up to 5 images.
 
 
 def network(weights, images, relu=jax.nn.relu):
@@ -47,15 +49,7 @@ def their_survivors(norm, attack):
     return (model(attacked).argmax(1) == labels).numpy()
 
 
-@pytest.mark.parametrize(
-    ("attack", "norm"),
-    [
-        pytest.param(
-            attack, norm, marks=pytest.mark.slow if "apgd" in attack or norm == "linf" else pytest.mark.exhaustive
-        )
-        for attack, norm in itertools.product(ALLOWANCES, RADII)
-    ],
-)
+@pytest.mark.parametrize(("attack", "norm"), in_rotation(itertools.product(ALLOWANCES, RADII), 4))
 @pytest.mark.usefixtures("optimised")
 def test_each_attack_leaves_the_survivors_that_its_authors_code_leaves(attack, norm):
     theirs = their_survivors(norm, attack)
@@ -64,4 +58,5 @@ def test_each_attack_leaves_the_survivors_that_its_authors_code_leaves(attack, n
     alone = dataclasses.replace(column, stages=tuple(stage for stage in column.stages if stage.name == attack))
     ours = evaluator.attack(alone).unbroken
     assert 8 <= theirs.sum() <= 56
-    assert (ours != theirs).sum() <= ALLOWANCES[attack]
+    assert abs(ours.sum() - theirs.sum()) <= ALLOWANCES[attack]
+    assert (ours != theirs).sum() <= (SQUARE_IN_L1 if (attack, norm) == ("square", "l1") else ALLOWANCES[attack])

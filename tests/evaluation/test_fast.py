@@ -1,6 +1,7 @@
 """The suite `fast` must not be fooled by a gradient that misleads, nor cry wolf at one that does not."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from arobust.runtime import devices
 from benchmarks import hard_models
 from benchmarks.fast_on_hard_models import compare
 from tests.helpers import GRAY, ZERO, Linear
+from tests.rotation import in_rotation
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -98,9 +100,7 @@ def test_the_check_picks_out_the_flawed_images_of_the_hard_models(name, norm):
     assert masking.misled(progress).any() == (name in hard_models.HARD)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("norm", hard_models.RADII)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "norm"), in_rotation(itertools.product(MODELS, hard_models.RADII), 2))
 @pytest.mark.usefixtures("optimised")
 def test_fast_matches_autoattack_and_warns_of_the_hard_models_only(name, norm):
     found = compare(MODELS[name], norm, shuffle=1)

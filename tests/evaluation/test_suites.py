@@ -72,7 +72,7 @@ def test_five_classes_have_four_targets():
     np.testing.assert_array_equal(target_classes.T, np.argsort(-model(images))[:, 1:])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
 @pytest.mark.usefixtures("optimised")
 def test_random_linear_models_break_at_their_closed_form_radii(suite):
@@ -137,7 +137,7 @@ def test_autoattack_overcomes_and_reports_masked_gradients():
     assert any("black-box" in warning and "gradient masking" in warning for warning in found.warnings)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_the_curve_of_a_linear_model_is_its_closed_form():
     model, images, labels, weights = random_linear()

@@ -1,8 +1,7 @@
 """Says what the tests expect of each network, and which networks each selection of tests covers."""
 
-import pytest
-
 from arobust.models import zoo
+from tests.rotation import in_rotation
 
 # The classes, parameters and multiply-accumulates of the PyTorch networks that ours follow.
 COUNTS = {
@@ -79,16 +78,8 @@ def smallest_size(name):
 
 # The other families have no softmax attention, or add a bias to its logits.
 FUSING_FAMILIES = ("vit", "cpvt", "vitae", "cct", "mobilevit", "ceit", "cvt", "pvtv2", "metaformer")
-# Between them, these use most kinds of layer. The rest take too long to compile for CI.
-SAMPLE = ("vgg16_cifar", "resnext29_cifar", "cct7_cifar", "levit128s_cifar", "pvtv2_b1_cifar", "metaformer")
 
 
-def cases(quick, in_ci=SAMPLE):
-    """Lists every network as a test case: `quick` ones run by default, and CI adds those of `in_ci`."""
-
-    def marks(name):
-        if name in quick:
-            return ()
-        return pytest.mark.slow if name in in_ci else pytest.mark.exhaustive
-
-    return [pytest.param(name, marks=marks(name)) for name in zoo.MODELS]
+def cases(quick, always=()):
+    """Lists every network as a test case: `quick` ones run by default, and CI adds `always` and three in rotation."""
+    return in_rotation(zoo.MODELS, 3, quick=quick, always=always)

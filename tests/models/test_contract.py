@@ -37,7 +37,7 @@ def run_hoisted(classifier, images):
     return hoisted(classifier, images)(images)
 
 
-@pytest.mark.parametrize("name", cases(QUICK))
+@pytest.mark.parametrize("name", cases(QUICK, always=["pvtv2_b1_cifar"]))
 def test_contract(name):
     entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)

@@ -6,11 +6,9 @@ from arobust import data
 from arobust.models import zoo
 from tests.helpers import relative_error
 from tests.models.expected import gradient_tolerance
+from tests.rotation import in_rotation
 
 WITH_EQUIVALENT = [name for name, entry in zoo.MODELS.items() if entry.pytorch_names]
-# These are larger sizes of networks that CI compares.
-LARGER = ("resnet18", "resnet50", "resnet101", "wide_resnet50", "vit_b16", "vgg16", "poolformer_s24", "levit256")
-MARKS = dict.fromkeys((*LARGER, "densenet201", "pvtv2_b2"), pytest.mark.exhaustive)
 
 
 @pytest.fixture
@@ -24,9 +22,7 @@ def test_every_equivalent_belongs_to_a_network_that_claims_one(equivalents):
     assert set(equivalents.EQUIVALENTS) == set(WITH_EQUIVALENT)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in WITH_EQUIVALENT]
-)
+@pytest.mark.parametrize("name", in_rotation(WITH_EQUIVALENT, 4, always=["pvtv2_b1_cifar"]))
 def test_logits_and_input_gradients_are_the_equivalents(name, equivalents):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.

@@ -13,7 +13,6 @@ from tests.helpers import relative_error
 from tests.models.expected import FUSING_FAMILIES, cases, smallest_size
 
 IMAGES = np.random.default_rng(0).random((4, 8, 8, 3), np.float32)
-IN_CI = ("resnet50_cifar", "mobilevit_s_cifar", "swin_t_cifar", "pvtv2_b1_cifar")
 
 
 def without_weights(name, dtype="float32"):
@@ -37,7 +36,7 @@ def remats_in_gradient(model, size):
     return count_remats(jax.make_jaxpr(gradient)(jax.ShapeDtypeStruct((2, size, size, 3), np.float32), state).jaxpr)
 
 
-@pytest.mark.parametrize("name", cases(quick=("small_cnn", "laptop_cnn", "two_block", "cpvt_cifar"), in_ci=IN_CI))
+@pytest.mark.parametrize("name", cases(quick=("small_cnn", "laptop_cnn", "two_block", "cpvt_cifar")))
 def test_every_block_that_is_counted_is_computed_again(name):
     model, size = without_weights(name)
     blocks = layers.rematerialize_blocks(model)
@@ -71,7 +70,7 @@ def test_plain_functions_are_not_counted_as_blocks():
     assert layers.rematerialize_blocks(layers.Level(jax.nn.relu, [jax.nn.relu])) == 0
 
 
-@pytest.mark.parametrize("name", cases(quick=("small_cnn", "small_vit", "cct7_cifar", "levit128s_cifar"), in_ci=IN_CI))
+@pytest.mark.parametrize("name", cases(quick=("small_cnn", "small_vit", "cct7_cifar", "levit128s_cifar")))
 def test_which_networks_use_fused_attention(name):
     model, size = without_weights(name, "bfloat16")
     assert zoo.uses_fused_attention(model, size) == (zoo.find(name).family in FUSING_FAMILIES)

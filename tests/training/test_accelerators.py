@@ -21,6 +21,7 @@ from arobust.training.step import compile_step, first_state, initial_state
 from arobust.weights import networks
 from tests.helpers import TinyNet, relative_error, tiny_config
 from tests.models.expected import FUSING_FAMILIES, cases, smallest_size
+from tests.rotation import in_rotation
 from tests.training.helpers import BATCH, IMAGES, LABELS, make_plan, take_steps
 
 
@@ -116,14 +117,10 @@ def test_a_bfloat16_step_has_no_float32_product(name):
     assert products and not wide
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        case
-        for case in cases(quick=("small_vit",), in_ci=zoo.MODELS)
-        if zoo.find(*case.values).family in FUSING_FAMILIES
-    ],
-)
+FUSING = [name for name, entry in zoo.MODELS.items() if entry.family in FUSING_FAMILIES]
+
+
+@pytest.mark.parametrize("name", in_rotation(FUSING, 3, quick=["small_vit"]))
 def test_fused_attention_traces_through_the_cudnn_wrapper(name, monkeypatch):
     size, calls = zoo.find(name).image_size, []
     model = nnx.eval_shape(lambda: arobust.create_model(name, num_classes=10, image_size=size, dtype="bfloat16"))
