@@ -126,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, in float32")
     parser.add_argument("--models", nargs="+", help="by default, the 20 CIFAR networks and four at 224 px")
-    parser.add_argument("--tables", nargs="+", default=("alone", "pytorch"), choices=("alone", "pytorch"))
+    parser.add_argument("--tables", nargs="+", default=("alone", "twins"), choices=("alone", "twins"))
     parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES)
     parser.add_argument("--tasks", nargs="+", choices=("iteration", "step"), help="what to time beside the equivalents")
     parser.add_argument("--modes", nargs="+", default=("eager", "compile"), choices=("eager", "compile"))
@@ -144,12 +144,12 @@ def main() -> None:
     tables = []
     if "alone" in flags.tables:
         tables.append(_table(alone, [(name, flags) for name in names if flags.models or name not in LARGE]))
-    if "pytorch" in flags.tables:
+    if "twins" in flags.tables:
         with_equivalent = [name for name in names if zoo.find(name).pytorch_names]
         tables.append(
             _table(beside_equivalent, [(name, flags, d, t) for name in with_equivalent for d in dtypes for t in tasks])
         )
-    rivals = ("torch", "timm") if "pytorch" in flags.tables else ()
+    rivals = ("torch", "timm") if "twins" in flags.tables else ()
     print(timing.in_new_process(timing.describe_machine, *rivals), *tables, sep="\n\n")
 
 

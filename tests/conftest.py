@@ -3,6 +3,7 @@
 With `--platform=cuda` or `tpu`, it runs on that accelerator instead.
 """
 
+import gc
 import logging
 import os
 import subprocess
@@ -96,6 +97,13 @@ def optimised():
     _optimise_programs(True)
     yield
     _optimise_programs(was_on)
+
+
+@pytest.fixture
+def room_to_compile():
+    """For large networks. Each compiled kernel holds memory maps, and XLA crashes once Linux allows no more."""
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

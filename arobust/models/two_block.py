@@ -14,4 +14,4 @@ class TwoBlock(nnx.Module):
         self.head = layers.Dense(width, num_classes, bias=False, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.head(layers.relu(self.attention(x.reshape(len(x), -1))))
+        return self.head(jax.nn.relu(self.attention(x.reshape(len(x), -1))))

@@ -14,7 +14,7 @@ from tests.rotation import in_rotation
 
 
 @pytest.fixture
-def run(real_data, tmp_path, one_device):
+def run(real_data, tmp_path, one_device, room_to_compile):
     def run(*words, **overrides):
         overrides |= {"data__dir": real_data, "attack__steps": 1, "attack__relative_step_size": 1}
         overrides |= {"train__monitor_every_epochs": 0, "train__checkpoint_every_epochs": 100}

@@ -38,7 +38,9 @@ def run_hoisted(classifier, images):
 
 
 @pytest.mark.parametrize("name", cases(QUICK, always=["pvtv2_b1_cifar"]))
-def test_contract(name):
+def test_contract(name, request):
+    if name not in QUICK:
+        request.getfixturevalue("room_to_compile")
     entry, size = zoo.find(name), smallest_size(name)
     images = np.random.default_rng(1).random((8 if size == 32 else 2, size, size, 3), np.float32)
     half = randomised(name, size, "bfloat16")
