@@ -36,7 +36,7 @@ test-core: install
 	$(PYTEST) $(CORE_TESTS)
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
 
 test-gpu-compiler: install-gpu-compiler
 	$(VENV)-gpu-compiler/bin/python -m pytest -n 2 -m gpu_compiler tests/test_compile_for_gpu.py

@@ -13,6 +13,7 @@ from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import autoattack
 from tests.helpers import GRAY, ZERO, Linear, W, assert_feasible, breaking_radii, linear, random_linear
+from tests.rotation import in_rotation
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -72,8 +73,7 @@ def test_five_classes_have_four_targets():
     np.testing.assert_array_equal(target_classes.T, np.argsort(-model(images))[:, 1:])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suite", ["autoattack", "fast"])
+@pytest.mark.parametrize("suite", in_rotation(["autoattack", "fast"], 1))
 @pytest.mark.usefixtures("optimised")
 def test_random_linear_models_break_at_their_closed_form_radii(suite):
     model, images, labels, weights = random_linear(classes=12)
