@@ -28,10 +28,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         asked = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
         server.starts.append(asked)
+        server.login = self.headers["Authorization"]
         behaviour = server.script.pop(0) if server.script else server.afterwards
         start, size = asked if server.honours_range else 0, len(server.body)
         if behaviour == "silent":
             server.finished.wait()
+        elif behaviour == "echo":
+            self.send_error(403, f"No access to {self.path}")
         elif behaviour == "redirect":
             self.send_response(302)
             self.send_header("Location", self.path)
@@ -67,7 +70,7 @@ def mirror(_offline, monkeypatch):
     """A loopback server of `body` under the name `archive`, which records each request's first byte in `starts`.
 
     It treats requests as `script` lists, and then as `afterwards` says: "whole", "silent", "redirect", an HTTP status,
-    or after 1,000 bytes "pause" (for half a second), "stall" (for good) or "drop".
+    "echo" (an error that quotes the path), or after 1,000 bytes "pause" (half a second), "stall" (for good) or "drop".
     """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.archive, server.body = ARCHIVE, archive_bytes(binary_files())

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,7 +30,13 @@ class Download:
     @property
     def url(self) -> str:
         """The file's address at the user's mirror, if one is set, or else at the publisher."""
-        return f"{(_mirror() or self.base_url).rstrip('/')}/{self.name}"
+        folder, mark, query = (_mirror() or self.base_url).partition("?")
+        return f"{folder.rstrip('/')}/{self.name}{mark}{query}"
+
+    @property
+    def source(self) -> str:
+        """What messages call the place of the file. They get shared, and any part of a mirror's URL may be a token."""
+        return f"the mirror in {MIRROR_VARIABLE}" if _mirror() else self.base_url
 
 
 def fetch(title: str, download: Download, folder: Path, check: Callable[[Path], None]) -> Path:
@@ -49,13 +54,12 @@ def fetch(title: str, download: Download, folder: Path, check: Callable[[Path], 
             raise UserError(
                 f"{archive} is a link to {archive.readlink()}, which does not exist.\nRepair or remove the link."
             )
+        had = f", continuing from {size_of(partial) / 1e6:,.1f} MB" if size_of(partial) else ""
+        megabytes = download.size / 1e6
+        logger.info("Downloading %s (%.0f MB) from %s into %s%s.", title, megabytes, download.source, folder, had)
         try:
-            # Only the host is logged: logs get shared, and a mirror's URL may hold a token.
-            host = urllib.parse.urlsplit(download.url).hostname or "the mirror"
-            had = f", continuing from {size_of(partial) / 1e6:,.1f} MB" if size_of(partial) else ""
-            logger.info("Downloading %s (%.0f MB) from %s into %s%s.", title, download.size / 1e6, host, folder, had)
             is_official = _complete(download, partial, check)
-        except (DownloadError, ValueError) as error:
+        except (DownloadError, UserError) as error:
             raise _failure(title, download, partial, error) from error
         if is_official:
             _marker(archive).unlink(missing_ok=True)
@@ -103,7 +107,8 @@ def _failure(title: str, download: Download, partial: Path, error: Exception) ->
         partial.unlink(missing_ok=True)
         advice = "To try arobust without a download, use --config=quickstart."
     return UserError(
-        f"{title} is not in {partial.parent}, and downloading {download.url} failed: {reason}.\n"
+        f"{title} is not in {partial.parent}, and downloading {download.name} from {download.source} failed: "
+        f"{reason}.\n"
         f"If you have a copy (a folder, an archive or a TFDS directory), pass --config.data.dir=PATH.\n{advice}"
     )
 

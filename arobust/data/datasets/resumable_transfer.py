@@ -1,13 +1,16 @@
 """Copies a URL into a file over an unreliable connection, continuing from whatever the file already holds.
 
 tenacity does the retrying. TFDS's downloader is not used because it neither resumes nor has a time limit.
+A URL may hold a token, and urllib's errors and a server's answers may quote it, so none is repeated or chained here.
 """
 
+import base64
 import http.client
 import logging
 import re
 import sys
 import urllib.error
+import urllib.parse
 import urllib.request
 from http import HTTPStatus
 from pathlib import Path
@@ -23,6 +26,7 @@ TIMEOUT_SECONDS = 90.0
 FIRST_WAIT_SECONDS = 0.5
 
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_BAD_URL = "the address is not a usable URL, such as https://example.org/data"
 
 
 class DownloadError(Exception):
@@ -71,17 +75,19 @@ def _advance(url: str, partial: Path, official_size: int, timeout: float) -> boo
 
 def _request_rest(url: str, partial: Path, official_size: int, timeout: float) -> None:
     have = size_of(partial)
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
     try:
-        response = urllib.request.urlopen(request, timeout=timeout)
+        response = urllib.request.urlopen(_request(url, have), timeout=timeout)
     except urllib.error.HTTPError as error:
         error.close()
         if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and have:
             return  # The server has nothing beyond what we hold. The caller's checksum tells whether that is right.
         is_temporary = error.code >= 500 or error.code in (408, 429)
-        raise (_Interrupted if is_temporary else DownloadError)(str(error)) from error
+        reason = f"HTTP Error {error.code} {http.client.responses.get(error.code, '')}".strip()
+        raise (_Interrupted if is_temporary else DownloadError)(reason) from None
+    except (ValueError, http.client.InvalidURL):
+        raise DownloadError(_BAD_URL) from None
     except _NETWORK_ERRORS as error:
-        raise _Interrupted(_reason(error)) from error
+        raise _Interrupted(_reason(error)) from None
     with response:
         start, total = _extent(response)
         if start > have:
@@ -90,6 +96,18 @@ def _request_rest(url: str, partial: Path, official_size: int, timeout: float) -
     # Without an announced length, a dropped connection looks like the end. Asking again tells them apart.
     if end < total or (not total and have < end < official_size):
         raise _Interrupted(f"the connection closed after {end:,} of {total or official_size:,} bytes")
+
+
+def _request(url: str, start: int) -> urllib.request.Request:
+    """Returns the request for a file from byte `start` on, with any user and password of `url` in a header."""
+    parts = urllib.parse.urlsplit(url)
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
+    if "@" in parts.netloc and parts.scheme in ("http", "https"):
+        # urllib would take them for a part of the host's name, and send them to the name server.
+        request.full_url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+    return request
 
 
 def _receive(response: http.client.HTTPResponse, partial: Path, start: int, total: int, official_size: int) -> int:
@@ -125,8 +143,12 @@ def _read(response: http.client.HTTPResponse) -> bytes:
     try:
         return response.read1(2**16)
     except _NETWORK_ERRORS as error:
-        raise _Interrupted(_reason(error)) from error
+        raise _Interrupted(_reason(error)) from None
 
 
 def _reason(error: Exception) -> str:
-    return str(getattr(error, "reason", error)).strip() or type(error).__name__
+    """Returns the operating system's words for what went wrong, which hold no URL, or else the kind of error."""
+    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    if isinstance(cause, OSError):
+        return cause.strerror or str(cause) or type(cause).__name__
+    return _BAD_URL if isinstance(cause, str) else type(cause).__name__

@@ -1,6 +1,8 @@
+import base64
 import dataclasses
 import hashlib
 import logging
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,7 +52,8 @@ def test_first_use_downloads_once_and_keeps_the_archive(mirror, tmp_path, caplog
         assert_is_miniature(data, split)
         assert "came from a mirror" in data.warnings[0]
     assert (mirror.starts, visible(tmp_path / "default")) == ([0], [ARCHIVE])
-    assert caplog.messages == [f"Downloading CIFAR-10 (170 MB) from 127.0.0.1 into {tmp_path / 'default'}."]
+    source = "the mirror in AROBUST_DATA_MIRROR"
+    assert caplog.messages == [f"Downloading CIFAR-10 (170 MB) from {source} into {tmp_path / 'default'}."]
     write_folder(tmp_path / "default", {ARCHIVE: archive_bytes(binary_files(), mode="w")})
     assert not any("mirror" in note for note in load_test("").warnings)
 
@@ -136,7 +139,39 @@ def test_a_refused_connection(tmp_path):
 
 def test_a_mirror_that_is_no_url(tmp_path, monkeypatch):
     monkeypatch.setenv("AROBUST_DATA_MIRROR", "no address")
-    assert_fails_and_keeps_nothing(tmp_path, "unknown url type")
+    assert_fails_and_keeps_nothing(tmp_path, "not a usable URL")
+
+
+@pytest.mark.parametrize(
+    ("url", "behaviour"),
+    [
+        ("http://{host}/t/{token}", 404),
+        ("http://me:{token}@{host}/?key={token}", 503),
+        ("http://{host}/{token}?key={token}", "redirect"),
+        ("http://{host}/{token}", "echo"),
+        ("http://{host}/a b/{token}", 404),
+        ("http://127.0.0.1:{token}/", 404),
+        ("{host}/{token}", 404),
+        ("{token}/data", 404),
+        ("{folder}/{token}", 404),
+    ],
+)
+def test_a_failure_shows_no_secret_of_the_mirror(mirror, tmp_path, monkeypatch, caplog, url, behaviour):
+    caplog.set_level(logging.DEBUG)
+    token, mirror.afterwards = "SECRET-123", behaviour
+    parts = {"host": mirror.url.removeprefix("http://"), "folder": tmp_path.as_uri(), "token": token}
+    monkeypatch.setenv("AROBUST_DATA_MIRROR", url.format(**parts))
+    with pytest.raises(UserError, match="from the mirror in AROBUST_DATA_MIRROR failed") as caught:
+        load_test(tmp_path)
+    stored = [f"{path} {path.read_bytes()}" for path in tmp_path.iterdir()]
+    assert token not in "".join([*traceback.format_exception(caught.value), caplog.text, *stored])
+
+
+def test_a_mirror_gets_its_password_and_query(mirror, tmp_path, monkeypatch):
+    mirror.archive = f"data/{ARCHIVE}?key=1"
+    monkeypatch.setenv("AROBUST_DATA_MIRROR", mirror.url.replace("//", "//me:p%40ss@") + "/data?key=1")
+    assert_finishes(mirror, tmp_path)
+    assert mirror.login == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
 
 
 def test_a_silent_server_is_given_up_soon(mirror, tmp_path, monkeypatch):
