@@ -15,13 +15,21 @@ from arobust.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
+# TFDS's builders for these unpickle a file from the data folder, which somebody else's run may have chosen.
+_UNPICKLING = ("cifar10_n", "cifar100_n")
+
 
 def prepare(dataset: str, config: str, version: str, root: Path) -> Path:
     """Prepares a data set under `root`, and returns its version's folder. An empty config or version is the default."""
+    if dataset in _UNPICKLING:
+        raise UserError(
+            f"Preparing {dataset} unpickles a file in {root}, which could run code.\n"
+            f"If you trust that folder, prepare it yourself with `tfds build {dataset} --data_dir=FOLDER`."
+        )
     logger.info("Preparing %s in %s with tensorflow-datasets. This is done once.", dataset, root)
     program = f"import sys, {__name__} as module; sys.exit(module.main())"
     child = subprocess.run(
-        [sys.executable, "-c", program, dataset, config, version, root],
+        [sys.executable, "-P", "-c", program, dataset, config, version, root],  # -P: no imports from the current folder
         stdout=subprocess.PIPE,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
         check=False,

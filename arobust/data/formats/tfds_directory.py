@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import io
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,9 @@ T = TypeVar("T")
 
 # arobust 0.1.0 left this file in the directories that it prepared from a mirror's archive.
 _NOTES_FILE = "arobust_notes.txt"
+# The keys under which the metadata names a feature's Python class, and the package of the classes that TFDS ships.
+_CLASS_KEYS = ("pythonClassName", "python_class_name", "type")
+_OWN_FEATURES = "tensorflow_datasets.core.features."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +87,7 @@ def describe(folder: Path, name: str) -> Description:
         import tensorflow_datasets as tfds
 
         with _naming_errors(folder):
+            _refuse_foreign_classes(folder)
             info = tfds.builder_from_directory(folder).info
             if info.name != name:
                 raise UserError(f"{folder} holds {info.name}, not {name}. Correct --config.data.dir.")
@@ -148,6 +153,26 @@ def read_notes(version: Path) -> tuple[Note, ...]:
     path = version / _NOTES_FILE
     lines = text_files.read_lines(path, "the notes") if path.is_file() else []
     return tuple(Note("unofficial", line) for line in lines)
+
+
+def _refuse_foreign_classes(folder: Path) -> None:
+    """Raises if the metadata in `folder` names a class from outside TFDS, whose module TFDS would import and so run."""
+
+    def check(fields: list[tuple[str, Any]]) -> None:
+        for key, value in fields:
+            if not isinstance(value, str):
+                continue
+            if key in _CLASS_KEYS and "." in value and not value.startswith(_OWN_FEATURES):
+                raise UserError(
+                    f"Reading {folder} would import {value[:200]!r}, which is not one of TFDS's own features.\n"
+                    "Prepare the data set with those alone, or save its images in class folders or an .npz file."
+                )
+            with contextlib.suppress(json.JSONDecodeError):  # A feature's content may be JSON within a string.
+                json.loads(value, object_pairs_hook=check)
+
+    for path in (folder / "dataset_info.json", folder / "features.json"):
+        if path.exists():
+            json.loads(path.read_text(encoding="utf-8"), object_pairs_hook=check)
 
 
 def _features(record: bytes) -> Any:

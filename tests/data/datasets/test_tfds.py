@@ -136,6 +136,13 @@ def test_preparing_needs_tensorflow(tmp_path, without_tensorflow):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_set_whose_builder_unpickles_is_not_prepared(tmp_path, monkeypatch):
+    set_tensorflow(monkeypatch, installed=True)
+    monkeypatch.delattr("subprocess.run")
+    with pytest.raises(UserError, match="unpickles a file"):
+        load("cifar10_n", tmp_path)
+
+
 @pytest.mark.slow
 def test_the_preparing_process_reports_its_error(tmp_path, monkeypatch):
     set_tensorflow(monkeypatch, installed=True)
@@ -168,7 +175,9 @@ def test_good_names(name):
     check_name(name)
 
 
-@pytest.mark.parametrize("name", ["mnist", "tfds:", "tfds:../mnist", "tfds:mnist/..", "tfds:mnist:3", "tfds:hub:mnist"])
+@pytest.mark.parametrize(
+    "name", ["mnist", "tfds:", "tfds:../mnist", "tfds:mnist/..", "tfds:mnist:3", "tfds:hub:mnist", "tfds:a.b", "a.b:c"]
+)
 def test_bad_names(name):
     with pytest.raises(UserError, match="tfds:NAME"):
         check_name(name)

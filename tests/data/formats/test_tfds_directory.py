@@ -95,3 +95,29 @@ def test_wrong_or_damaged_metadata(version):
     info.write_text("{")
     with pytest.raises(UserError, match=r"Delete .*3\.0\.2"):
         load_test(version)
+
+
+FOREIGN = {"type": "planted.Feature", "content": {}}
+IN_A_STRING = {
+    "pythonClassName": "tensorflow_datasets.core.features.features_dict.FeaturesDict",
+    "jsonFeature": {"json": json.dumps({"image": FOREIGN})},
+}
+
+
+@pytest.mark.parametrize(
+    ("file", "features"),
+    [
+        ("features.json", {"pythonClassName": "planted.Feature"}),
+        ("features.json", FOREIGN),
+        ("features.json", IN_A_STRING),
+        ("dataset_info.json", {"python_class_name": "planted.Feature"}),
+    ],
+)
+def test_metadata_cannot_have_a_module_imported(version, monkeypatch, file, features):
+    (version / "planted.py").touch()
+    monkeypatch.syspath_prepend(version)
+    content = features if file == "features.json" else json.loads((version / file).read_text()) | {"features": features}
+    (version / file).write_text(json.dumps(content))
+    with pytest.raises(UserError, match=r"would import 'planted\.Feature'"):
+        load_test(version)
+    assert "planted" not in sys.modules
