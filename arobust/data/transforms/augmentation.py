@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from arobust.data.transforms.autoaugment import CIFAR10_POLICY, IMAGENET_POLICY, autoaugment
-from arobust.data.transforms.resize_and_crop import central_square, random_resized_crop
+from arobust.data.transforms.resize_and_crop import Interpolation, central_square, random_resized_crop
 from arobust.errors import unknown
 
 Augmentation = Callable[[np.ndarray, np.random.Generator], np.ndarray]
@@ -24,6 +24,19 @@ def pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     padded[_PADDING:-_PADDING, _PADDING:-_PADDING] = image
     top, left = rng.integers(2 * _PADDING + 1, size=2)
     return padded[top : top + height, left : left + width]
+
+
+def reflect_pad_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Adds 4 pixels on every side by mirroring the image about its edge, and crops at random back to its size."""
+    for axis, start in enumerate(rng.integers(2 * _PADDING + 1, size=2)):
+        length = image.shape[axis]
+        image = image.take(_reflected(length)[start : start + length], axis)
+    return image
+
+
+@functools.cache
+def _reflected(length: int) -> np.ndarray:
+    return np.pad(np.arange(length), _PADDING, mode="reflect")
 
 
 def shift(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -67,6 +80,7 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "autoaugment_cifar10": functools.partial(autoaugment, CIFAR10_POLICY),
     "autoaugment_imagenet": functools.partial(autoaugment, IMAGENET_POLICY),
     "pad_crop": pad_crop,
+    "reflect_pad_crop": reflect_pad_crop,
     "shift": shift,
     "random_resized_crop": random_resized_crop,
     "flip": flip,
@@ -80,11 +94,11 @@ def check_augmentations(names: Sequence[str]) -> None:
             raise unknown("augmentation", name, AUGMENTATIONS)
 
 
-def steps_for(names: Sequence[str], image_size: int) -> list[Augmentation]:
+def steps_for(names: Sequence[str], image_size: int, interpolation: Interpolation = "bilinear") -> list[Augmentation]:
     """Returns the functions that, applied in order, augment an image of any shape and make it `image_size` square."""
     check_augmentations(names)
     steps = [AUGMENTATIONS[name] for name in names]
     if random_resized_crop not in steps:
-        return [lambda image, _: central_square(image, image_size), *steps]
-    crop = functools.partial(random_resized_crop, size=image_size)
+        return [lambda image, _: central_square(image, image_size, interpolation=interpolation), *steps]
+    crop = functools.partial(random_resized_crop, size=image_size, interpolation=interpolation)
     return [crop if step is random_resized_crop else step for step in steps]
