@@ -8,6 +8,7 @@ import numpy as np
 
 from arobust.data.formats.image_index import StreamedImages, canonical
 from arobust.data.split import Split, some_of
+from arobust.data.urls import refuse_url
 from arobust.errors import UserError
 from arobust.runtime import text_files
 
@@ -23,6 +24,7 @@ class ImageList(NamedTuple):
 
 def read(path: str) -> ImageList:
     """Reads a list with one image on each line."""
+    refuse_url("data.test_list", path)
     numbered = enumerate(text_files.read_lines(path, "the image list"), 1)
     lines = {number: canonical(line).replace("\\", "/") for number, line in numbered if line}
     if not lines:

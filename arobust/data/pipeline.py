@@ -1,5 +1,6 @@
 """Turns a split into what a model sees: augmented batches for training, and plain images for evaluation."""
 
+import functools
 import itertools
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from arobust.data import workers as input_workers
 from arobust.data.formats.extra_npz import ExtraImages
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import steps_for
-from arobust.data.transforms.resize_and_crop import central_square
+from arobust.data.transforms.resize_and_crop import Interpolation, central_square
 from arobust.runtime.tuning import usable_cores
 
 Batch = tuple[np.ndarray, np.ndarray]
@@ -35,6 +36,7 @@ def training_batches(
     feeds_accelerator: bool = False,
     extra: ExtraImages | None = None,
     extra_per_batch: int = 0,
+    interpolation: Interpolation = "bilinear",
 ) -> Generator[Batch, None, None]:
     """Returns endless batches of uint8 NHWC images and int32 labels, prefetched until the generator is closed.
 
@@ -45,7 +47,7 @@ def training_batches(
     """
     import grain
 
-    steps = steps_for(augmentation, image_size)
+    steps = steps_for(augmentation, image_size, interpolation)
 
     def augmented(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         for step in steps:
@@ -89,8 +91,19 @@ class EvaluationImages:
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, split: Split, image_size: int, crop_fraction: float = 1.0, *, keeps: bool = True) -> None:
-        self._images, self._crop_fraction = split.images, crop_fraction
+    def __init__(
+        self,
+        split: Split,
+        image_size: int,
+        crop_fraction: float = 1.0,
+        *,
+        interpolation: Interpolation = "bilinear",
+        keeps: bool = True,
+    ) -> None:
+        self._images, self._unrounded = split.images, split.unrounded
+        self._square = functools.partial(
+            central_square, size=image_size, crop_fraction=crop_fraction, interpolation=interpolation
+        )
         self.shape = (len(split), image_size, image_size, 3)
         self._is_in_memory = isinstance(split.images, np.ndarray) and split.images.shape == self.shape
         self._kept: dict[int, np.ndarray] = {}
@@ -100,7 +113,11 @@ class EvaluationImages:
         return self.shape[0]
 
     def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
-        return self.as_bytes(index) / np.float32(255)
+        if self._unrounded is None:
+            return self.as_bytes(index) / np.float32(255)
+        rows = np.arange(len(self))[index]
+        pixels = [self._square(self._unrounded[row]) for row in rows.flat]
+        return np.array(pixels, np.float32).reshape(rows.shape + self.shape[1:])
 
     def as_bytes(self, index: int | slice | np.ndarray) -> np.ndarray:
         """Returns the same images in uint8."""
@@ -118,4 +135,4 @@ class EvaluationImages:
         return np.array(pixels, np.uint8).reshape(rows.shape + self.shape[1:])
 
     def _view(self, row: int) -> np.ndarray:
-        return np.ascontiguousarray(central_square(self._images[row], self.shape[1], self._crop_fraction))
+        return np.ascontiguousarray(self._square(self._images[row]))

@@ -13,10 +13,14 @@ SplitName = Literal["train", "test"]
 
 
 class Note(NamedTuple):
-    """A sentence about something suspect or unofficial in the data, and the `kind` by which code can find it."""
+    """A sentence about something suspect or unofficial in the data, and the `kind` by which code can find it.
+
+    A note with a `refusal` is about data that is unfit for a new run. `load_split` raises that message instead.
+    """
 
     kind: Literal["size", "unofficial", "class_order", "left_out", "content", "resizing"]
     text: str
+    refusal: str = ""
 
 
 class Images(Protocol):
@@ -40,7 +44,12 @@ class ImagesOnDisk(Images, Protocol):
 class Split:
     """The training or the test images of a data set, with their labels.
 
-    `labels` are int32 indices into `class_names`. `is_listed` says that a user's list chose the images' order.
+    Attributes:
+        labels: int32 indices into `class_names`.
+        is_listed: Whether a user's list chose the images' order.
+        is_official: Whether the images are from a published split, and nothing suggests that it was altered.
+        order_is_ambiguous: Whether the classes are folders whose names sort differently as numbers and as text.
+        unrounded: The float32 pixels of test images that were saved with more than the 8 bits of `images`.
     """
 
     images: Images
@@ -48,6 +57,9 @@ class Split:
     class_names: tuple[str, ...]
     notes: tuple[Note, ...] = ()
     is_listed: bool = False
+    is_official: bool = False
+    order_is_ambiguous: bool = False
+    unrounded: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -93,7 +105,8 @@ class Split:
             images = self.images.take(indices)
         else:
             images = _Subset(self.images, indices)
-        return dataclasses.replace(self, images=images, labels=self.labels[indices])
+        unrounded = None if self.unrounded is None else self.unrounded[indices]
+        return dataclasses.replace(self, images=images, labels=self.labels[indices], unrounded=unrounded)
 
     def fingerprint(self) -> str:
         """Returns the SHA-256 of the labels, image sizes and pixels. Runs store it, so its definition must not change.
@@ -105,7 +118,7 @@ class Split:
             digest.update(self.images.digest())
             return digest.hexdigest()
         for index in range(len(self)):
-            image = self.images[index]
+            image = (self.images if self.unrounded is None else self.unrounded)[index]
             digest.update(b"%dx%d" % image.shape[:2])
             digest.update(image.tobytes())
         return digest.hexdigest()

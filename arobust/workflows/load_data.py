@@ -2,6 +2,7 @@
 
 import logging
 import os
+import statistics
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from arobust import data
 from arobust.config import recipes
 from arobust.data.split import SplitName, evenly_spaced
-from arobust.errors import UserError
+from arobust.errors import UserError, unknown
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ def load_data(
     *,
     directory: str | os.PathLike[str] | None = None,
     examples: int | None = None,
+    class_order: data.ClassOrder | None = None,
+    interpolation: data.Interpolation = "bilinear",
 ) -> tuple[Any, np.ndarray]:
     """Loads labelled images, without augmentation, and downloads them first if need be.
 
@@ -30,11 +33,14 @@ def load_data(
         split: "test" or "train".
         directory: Where the data is, as for `data.dir`. By default it is the folder of tensorflow-datasets.
         examples: How many to take from the start; by default all. Data that is sorted by class gives some of each.
+        class_order: How class folders that are numbered get their labels: "numeric" (2 before 10), as in ImageNetV2
+            and by default, or "alphabetical" (10 before 2), as in torchvision's `ImageFolder`.
+        interpolation: "bilinear" or "bicubic", for images that are resized.
 
     Returns:
         The images as float32 NHWC pixels in [0, 1], and their integer labels. The images are resized and cropped as
-        the data set's recipe says. Without a recipe they keep their size if they are equal squares, and otherwise are
-        treated as ImageNet's. More than 4 GiB of them come as an object that decodes those that are indexed.
+        the data set's recipe says, or without one as ImageNet's, but equal squares keep their size. Small images are
+        not enlarged, so do that inside the model. Over 4 GiB come as an object that decodes those that are indexed.
 
     Example:
         >>> images, labels = load_data("digits", examples=100)
@@ -43,13 +49,32 @@ def load_data(
     """
     if examples is not None and examples < 1:
         raise UserError(f"examples must be at least 1, or None for all. It is {examples}.")
-    found = data.load_split(name, os.fspath(directory or ""), split).first(examples or 0)
-    options = recipes.recipe_settings(name if name in recipes.RECIPES else "imagenet").data
-    size, crop_fraction = options.image_size, options.test_crop_fraction
-    if name not in recipes.RECIPES:
-        sides = {side for row in evenly_spaced(len(found), 100) for side in found.images[row].shape[:2]}
-        size, crop_fraction = (sides.pop(), 1.0) if len(sides) == 1 else (size, crop_fraction)
+    if interpolation not in data.INTERPOLATIONS:
+        raise unknown("interpolation", interpolation, data.INTERPOLATIONS)
+    whole = data.load_split(name, os.fspath(directory or ""), split, class_order=class_order)
+    found, (size, crop_fraction) = whole.first(examples or 0), _size_and_crop(name, whole)
     for note in filter(None, [*found.notes, data.resizing_note(found, size, crop_fraction)]):
         logger.warning("%s", note.text)
-    images = data.EvaluationImages(found, size, crop_fraction)
+    if found.order_is_ambiguous and not class_order:
+        logger.warning(
+            "The class folders are labelled by number (2 before 10). For weights that were trained with torchvision's "
+            'ImageFolder, pass class_order="alphabetical". To confirm this order, pass class_order="numeric".'
+        )
+    images = data.EvaluationImages(found, size, crop_fraction, interpolation=interpolation)
     return images[:] if 4 * np.prod(images.shape) <= _MOST_BYTES_IN_MEMORY else images, np.array(found.labels)
+
+
+def _size_and_crop(name: str, split: data.Split) -> tuple[int, float]:
+    options = recipes.recipe_settings(name if name in recipes.RECIPES else "imagenet").data
+    size = data.own_size(split, options.image_size, options.test_crop_fraction)
+    if name in recipes.RECIPES:
+        return size, options.test_crop_fraction
+    shapes = [split.images[row].shape[:2] for row in evenly_spaced(len(split), 100)]
+    if len({side for shape in shapes for side in shape}) == 1:
+        return shapes[0][0], 1.0
+    if size == options.image_size:
+        return size, options.test_crop_fraction
+    # Small images get the size of the smallest, but a stray thumbnail must not shrink all the others.
+    sides = [min(shape) for shape in shapes]
+    least = statistics.median_low(sides) / 2
+    return min(options.image_size, *(side for side in sides if side >= least)), 1.0

@@ -83,7 +83,7 @@ def test_a_list_in_another_encoding_is_refused(tmp_path):
 
 
 def test_a_missing_list_and_data_without_names_are_refused(tmp_path):
-    np.savez(tmp_path / "d.npz", x_test=np.zeros((2, 4, 4), np.uint8), y_test=np.arange(2))
+    np.savez(tmp_path / "d.npz", x_test=np.full((2, 4, 4), 200, np.uint8), y_test=np.arange(2))
     with pytest.raises(UserError, match="Cannot read the image list"):
         load_split("custom", str(tmp_path), "test", image_list=str(tmp_path / "none.txt"))
     with pytest.raises(UserError, match="no file names"):

@@ -151,3 +151,12 @@ def test_a_workers_error_reaches_the_caller_unchanged(on_disk, tmp_path, workers
             read()
         assert str(caught.value).startswith(f"Cannot read the image {tmp_path / 'train/1/3.png'}: ")
         assert len(str(caught.value).splitlines()) == 2
+
+
+@pytest.mark.parametrize("augmentation", [(), ("random_resized_crop",)])
+def test_training_resizes_with_the_chosen_interpolation(augmentation):
+    split, settings = numbered(6), {"image_size": 12, "augmentation": augmentation}
+    images, labels = take(split, 1, interpolation="bicubic", **settings)
+    assert not np.array_equal(images, take(split, 1, **settings)[0])
+    if not augmentation:
+        np.testing.assert_array_equal(images, EvaluationImages(split, 12, interpolation="bicubic").as_bytes(labels))

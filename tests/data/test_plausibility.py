@@ -1,10 +1,19 @@
 import numpy as np
 import pytest
 
-from arobust.data import Split, load_split, resizing_note
+from arobust.data import load_split
+from arobust.errors import UserError
 from tests.data.helpers import IMAGES, encode, pgm, write_folder
 
 PATTERN = IMAGES[:2] > 127
+
+
+def load(folder, split, refusal):
+    """Loads a split. If there is a `refusal`, checks that first, and then loads it as for a run that has begun."""
+    if refusal:
+        with pytest.raises(UserError, match=refusal):
+            load_split("custom", str(folder), split)
+    return load_split("custom", str(folder), split, strict=not refusal)
 
 
 @pytest.mark.parametrize(
@@ -18,9 +27,9 @@ PATTERN = IMAGES[:2] > 127
         (np.stack([IMAGES[0] * 0, IMAGES[1]]), None),
     ],
 )
-def test_arrays_on_too_small_a_scale_load_unchanged_with_a_note(tmp_path, images, brightest):
+def test_arrays_on_too_small_a_scale_are_refused_or_noted(tmp_path, images, brightest):
     np.savez(tmp_path / "a.npz", x_test=images, y_test=[0, 1])
-    data = load_split("custom", str(tmp_path), "test")
+    data = load(tmp_path, "test", brightest == 1 and "white is 255")
     assert data.images.max() == (brightest or 255)
     assert [f"is {brightest} of 255" in note for note in data.warnings] == ([True] if brightest else [])
 
@@ -34,54 +43,21 @@ def test_arrays_on_too_small_a_scale_load_unchanged_with_a_note(tmp_path, images
     ],
     ids=["0 and 1", "12 bits", "drawn in alpha"],
 )
-def test_files_that_decode_to_black_are_noted(tmp_path, image, brightest):
+def test_files_that_decode_to_black_are_refused_or_noted(tmp_path, image, brightest):
     write_folder(tmp_path, {f"train/{name}/1.png": encode(image) for name in "ab"})
-    (note,) = load_split("custom", str(tmp_path), "train").warnings
+    (note,) = load(tmp_path, "train", brightest <= 1 and "white is 255").warnings
     assert f"train images are almost black: the brightest value in 2 of them is {brightest} of 255" in note
 
 
 @pytest.mark.parametrize(
-    ("files", "expected"),
+    ("files", "expected", "refusal"),
     [
-        (["train/cat/1.pgm", "train/dog/1.pgm"], "only one class, 'train'"),
-        (["cat/1.pgm", "Cat /1.pgm"], "'Cat ' and 'cat'"),
+        (["train/cat/1.pgm", "train/dog/1.pgm"], "only one class, 'train'", "Put the class folders directly"),
+        (["cat/1.pgm", "Cat /1.pgm"], "'Cat ' and 'cat'", None),
+        (["cat/1.pgm", "cat /1.pgm"], "'cat' and 'cat '", "Merge them"),
     ],
 )
-def test_suspect_classes_are_noted(tmp_path, files, expected):
+def test_suspect_classes_are_refused_or_noted(tmp_path, files, expected, refusal):
     write_folder(tmp_path / "train", dict.fromkeys(files, pgm(200)))
-    (note,) = load_split("custom", str(tmp_path), "train").warnings
+    (note,) = load(tmp_path, "train", refusal).warnings
     assert expected in note
-
-
-class Photographs:
-    """Black images whose short sides repeat `sides`. It counts how many are read."""
-
-    def __init__(self, sides):
-        self.sides, self.read = sides, 0
-
-    def __len__(self):
-        return 3001
-
-    def __getitem__(self, row):
-        self.read += 1
-        return np.zeros((500, self.sides[row % len(self.sides)], 3), np.uint8)
-
-
-@pytest.mark.parametrize(
-    ("sides", "size", "crop_fraction", "expected"),
-    [
-        ([32], 32, 1, None),
-        ([64], 32, 1, None),
-        ([28], 32, 1, "The images are enlarged from about 28 to 32 pixels"),
-        ([32], 32, 0.875, "The images are enlarged from about 32 to 36 pixels"),
-        ([256], 224, 0.875, None),
-        ([375] * 6 + [120], 224, 0.875, None),
-        ([375, 64, 64], 224, 0.875, "About 67% of the images are enlarged from about 64 to 256 pixels"),
-    ],
-)
-def test_enlarging_is_noted_unless_few_images_need_it(sides, size, crop_fraction, expected):
-    images = Photographs(sides)
-    note = resizing_note(Split(images, np.zeros(len(images), np.int32), ("a",)), size, crop_fraction)
-    assert (note is None) == (expected is None)
-    assert note is None or (note.text.startswith(expected) and f"enlarged {size}x{size} images" in note.text)
-    assert images.read == 30

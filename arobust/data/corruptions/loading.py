@@ -14,7 +14,8 @@ from arobust.data.datasets.imagenet import IMAGENET
 from arobust.data.formats import class_folders
 from arobust.data.formats.image_index import labelled
 from arobust.data.split import Images, Split
-from arobust.data.transforms.resize_and_crop import central_square
+from arobust.data.transforms.resize_and_crop import Interpolation, central_square
+from arobust.data.urls import refuse_url
 from arobust.errors import UserError
 
 OFFICIAL_FILES, REGENERATED = "official files", "regenerated"
@@ -36,7 +37,15 @@ class Corrupted(NamedTuple):
 
 
 def find(
-    dataset: str, test: Split, *, directory: str, data_dir: str, image_size: int, crop_fraction: float, seed: int
+    dataset: str,
+    test: Split,
+    *,
+    directory: str,
+    data_dir: str,
+    image_size: int,
+    crop_fraction: float,
+    seed: int,
+    interpolation: Interpolation = "bilinear",
 ) -> Corrupted:
     """Returns the corrupted versions of `test`, having checked that all 15 can be read or regenerated.
 
@@ -46,10 +55,13 @@ def find(
     root = _official_folder(dataset, directory, data_dir)
     if root is None:
         effects.frost_folder()
-        view = functools.partial(central_square, size=image_size, crop_fraction=crop_fraction)
+        view = functools.partial(
+            central_square, size=image_size, crop_fraction=crop_fraction, interpolation=interpolation
+        )
 
         def regenerate(name: str, severity: int) -> Split:
-            return dataclasses.replace(test, images=_Regenerated(test.images, view, name, severity, seed))
+            images = _Regenerated(test.images, view, name, severity, seed)
+            return dataclasses.replace(test, images=images, unrounded=None)
 
         return Corrupted(REGENERATED, severities.edition_for(image_size), regenerate)
     edition, read = (224, _read_folders) if dataset == "imagenet" else (32, _read_arrays)
@@ -88,6 +100,7 @@ class _Regenerated:
 
 
 def _official_folder(dataset: str, directory: str, data_dir: str) -> Path | None:
+    refuse_url("eval.corruptions_dir", directory)
     title = _TITLES.get(dataset)
     if title is None:
         if directory:

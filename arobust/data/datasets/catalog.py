@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 from arobust.data import image_lists
 from arobust.data.datasets import tfds
@@ -13,9 +14,11 @@ from arobust.data.datasets.custom import LAYOUTS, load_custom
 from arobust.data.datasets.digits import load_digits
 from arobust.data.datasets.imagenet import load_imagenet
 from arobust.data.datasets.imagenette import load_imagenette
+from arobust.data.formats.class_order import ClassOrder
 from arobust.data.formats.image_index import StreamedImages, relabelled
 from arobust.data.plausibility import content_notes
-from arobust.data.split import Split, SplitName
+from arobust.data.split import Split, SplitName, some_of
+from arobust.data.urls import refuse_url
 from arobust.errors import UserError, unknown
 
 _SPLITS: tuple[SplitName, ...] = ("train", "test")
@@ -53,8 +56,10 @@ def load_split(
     split: SplitName,
     *,
     class_names: Sequence[str] | None = None,
+    class_order: ClassOrder | None = None,
     image_list: str = "",
     exif_rotation: bool = True,
+    strict: bool = True,
 ) -> Split:
     """Loads a split of a data set, downloading it first if need be.
 
@@ -64,9 +69,13 @@ def load_split(
         split: "train" or "test".
         class_names: The classes of a stored run. If they are this split's in another order, it is relabelled to match,
             and class folders are read in that order. If they are other classes, the split is returned as it is.
+        class_order: How class folders that are numbered get their labels: "numeric" (2 before 10), as by default, or
+            "alphabetical" (10 before 2), as in torchvision. It has an effect only if `Split.order_is_ambiguous`.
         image_list: A text file of lines such as "n09468604/ILSVRC2012_val_00015253.JPEG", which chooses the test
             split's images and their order. The training split ignores it.
         exif_rotation: Whether image files are turned upright as their EXIF data says.
+        strict: False is for runs that were begun with version 0.2 or earlier, and must keep their data. What is
+            otherwise refused then loads with a note, and test images are rounded to 8 bits.
 
     >>> load_split("digits", "", "test").images.shape
     (500, 8, 8, 3)
@@ -74,6 +83,8 @@ def load_split(
     check_name(name)
     if split not in _SPLITS:
         raise unknown("split", split, _SPLITS)
+    if class_order not in (None, *get_args(ClassOrder)):
+        raise unknown("class order", class_order, get_args(ClassOrder))
     listed = image_lists.read(image_list) if image_list and split == "test" else None
     try:
         if name in DATASETS:
@@ -88,11 +99,33 @@ def load_split(
         ) from error
     if name == "custom" or name not in DATASETS:
         data = data.with_notes(*content_notes(data, split))
-    if class_names and tuple(class_names) != data.class_names and sorted(class_names) == sorted(data.class_names):
-        data = relabelled(data, class_names)
+    if not strict:
+        data = dataclasses.replace(data, unrounded=None)
+    elif refusal := next((note.refusal for note in data.notes if note.refusal), ""):
+        raise UserError(refusal)
+    elif data.order_is_ambiguous:
+        # Only the caller knows whether the weights leave the order in doubt, so that needs no note.
+        data = relabelled(data, data.class_names, "numeric")
+    is_official = name != "custom" and not any(note.kind in ("size", "unofficial") for note in data.notes)
+    data = dataclasses.replace(_in_class_order(data, class_names, class_order), is_official=is_official)
     if isinstance(data.images, StreamedImages):
         data = dataclasses.replace(data, images=dataclasses.replace(data.images, exif_rotation=exif_rotation))
     return data if listed is None else image_lists.select(data, listed)
+
+
+def _in_class_order(data: Split, class_names: Sequence[str] | None, chosen: ClassOrder | None) -> Split:
+    """Relabels `data` to follow the `chosen` order and a stored run's `class_names`, which must agree."""
+    is_chosen = chosen is not None and data.order_is_ambiguous
+    if is_chosen:
+        data = relabelled(data, data.class_names if chosen == "numeric" else sorted(data.class_names), chosen)
+    if not class_names or tuple(class_names) == data.class_names or sorted(class_names) != sorted(data.class_names):
+        return data
+    if is_chosen:
+        raise UserError(
+            f"data.class_order is {chosen!r} ({some_of(data.class_names)}), but this run's network has its classes "
+            f"in another order ({some_of(class_names)}).\nUnset data.class_order, or start a new run."
+        )
+    return relabelled(data, class_names)
 
 
 def resolve_directory(directory: str, *, downloads: bool = True) -> Path:
@@ -100,6 +133,7 @@ def resolve_directory(directory: str, *, downloads: bool = True) -> Path:
 
     `downloads` says whether the error may suggest creating the folder to have the data downloaded into it.
     """
+    refuse_url("data.dir", directory)
     # TFDS's rule for its default, repeated here because importing TFDS takes seconds.
     typed = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises on "~nobody-known")

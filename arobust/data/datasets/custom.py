@@ -17,12 +17,26 @@ _FOLDER_NAMES: dict[SplitName, tuple[str, ...]] = {
 }
 # Names of a lone folder that only holds the unlabelled images of a split, as test/images/ does in Tiny ImageNet.
 _UNLABELLED_NAMES = ("images", "test", "unknown", "unlabeled", "unlabelled")
+# Other formats in which data sets are published, each with a function that reads it.
+_OTHER_FORMATS = {
+    ".mat": ("MATLAB", "scipy.io.loadmat"),
+    ".parquet": ("Parquet", "datasets.load_dataset"),
+    ".arrow": ("Arrow", "datasets.load_from_disk"),
+    ".h5": ("HDF5", "h5py.File"),
+    ".hdf5": ("HDF5", "h5py.File"),
+    ".npy": (".npy", "numpy.load"),
+    ".pt": ("PyTorch", "torch.load"),
+}
 
 
 def load_custom(path: Path, split: SplitName) -> Split:
     """Loads a split from `path`: an `.npz` file, a folder that holds just one, or a folder of split folders."""
     if path.is_file():
-        return read_arrays(path, split)
+        try:
+            return read_arrays(path, split)
+        except UserError:
+            _refuse_other_formats([path])
+            raise
     if class_folders.named(path, class_folders.SPLIT_NAMES):
         return _read_folders(path, split)
     files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npz" and not is_hidden(file.name))
@@ -32,10 +46,20 @@ def load_custom(path: Path, split: SplitName) -> Split:
             "Point --config.data.dir at the one that has both splits."
         )
     if not files:
+        _refuse_other_formats(sorted([*path.iterdir(), *path.glob("data/*")]))  # The Hugging Face Hub uses data/.
         raise _layout_error(
             path, f"{path} has no folders for the splits and no .npz file.\nPoint --config.data.dir at {LAYOUTS}."
         )
     return read_arrays(files[0], split)
+
+
+def _refuse_other_formats(files: list[Path]) -> None:
+    if file := next((each for each in files if each.suffix.lower() in _OTHER_FORMATS), None):
+        kind, reader = _OTHER_FORMATS[file.suffix.lower()]
+        raise UserError(
+            f"arobust does not read {kind} files, such as {file}.\nRead the data with {reader}, and save it in class "
+            "folders, or with numpy.savez as x_train, y_train, x_test and y_test, with labels from 0."
+        )
 
 
 def _read_folders(root: Path, split: SplitName) -> Split:

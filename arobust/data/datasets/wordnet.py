@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arobust.data.formats import class_folders, tfds_directory, tfds_images
 from arobust.data.formats.image_index import StreamedImages, labelled
-from arobust.data.split import Note, Split, SplitName, size_notes
+from arobust.data.split import Note, Split, SplitName, size_notes, some_of
 from arobust.errors import UserError
 
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -52,11 +52,23 @@ class WordNetSet:
     def with_difference_notes(self, data: Split, split: SplitName) -> Split:
         """Returns `data` with added notes on how it differs from the official split."""
         data = data.with_notes(*size_notes(self.title, split, len(data), self.examples[split]))
-        official = self.class_names()
+        official, present = self.class_names(), set(data.class_names)
+        if data.class_names == official:
+            # Nothing that is left out can have shifted a label, and the note on the size counts what is missing.
+            return dataclasses.replace(data, notes=tuple(note._replace(refusal="") for note in data.notes))
         text = f"This {self.title} has {len(data.class_names)} classes, not the official {len(official)} ids."
-        if set(data.class_names) == set(map(str, range(len(official)))):
+        is_numbered = present == set(map(str, range(len(present))))
+        if is_numbered and len(present) == len(official):
             text = f"This {self.title}'s classes are numbered, so they cannot be checked against its WordNet ids."
-        return data if data.class_names == official else data.with_notes(Note("unofficial", text))
+        if is_numbered or not (foreign := sorted(present - set(official))):
+            return data.with_notes(Note("unofficial", text))
+        cure = (
+            f"Move what is in {foreign[0]}/ up by one folder."
+            if len(present) == 1
+            else "Name the folders by WordNet id, or from 0 without gaps. For other classes, set data.name=custom."
+        )
+        refusal = f"These folders are not classes of {self.title}, so their labels are unknown: {some_of(foreign)}."
+        return data.with_notes(Note("unofficial", text, f"{refusal}\n{cure}"))
 
     def missing(self, place: Path, split: SplitName) -> UserError:
         """Returns the error for a folder or archive that lacks a split."""

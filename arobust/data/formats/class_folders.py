@@ -120,14 +120,18 @@ def _dangling_links(folder: Path) -> list[Path]:
         return [Path(entry.path) for entry in entries if _dangles(entry)]
 
 
-def _listing(text: str, names: Sequence[str]) -> tuple[Note, ...]:
-    return (Note("left_out", f"{text}: {some_of(names)}."),) if names else ()
+def _listing(text: str, names: Sequence[str], refusal: str = "") -> tuple[Note, ...]:
+    return (Note("left_out", f"{text}: {some_of(names)}.", refusal),) if names else ()
 
 
 def _link_notes(root: Path, links: Sequence[Path]) -> tuple[Note, ...]:
     """Returns a note on dangling `links`. Notes get shared, so it names them relative to `root`."""
     names = sorted(link.relative_to(root).as_posix() for link in links)
-    return _listing("These links lead nowhere, so what they stood for is left out", names)
+    refusal = (
+        f"These links in {root} lead nowhere, so images or classes would be missing: {some_of(names)}.\n"
+        "Repair or remove them."
+    )
+    return _listing("These links lead nowhere, so what they stood for is left out", names, refusal)
 
 
 def _left_out(folder: Path) -> tuple[Note, ...]:
@@ -139,7 +143,12 @@ def _left_out(folder: Path) -> tuple[Note, ...]:
         return notes
     # Sorting Tiny ImageNet's validation images leaves their old folder behind.
     empty = [name for name in empty if name != tiny_imagenet.IMAGES_FOLDER]
-    notes += _listing(f"These folders in {folder.name}/ hold no images, and are left out", empty)
+    refusal = (
+        f"These folders in {folder} hold no images, so it is unclear whether they are classes: {some_of(empty)}.\n"
+        "Add their images, or remove them. To evaluate without a class's images and keep its label, remove its test "
+        "folder, and give train/ a folder for every class (all empty, or all with images)."
+    )
+    notes += _listing(f"These folders in {folder.name}/ hold no images, and are left out", empty, refusal)
     loose = sorted(path.name for path in folder.iterdir() if is_image(path.name) and path.is_file())
     return notes + _listing(f"These images in {folder.name}/ are in no class folder, and are left out", loose)
 

@@ -3,6 +3,9 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Literal
+
+ClassOrder = Literal["numeric", "alphabetical"]
 
 _AROUND_A_NUMBER = re.compile(r"(\D*)(\d+).*", re.ASCII | re.DOTALL)
 
@@ -22,8 +25,18 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(match[0] for match in sorted(matches, key=lambda match: int(match[2])))
 
 
-def warning(class_names: Sequence[str]) -> str:
-    """Says why class folders, labelled in the order of `class_names`, may not have the expected labels, or is empty."""
+def is_ambiguous(names: Sequence[str]) -> bool:
+    """Tells whether class folders with these names sort differently as numbers and as text."""
+    return in_order(names) != tuple(sorted(names))
+
+
+def warning(class_names: Sequence[str], chosen: ClassOrder | None = None) -> str:
+    """Says why class folders, labelled in the order of `class_names`, may not have the expected labels, or is empty.
+
+    An order that the user has `chosen` needs no warning, unless it is numeric and the labels are not those numbers.
+    """
+    if chosen == "alphabetical":
+        return ""
     names, usual = tuple(class_names), in_order(class_names)
     if names != usual:
         label = next(label for label, name in enumerate(names) if name != usual[label])
@@ -38,7 +51,7 @@ def warning(class_names: Sequence[str]) -> str:
                 f"The class folders are not numbered 0 to {len(names) - 1}, so the folder {label_and_name[1]!r} has "
                 f"the label {label_and_name[0]}. Check that weights trained elsewhere number the classes this way."
             )
-    elif names != tuple(sorted(names)):
+    elif names != tuple(sorted(names)) and not chosen:
         return (
             "The class folders are labelled in the order of the numbers in their names. torchvision's ImageFolder "
             "sorts them as text, so weights trained with it number the classes differently."

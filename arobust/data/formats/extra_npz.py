@@ -13,16 +13,20 @@ import threading
 import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
 from arobust.data.formats import index_cache
+from arobust.data.split import evenly_spaced
+from arobust.data.urls import refuse_url
 from arobust.errors import UserError
 
 _FORM = "Save them with numpy.savez, as `image` (uint8, n x height x width x 3) and `label` (n integers)."
 _LABELS_AT_A_TIME = 2**18
+_IMAGES_AT_A_TIME = 16
 # The end of the header before each member of a zip file: the lengths of the two fields between it and the data.
 _MEMBER_HEADER = struct.Struct("<26xHH")
 
@@ -85,6 +89,7 @@ class ExtraImages:
     """The labelled images of an `.npz` file, or of all those in a folder. Their labels must be below `classes`."""
 
     def __init__(self, place: str, classes: int) -> None:
+        refuse_url("data.extra", place)
         source = Path(place).expanduser().absolute()
         paths = sorted(source.glob("[!.]*.npz")) if source.is_dir() else [source]
         if not paths or not paths[0].is_file():
@@ -105,6 +110,19 @@ class ExtraImages:
         part = bisect.bisect_right(self._starts, index) - 1
         image, label = (array.rows(index - self._starts[part], 1)[0] for array in self._parts[part])
         return image, label.item()
+
+    @property
+    def shapes(self) -> set[tuple[int, ...]]:
+        """The shapes of the images, of which each file has one."""
+        return {images.shape[1:] for images, _ in self._parts}
+
+    def sample(self, most_bytes: int) -> Iterator[np.ndarray]:
+        """Yields all images or, from a file that has more than its equal share of `most_bytes`, evenly spaced ones."""
+        for images, _ in self._parts:
+            block_bytes = _IMAGES_AT_A_TIME * math.prod(images.shape[1:])
+            most = math.ceil(most_bytes / len(self._parts) / block_bytes)
+            for block in evenly_spaced(math.ceil(images.shape[0] / _IMAGES_AT_A_TIME), most):
+                yield from images.rows(block * _IMAGES_AT_A_TIME, _IMAGES_AT_A_TIME)
 
     def fingerprint(self) -> str:
         """Returns a hash of the CRCs that the zip files store, which covers every image without reading any."""

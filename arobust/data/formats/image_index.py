@@ -67,6 +67,13 @@ class StreamedImages:
         """Opens the encoded bytes of image number `row`."""
         return self.opener(self.containers[self.index[row]["container"]], self.index[row])
 
+    def size(self, row: int) -> int:
+        """Returns the number of encoded bytes of image number `row`, without reading them."""
+        if (size := int(self.index[row]["size"])) >= 0:
+            return size
+        with image_decoding.naming_errors(path := self.where(row)):
+            return path.stat().st_size
+
     def name(self, row: int) -> str:
         return os.fsdecode(self.index[row]["name"])
 
@@ -108,11 +115,7 @@ class StreamedImages:
         """
         digest = hashlib.sha256(b"\0".join(_canonical_names(self.index["name"]).tolist()))
         for row in evenly_spaced(len(self), len(self) if every_file else _SIZED_FILES):
-            size = self.index[row]["size"]
-            if size < 0:
-                with image_decoding.naming_errors(path := self.where(row)):
-                    size = path.stat().st_size
-            digest.update(b"\0%d" % size)
+            digest.update(b"\0%d" % self.size(row))
         for row in evenly_spaced(len(self), len(self) if every_file else _HASHED_FILES):
             with image_decoding.naming_errors(self.where(row)), self.open(row) as file:
                 while chunk := file.read(2**20):
@@ -126,13 +129,15 @@ def labelled(found: StreamedImages, class_names: Sequence[str]) -> Split:
     """Makes a split of `found` whose labels index `class_names`, sorted by label and then by file name."""
     labels = found.labels(class_names)
     order = np.lexsort((_canonical_names(found.index["name"]), labels))
-    return Split(found.take(order), labels[order], tuple(class_names), found.notes + _order_notes(class_names))
+    notes, is_ambiguous = found.notes + _order_notes(class_names), class_order.is_ambiguous(class_names)
+    return Split(found.take(order), labels[order], tuple(class_names), notes, order_is_ambiguous=is_ambiguous)
 
 
-def relabelled(data: Split, class_names: Sequence[str]) -> Split:
+def relabelled(data: Split, class_names: Sequence[str], chosen: class_order.ClassOrder | None = None) -> Split:
     """Returns `data` with its labels renumbered to index `class_names`, which are its own classes in another order.
 
     A split that `labelled` made is sorted again, and so equals what `labelled` makes of `class_names`.
+    `chosen` is the order that the user asked for, if `class_names` follow from that.
     """
     numbers = {name: number for number, name in enumerate(class_names)}
     labels = np.array([numbers[name] for name in data.class_names], np.int32)[data.labels]
@@ -140,12 +145,12 @@ def relabelled(data: Split, class_names: Sequence[str]) -> Split:
     if isinstance(images, StreamedImages) and np.all(data.labels[:-1] <= data.labels[1:]):
         order = np.argsort(labels, kind="stable")
         images, labels = images.take(order), labels[order]
-    notes = tuple(note for note in data.notes if note.kind != "class_order")
-    return Split(images, labels, tuple(class_names), notes + _order_notes(class_names))
+    notes = tuple(note for note in data.notes if note.kind != "class_order") + _order_notes(class_names, chosen)
+    return dataclasses.replace(data, images=images, labels=labels, class_names=tuple(class_names), notes=notes)
 
 
-def _order_notes(class_names: Sequence[str]) -> tuple[Note, ...]:
-    return (Note("class_order", text),) if (text := class_order.warning(class_names)) else ()
+def _order_notes(class_names: Sequence[str], chosen: class_order.ClassOrder | None = None) -> tuple[Note, ...]:
+    return (Note("class_order", text),) if (text := class_order.warning(class_names, chosen)) else ()
 
 
 def _canonical_names(names: np.ndarray) -> np.ndarray:

@@ -28,16 +28,21 @@ def read_arrays(path: Path, split: SplitName) -> Split:
                 "Point --config.data.dir at a file written by numpy.savez, or at a folder with train/ and val/."
             ) from error
         try:
-            return _read(archive, split)
+            return _read(path, archive, split)
         except ValueError as error:
             raise UserError(f"Cannot use {path}: {error}") from error
 
 
-def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
+def _read(path: Path, archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
     keys = {key.lower(): key for key in archive.files}
     if len(keys) < len(archive.files):
         raise ValueError("some of its arrays' names differ only in case.\nKeep one of each.")
     pair = _find_pair(keys, split)
+    if pair is None and {"image", "label"} <= keys.keys():
+        raise ValueError(
+            "its arrays `image` and `label` are those of extra training images, with no test split.\n"
+            "Pass it as --config.data.extra, or save the splits as x_train, y_train, x_test and y_test."
+        )
     if pair is None:
         raise ValueError(
             f"it has no {split} images and labels, only {', '.join(archive.files[:8]) or 'an empty list'}.\n"
@@ -52,13 +57,20 @@ def _read(archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
         origin = (_find_pair(keys, "train") or pair)[1]
         defining = _labels(archive, origin)
         class_names = tuple(map(str, range(defining.max() + 1)))
-        notes = _unused_label_notes(origin, defining, len(class_names))
+        # Without names, nothing says that the labels which are never used are classes.
+        cure = "If they are right as they are, list every class in an array class_names, such as numpy.arange(N)."
+        unused = _unused_label_notes(origin, defining, len(class_names))
+        notes = tuple(note._replace(refusal=f"Cannot use {path}. {note.text}\n{cure}") for note in unused)
     if labels.max() >= len(class_names):
         raise ValueError(
             f"{pair[1]} has the label {labels.max()}, but {origin} gives the classes 0 to {len(class_names) - 1}.\n"
             "Number the classes from 0, and list them all in class_names."
         )
-    return Split(_images(_load(archive, pair[0]), pair[0], len(labels)), labels, class_names, notes)
+    stored = _channels_last(_load(archive, pair[0]), pair[0], len(labels))
+    pixels = stored if stored.dtype == np.uint8 else _to_uint8(stored, pair[0])
+    is_exact = split == "train" or _has_8_bits(stored, pixels)  # Augmentation works in 8 bits.
+    unrounded = None if is_exact else _as_rgb(stored.astype(np.float32).clip(0, 1))
+    return Split(_as_rgb(pixels), labels, class_names, notes, unrounded=unrounded)
 
 
 def _unused_label_notes(key: str, labels: np.ndarray, classes: int) -> tuple[Note, ...]:
@@ -127,8 +139,8 @@ def _class_names(archive: np.lib.npyio.NpzFile, key: str) -> tuple[str, ...]:
     raise ValueError(f"{key} is not a list of different names.\nSave one string for each class, in the labels' order.")
 
 
-def _images(array: np.ndarray, key: str, count: int) -> np.ndarray:
-    """Converts an array of `count` images to uint8 NHWC. Gray becomes three channels by a view, without a copy."""
+def _channels_last(array: np.ndarray, key: str, count: int) -> np.ndarray:
+    """Returns an array of `count` images as NHWC, with one channel or three."""
     shape = array.shape
     if array.ndim == 3:
         array = array[..., None]
@@ -148,8 +160,21 @@ def _images(array: np.ndarray, key: str, count: int) -> np.ndarray:
         raise ValueError(
             f"{key} has {len(array):,} images for {count:,} labels.\nSave one label for each, along axis 0."
         )
-    pixels = np.ascontiguousarray(array if array.dtype == np.uint8 else _to_uint8(array, key))
+    return array
+
+
+def _as_rgb(pixels: np.ndarray) -> np.ndarray:
+    """Gives gray images three channels by a view, without a copy."""
+    pixels = np.ascontiguousarray(pixels)
     return pixels if pixels.shape[3] == 3 else np.broadcast_to(pixels, (*pixels.shape[:3], 3))
+
+
+def _has_8_bits(stored: np.ndarray, rounded: np.ndarray) -> bool:
+    """Tells whether the images `stored` are their 8-bit versions `rounded`, as nearly as their type can say."""
+    return stored.dtype.kind != "f" or all(
+        np.abs((levels / 255).astype(image.dtype) - image).max() < 1e-6
+        for image, levels in zip(stored, rounded, strict=True)
+    )
 
 
 def _to_uint8(array: np.ndarray, key: str) -> np.ndarray:

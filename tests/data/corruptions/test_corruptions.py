@@ -107,6 +107,13 @@ def test_regenerated_images_depend_on_the_seed_and_not_on_the_batch(size):
         assert not np.array_equal(first[:], test.images / np.float32(255))
 
 
+def test_images_are_resized_with_the_chosen_interpolation_before_they_are_corrupted():
+    test = split_of(PHOTOGRAPH[None])
+    resized = split_of(data.EvaluationImages(test, 32, interpolation="bicubic").as_bytes(slice(None)))
+    ours = find(test, image_size=32, interpolation="bicubic").split("contrast", 1)
+    np.testing.assert_array_equal(ours.images[0], find(resized).split("contrast", 1).images[0])
+
+
 def test_large_images_pass_through_jpeg():
     corrupted = find(split_of(PHOTOGRAPH[None]))
     assert corrupted[:2] == ("regenerated", 224)

@@ -156,3 +156,25 @@ def test_a_tfds_directory(tmp_path):
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(UserError, match=f"{shard.name}: it is truncated"):
         load(root)
+
+
+@pytest.mark.parametrize(
+    ("folders", "cure"),
+    [
+        (["ILSVRC2012_img_val"], "Move what is in ILSVRC2012_img_val/ up"),
+        (["goldfish", "tench"], "data.name=custom"),
+        (["0", "2"], "without gaps"),
+    ],
+)
+def test_folders_that_are_not_its_classes_are_refused_or_else_noted(tmp_path, folders, cure):
+    for folder in folders:
+        write_folder(tmp_path / "val" / folder, FLAT)
+    with pytest.raises(UserError, match=cure):
+        load(tmp_path)
+    assert load_split("imagenet", str(tmp_path), "test", strict=False).class_names == tuple(folders)
+
+
+def test_an_empty_folder_is_only_noted_where_it_shifts_no_label(tmp_path):
+    (write_folder(tmp_path, {f"val/{ALP}/1.JPEG": flat(9)}) / "val" / SNAKE).mkdir()
+    data = load(tmp_path)
+    assert (data.labels.tolist(), "hold no images" in data.warnings[0]) == ([970], True)

@@ -21,12 +21,12 @@ GRAY_AS_RGB = np.dstack([GRAY] * 3)
 PETS = {"train/dog/1.jpg": flat(3), "train/cat/b.jpg": flat(2), "train/cat/a.jpg": flat(1), "train/eel/1.jpg": flat(4)}
 
 
-def load(path, split="train"):
-    return load_split("custom", str(path), split)
+def load(path, split="train", **options):
+    return load_split("custom", str(path), split, **options)
 
 
 def read(folder, content, name="x.png"):
-    return load(write_folder(folder, {f"train/a/{name}": content})).images[0]
+    return load(write_folder(folder, {f"train/a/{name}": content, "train/b/1.pgm": pgm(200)})).images[0]
 
 
 def palette():
@@ -124,7 +124,7 @@ def test_the_test_folder_is_preferred_if_it_has_classes(tmp_path):
 
 def test_stray_files_are_skipped_and_subfolders_and_links_followed(tmp_path):
     stray = [".DS_Store", "cat/._a.jpg", "cat/Thumbs.db", "cat/notes.txt", "cat/.git/x.png", "cat/@eaDir/a.jpg"]
-    stray += [".ipynb_checkpoints/x.png", "__MACOSX/cat/a.jpg", "labels/all.csv", "overview.png", "cat/jpg"]
+    stray += [".ipynb_checkpoints/x.png", "__MACOSX/cat/a.jpg", "all.csv", "overview.png", "cat/jpg"]
     files = {f"train/{name}": b"junk" for name in stray} | {"train/dog/2019.jpg/x.jpg": flat(9), "fox/1.jpg": flat(8)}
     write_folder(tmp_path, PETS | files)
     (tmp_path / "train/fox").symlink_to(tmp_path / "fox")
@@ -146,10 +146,13 @@ BRIGHT = {f"{split}/{name}/1.jpg": flat(200) for split in ("train", "val") for n
         ("val/dog", ["test"]),
     ],
 )
-def test_a_dangling_link_to_a_folder_is_noted(tmp_path, name, link, noted_in):
+def test_a_dangling_link_to_a_folder_is_refused_or_else_noted(tmp_path, name, link, noted_in):
     (write_folder(tmp_path, BRIGHT) / link).symlink_to(tmp_path / "unmounted")
     for split in ("train", "test"):
-        data = load_split(name, str(tmp_path), split)
+        if split in noted_in:
+            with pytest.raises(UserError, match=f"lead nowhere.*: {link}.\nRepair or remove"):
+                load_split(name, str(tmp_path), split)
+        data = load_split(name, str(tmp_path), split, strict=False)
         note = f"These links lead nowhere, so what they stood for is left out: {link}."
         assert (data.class_names, data.warnings.count(note)) == (("cat", "eel"), split in noted_in)
 
@@ -162,13 +165,19 @@ def test_an_error_that_a_dangling_link_causes_names_the_link(tmp_path, link, spl
         load(tmp_path, split)
 
 
-def test_empty_classes_and_images_outside_any_class_are_noted(tmp_path):
-    write_folder(tmp_path, BRIGHT | {"train/dog/1.dcm": b"", "val/2.jpg": flat(0)})
-    assert load(tmp_path).warnings == ("These folders in train/ hold no images, and are left out: dog.",)
-    assert load(tmp_path, "test").warnings == (
-        "These images in val/ are in no class folder, and are left out: 2.jpg.",
-        *load(tmp_path).warnings,
-    )
+@pytest.mark.parametrize("folder", ["train", "val"])
+def test_an_empty_class_is_refused_or_else_noted(tmp_path, folder):
+    write_folder(tmp_path, BRIGHT | {f"{folder}/dog/1.dcm": b""})
+    with pytest.raises(UserError, match=rf"{folder} hold no images.*: dog\.\nAdd their images, or remove them"):
+        load(tmp_path, "test")
+    data = load(tmp_path, "test", strict=False)
+    assert data.labels.tolist() == [0, 1]
+    assert data.warnings == (f"These folders in {folder}/ hold no images, and are left out: dog.",)
+
+
+def test_images_outside_any_class_are_noted(tmp_path):
+    data = load(write_folder(tmp_path, BRIGHT | {"val/2.jpg": flat(0)}), "test")
+    assert data.warnings == ("These images in val/ are in no class folder, and are left out: 2.jpg.",)
 
 
 def test_accents_mean_the_same_in_either_spelling(tmp_path):
@@ -187,12 +196,19 @@ def test_accents_mean_the_same_in_either_spelling(tmp_path):
         (PETS | {"val/Cat/1.jpg": flat(0)}, r"Cat/1\.jpg is of the class 'Cat', which is not a training class"),
         (PETS | {"val/1.jpg": flat(0)}, "val has no class folders"),
         ({"cat/1.jpg": flat(0)}, "has no folders for the splits"),
+        ({"test_32x32.mat": b""}, "does not read MATLAB files"),
+        ({"data/test-00000-of-00001.parquet": b""}, "does not read Parquet files"),
         ({"a.npz": b"", "b.npz": b""}, r"holds 2 \.npz files"),
     ],
 )
 def test_a_wrong_layout(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         load(write_folder(tmp_path, files), "test")
+
+
+def test_a_file_in_another_format_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"MATLAB files.*\nRead the data with scipy"):
+        load(write_folder(tmp_path, {"svhn.mat": b"MATLAB 5.0"}) / "svhn.mat")
 
 
 def test_custom_needs_a_directory():

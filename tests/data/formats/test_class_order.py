@@ -3,8 +3,10 @@ import re
 import numpy as np
 import pytest
 
+from arobust import load_data
 from arobust.data import load_split
 from arobust.data.formats import class_order
+from arobust.errors import UserError
 from tests.data.helpers import IMAGES, archive_bytes, pgm, shades, write_folder
 
 NUMERIC = tuple(map(str, range(12)))
@@ -74,6 +76,8 @@ def test_numbered_archives_of_classes(tmp_path):
     for split in ("train", "test"):
         data = load_split("imagenet", str(tmp_path), split)
         assert data.labels.tolist() == shades(data)
+        data = load_split("imagenet", str(tmp_path), split, class_order="alphabetical")
+        assert [int(AS_TEXT[label]) for label in data.labels] == shades(data)
 
 
 def test_arrays_are_relabelled_but_keep_their_order(tmp_path):
@@ -106,3 +110,41 @@ def test_a_stored_order_replaces_the_note_on_the_usual_one(tmp_path):
     (usual,) = load_split("custom", str(tmp_path), "train").warnings
     (stored,) = load_split("custom", str(tmp_path), "train", class_names=["1", "10", "2"]).warnings
     assert "not numbered 0 to 2" in usual and "keep the order" in stored
+
+
+@pytest.mark.parametrize("name", ["custom", "imagenet", "imagenette"])
+def test_a_chosen_order_holds_and_must_agree_with_a_stored_one(tmp_path, name):
+    root = str(write_folder(tmp_path, FILES))
+    for order, names, other in [("numeric", NUMERIC, AS_TEXT), ("alphabetical", AS_TEXT, NUMERIC)]:
+        for stored in (None, names):
+            data = load_split(name, root, "test", class_order=order, class_names=stored)
+            assert (data.class_names, data.first(5).order_is_ambiguous) == (names, True)
+            assert not any(note.kind == "class_order" for note in data.notes)
+        with pytest.raises(UserError, match=rf"data\.class_order is '{order}'"):
+            load_split(name, root, "test", class_order=order, class_names=other)
+    assert data.fingerprint() == RELEASED["test"][0]
+
+
+def test_the_order_is_ambiguous_only_for_folders_that_sort_in_two_ways(tmp_path):
+    write_folder(tmp_path / "few", {f"val/{n}/1.pgm": pgm(100) for n in range(10)})
+    np.savez(tmp_path / "a.npz", x_test=IMAGES[:12], y_test=range(12))
+    for place, count in [("few", 10), ("a.npz", 12)]:
+        data = load_split("custom", str(tmp_path / place), "test", class_order="alphabetical")
+        assert (data.class_names, data.order_is_ambiguous) == (NUMERIC[:count], False)
+    with pytest.raises(UserError, match="Did you mean 'alphabetical'"):
+        load_split("digits", "", "test", class_order="alphabetic")
+
+
+def test_only_a_run_that_has_begun_keeps_the_note_on_torchvision(tmp_path):
+    write_folder(tmp_path, {f"val/class_{n}/1.pgm": pgm(100) for n in (2, 10)})
+    assert load_split("custom", str(tmp_path), "test").warnings == ()
+    assert "ImageFolder" in load_split("custom", str(tmp_path), "test", strict=False).warnings[0]
+
+
+def test_load_data_asks_for_the_order_and_can_give_torchvisions(tmp_path, caplog):
+    theirs = pytest.importorskip("torchvision.datasets").ImageFolder(write_folder(tmp_path, FILES) / "val")
+    images, labels = load_data("custom", directory=tmp_path, class_order="alphabetical")
+    assert (labels.tolist(), caplog.text) == (theirs.targets, "")
+    np.testing.assert_array_equal(images, np.stack([image for image, _ in theirs]) / np.float32(255))
+    load_data("custom", directory=tmp_path)
+    assert 'class_order="alphabetical"' in caplog.text

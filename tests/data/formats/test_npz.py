@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from arobust import load_data
 from arobust.data import EvaluationImages, load_split
 from arobust.data.formats import npz
 from arobust.errors import UserError
@@ -11,9 +12,9 @@ GRAY = np.repeat(RGB[..., :1], 3, axis=-1)
 GOOD = {"x_train": RGB, "y_train": [2, 0, 1, 2], "x_test": RGB[::-1], "y_test": [1, 0, 0, 1]}
 
 
-def load(folder, split="test", **changes):
+def load(folder, split="test", strict=True, **changes):
     np.savez(folder / "my data.npz", **{key: value for key, value in (GOOD | changes).items() if value is not None})
-    return load_split("custom", str(folder), split)
+    return load_split("custom", str(folder), split, strict=strict)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,21 @@ def test_forms_of_images(tmp_path, stored, expected):
     data = load(tmp_path, x_test=stored)
     np.testing.assert_array_equal(data.images, expected, strict=True)
     assert EvaluationImages(data.first(3), 8)[:].shape == (3, 8, 8, 3)
+    assert data.unrounded is None
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_float_test_images_are_not_rounded_unless_a_run_began_so(tmp_path, channels):
+    stored = np.random.default_rng(0).random((4, 8, 8, channels), np.float32)
+    floats = np.broadcast_to(stored, (4, 8, 8, 3))
+    data, old = load(tmp_path, x_test=stored), load(tmp_path, x_test=stored, strict=False)
+    np.testing.assert_array_equal(load_data("custom", directory=tmp_path)[0], floats, strict=True)
+    np.testing.assert_array_equal(EvaluationImages(data.first(3), 8)[2], floats[2], strict=True)
+    np.testing.assert_array_equal(EvaluationImages(data, 6, 0.75)[:], floats[:, 1:7, 1:7])
+    np.testing.assert_allclose(EvaluationImages(data, 5)[:], EvaluationImages(old, 5)[:], atol=1.5 / 255)
+    rounded = load(tmp_path, x_test=np.rint(floats * 255).astype(np.uint8))
+    np.testing.assert_array_equal(EvaluationImages(old, 8)[:], EvaluationImages(rounded, 8)[:])
+    assert old.fingerprint() == rounded.fingerprint() != data.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -84,8 +100,13 @@ def test_forms_of_labels(tmp_path, labels):
         ({}, "test", None),
     ],
 )
-def test_classes_without_examples_load_as_they_are_with_a_note(tmp_path, changes, split, note):
-    data = load(tmp_path, split, **changes)
+def test_classes_without_examples_are_refused_unless_named_or_else_noted(tmp_path, changes, split, note):
+    is_refused = note and "class_names" not in changes
+    if is_refused:
+        with pytest.raises(UserError, match=f"{note}.*\n.*class_names"):
+            load(tmp_path, split, **changes)
+        load(tmp_path, split, class_names=np.arange(256), **changes)
+    data = load(tmp_path, split, strict=not is_refused, **changes)
     assert data.labels.tolist() == (GOOD | changes)[f"y_{split}"]
     assert [note in each for each in data.warnings] == ([True] if note else [])
 
@@ -99,6 +120,7 @@ def test_class_names_without_training_arrays(tmp_path, names):
     ("changes", "message"),
     [
         ({"x_test": None}, "no test images and labels, only x_train"),
+        ({"x_test": None, "image": RGB, "label": [0, 1, 0, 1]}, "Pass it as --config.data.extra"),
         ({"y_test": None}, "has x_test but no y_test"),
         ({"test_images": RGB}, "both x_test and test_images"),
         ({"X_test": RGB}, "differ only in case"),

@@ -68,10 +68,11 @@ def test_autoaugment_follows_probabilities_and_draws_directions():
     assert counts == pytest.approx([200] * 4, abs=50)
 
 
-def test_pad_crop_gives_exactly_the_81_shifts():
-    padded = np.pad(IMAGE, ((4, 4), (4, 4), (0, 0)))
+@pytest.mark.parametrize(("name", "mode"), [("pad_crop", "constant"), ("reflect_pad_crop", "reflect")])
+def test_pad_crop_gives_exactly_the_81_shifts(name, mode):
+    padded = np.pad(IMAGE, ((4, 4), (4, 4), (0, 0)), mode)
     shifts = {padded[top : top + 32, left : left + 40].tobytes() for top in range(9) for left in range(9)}
-    assert set(outcomes(AUGMENTATIONS["pad_crop"], 1000)) == shifts
+    assert set(outcomes(AUGMENTATIONS[name], 1000)) == shifts
 
 
 def test_shift_gives_exactly_the_25_shifts_with_the_edge_repeated():
@@ -136,6 +137,16 @@ def test_the_evaluation_view_is_torchvisions(transforms, shape, size, fraction, 
     theirs = transforms.CenterCrop(size)(transforms.Resize(short)(Image.fromarray(image)))
     ours = EvaluationImages(Split([image], np.zeros(1, np.int32), ("a",)), size, fraction)[0]
     np.testing.assert_array_equal(ours, np.asarray(theirs) / np.float32(255))
+
+
+@pytest.mark.parametrize("fraction", [0.875, 0.9, 0.95, 1.0])
+def test_the_bicubic_view_is_timms(fraction):
+    timm_data = pytest.importorskip("timm.data")
+    for size, shape in [(224, (375, 500)), (288, (333, 251)), (304, (400, 400)), (32, (32, 32))]:
+        image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        theirs = timm_data.create_transform(size, interpolation="bicubic", crop_pct=fraction, mean=0, std=1)
+        ours = EvaluationImages(Split([image], np.zeros(1, np.int32), ("a",)), size, fraction, interpolation="bicubic")
+        np.testing.assert_array_equal(ours[0], theirs(Image.fromarray(image)).permute(1, 2, 0))
 
 
 def test_real_photographs_are_seen_as_by_torchvision(transforms, shared_data):
