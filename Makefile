@@ -17,7 +17,7 @@ INSTALLED = $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 .PHONY: quickstart fast study mixers test test-core test-slow test-gpu-compiler lint install install-gpu-compiler
 
 quickstart: install
-	$(VENV)/bin/python launch.py --config=configs/quickstart.py --config.eval.suite=fast
+	$(VENV)/bin/python launch.py --config=configs/quickstart.py
 
 fast: install
 	$(VENV)/bin/python launch.py --config=configs/cifar10_fast.py

@@ -16,7 +16,7 @@ _SECONDS = 8
 def measure(name: str, directory: str, workers: int) -> dict[str, str]:
     settings = parsing.override(config_files.load_settings(name), {"data.dir": directory})
     batches = data.training_batches(
-        datasets.load_split(settings.data, "train", None),
+        datasets.load_split(settings, "train", None),
         image_size=settings.data.image_size,
         augmentation=settings.data.augmentation,
         batch_size=settings.train.batch_size,

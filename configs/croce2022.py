@@ -6,7 +6,6 @@ arXiv 2402.06827, Table 24). We have not run it at full length. Run `wong2020` f
 PreActResNet-18; for a larger network the authors use a rate of 0.01.
 
 Departures: the authors start from a network with softplus that was trained with ten attack steps, which is more robust.
-In their code norms and biases escape the schedule, and train at a rate of 1.
 """
 
 from typing import Any
@@ -16,7 +15,8 @@ import arobust
 
 def get_config() -> Any:
     config = arobust.recipe("cifar10")
-    config.model.name = "preactresnet18_cifar"
+    config.model.name = "preactresnet_cifar"
+    config.model.options.shortcut = "raw"
     config.model.weights = "./runs/wong2020"
     config.data.augmentation = ("pad_crop", "flip")
     config.train.method = "eat"
@@ -29,6 +29,4 @@ def get_config() -> Any:
     config.optimizer.drops = (1 / 3, 2 / 3)
     config.attack.steps = 10
     config.eval.suite = "autoattack"
-    config.eval.eps.l2 = 0.5
-    config.eval.eps.l1 = 12.0
     return config

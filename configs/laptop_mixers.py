@@ -14,6 +14,6 @@ def get_config() -> Any:
     config.optimizer.learning_rate = 5e-3
     config.attack.relative_step_size = 1.25
     config.attack.warmup_epochs = 0.5
-    config.eval.suite = "paper_pgd"
+    config.eval.suite = "paper_pgd,fast"
     config.eval.norms = ("linf", "l2", "l1")
     return config

@@ -17,7 +17,7 @@ def get_config() -> Any:
     config.model.name = "wrn_cifar"
     config.model.options.depth = 34
     config.model.options.width = 20
-    config.data.augmentation = ("pad_crop", "flip")
+    config.data.augmentation = ("reflect_pad_crop", "flip")
     config.data.validation_examples = 1000
     config.train.epochs = 200
     config.optimizer.name = "sgd"

@@ -14,7 +14,8 @@ import arobust
 
 def get_config() -> Any:
     config = arobust.recipe("cifar10")
-    config.model.name = "preactresnet18_cifar"
+    config.model.name = "preactresnet_cifar"
+    config.model.options.shortcut = "raw"
     config.data.augmentation = ("pad_crop", "flip")
     config.train.epochs = 30
     config.train.monitor_every_epochs = 1  # for the alarm on catastrophic overfitting

@@ -73,6 +73,7 @@ def real_data(shared_data, tmp_path_factory):
 def _compilation_cache(tmp_path_factory):
     """Many tests compile the same few programs."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))  # for the commands that tests start
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data_home"))  # the record of trusted code
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -115,7 +115,7 @@ TINY_RUN = {
 def tiny_config(**changes):
     """Keys are spelt with double underscores for dots."""
     overrides = TINY_RUN | {key.replace("__", "."): value for key, value in changes.items()}
-    return parsing.to_config(parsing.override(config_files.load_settings("quickstart"), overrides))
+    return parsing.to_config(parsing.choose(config_files.load_settings("quickstart"), overrides))
 
 
 def tiny_flags(**changes):

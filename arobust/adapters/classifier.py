@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from arobust.adapters import modules
+from arobust.adapters.ends import Ends
 from arobust.adapters.feedback import Feedback
 from arobust.runtime import devices
 
@@ -41,6 +42,7 @@ class Classifier(abc.ABC):
     randomised: bool = False  # whether its answers are random, as the suite `rand` takes them to be
     seed: int = 0  # the seed of a randomised model's draws in `logits`
     searches_at_highest: bool = False  # whether `query` multiplies at full float32 precision, as `logits` always does
+    ends: Ends = Ends()  # noqa: RUF009 (it is frozen)
     # Whether it is compiled for each batch size, so that small batches are padded.
     has_fixed_batch: ClassVar[bool] = False
     is_trainable: ClassVar[bool] = False  # whether arobust can train this kind of model, and load weights into it

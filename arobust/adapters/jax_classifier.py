@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 
 from arobust.adapters import feedback, inputs, modules
 from arobust.adapters.classifier import Classifier, Memory
+from arobust.adapters.ends import Ends
 from arobust.adapters.feedback import Feedback
 from arobust.adapters.tracing import as_traced_now
 from arobust.runtime import devices
@@ -65,7 +66,9 @@ class JaxClassifier(Classifier):
 
     def probe(self, loss: Partial, points: np.ndarray, with_gradient: bool) -> Feedback:
         # A module draws from its own streams, which are the same at every call.
-        function = in_float32(self.model) if isinstance(self.model, nnx.Module) else self._deterministic
+        function = (
+            self._with_ends(in_float32(self.model)) if isinstance(self.model, nnx.Module) else self._deterministic
+        )
         return self._probe(function, loss, points, with_gradient)
 
     def weights_sha256(self) -> str:
@@ -97,12 +100,21 @@ class JaxClassifier(Classifier):
     def _deterministic(self) -> Partial:
         """The model as a function of images alone. A randomised one always takes the same draw."""
         if not self.randomised:
-            return in_float32(self.model)
-        return Partial(lambda function, images: function(images, jax.random.key(0)), _with_key(self.model))
+            return self._with_ends(in_float32(self.model))
+        return Partial(
+            lambda function, images: function(images, jax.random.key(0)), self._with_ends(_with_key(self.model))
+        )
+
+    def _with_ends(self, function: Partial) -> Partial:
+        return function if self.ends == Ends() else Partial(partial(_between, self.ends), function)
 
     @functools.cached_property
     def _on_devices(self) -> Partial:
-        function = _with_key(self.model) if self.randomised else as_traced_now(self._deterministic, self.shape)
+        function = (
+            self._with_ends(_with_key(self.model))
+            if self.randomised
+            else as_traced_now(self._deterministic, self.shape)
+        )
         return devices.put(function, devices.replicated(self.mesh))
 
     @functools.cached_property
@@ -132,6 +144,10 @@ class JaxClassifier(Classifier):
 def in_float32(model: Any) -> Partial:
     """Returns `function(images)`, which runs the model in evaluation mode and float32."""
     return modules.as_classifier(modules.in_float32(model) if isinstance(model, nnx.Module) else model)
+
+
+def _between(ends: Ends, function: Partial, images: jax.Array, *key: jax.Array) -> jax.Array:
+    return ends.after(function(ends.before(images, jnp), *key).astype(jnp.float32), jnp)
 
 
 @functools.cache

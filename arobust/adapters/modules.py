@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ from arobust.errors import UserError
 LogitsFunction = Callable[[Float[Array, "batch height width channels"]], Float[Array, "batch classes"]]
 Weights = dict[str, jax.Array]
 Model = TypeVar("Model", bound=nnx.Module)
+
+_NO_MATRIX = re.compile(r"bias|scale|embed|table|token|^pos(ition|_|$)|^rows$|^columns$")
 
 
 def in_mode(model: Model, *, training: bool) -> Model:
@@ -125,6 +128,20 @@ def reseed(model: nnx.Module, key: jax.Array) -> None:
 def is_norm_or_bias(name: str, value: Any) -> bool:
     """Tells whether a parameter, given by its dotted path, is a bias or a normalisation's scale. Any vector counts."""
     return value.ndim < 2 or name.rpartition(".")[2] in ("bias", "scale")
+
+
+def is_matrix(name: str, value: Any) -> bool:
+    """Tells whether a parameter, given by its dotted path, is a linear map, and no bias, scale or table."""
+    word, shape = name.rpartition(".")[2].lower(), getattr(value, "shape", ())
+    if word.endswith("kernel"):
+        return len(shape) >= 2
+    return sum(length > 1 for length in shape) >= 2 and not _NO_MATRIX.search(word)
+
+
+def output_axis(name: str, value: Any) -> int:
+    """Returns a matrix's axis of outputs. It is the last, except in a convolution laid out as in Equinox."""
+    is_outputs_first = not name.endswith("kernel") and value.ndim > 2 and value.shape[0] > value.shape[-1]
+    return 0 if is_outputs_first else value.ndim - 1
 
 
 def count_parameters(model: nnx.Module) -> int:

@@ -180,6 +180,9 @@ class TorchClassifier(Classifier):
         return images.clone(memory_format=self._memory_format)
 
     def _forward(self, images: Any) -> Any:
+        if self.ends.size:
+            large = self.ends.before(images.permute(0, 2, 3, 1), self._torch).permute(0, 3, 1, 2)
+            images = large.contiguous(memory_format=self._memory_format)
         # A copy, since some modules normalise their input in place.
         output = self._module(images.clone() if images.requires_grad else images)
         logits = getattr(output, "logits", output)  # as the `transformers` library returns them
@@ -193,7 +196,7 @@ class TorchClassifier(Classifier):
             raise UserError(
                 f"The model must return floating-point logits, not {logits.dtype}. Remove any final argmax."
             )
-        logits = logits.reshape(len(images), -1)
+        logits = self.ends.after(logits.reshape(len(images), -1).float(), self._torch)
         return self._torch.cat([self._torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 

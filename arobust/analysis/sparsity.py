@@ -38,13 +38,13 @@ def describe(model: nnx.Module, step: int) -> Analysis:
 
 
 def find_layers(model: nnx.Module) -> Iterator[Layer]:
-    """Yields every parameter named `kernel`. That leaves out biases, normalisations and position tables."""
+    """Yields every weight matrix. That leaves out biases, normalisations and position tables."""
     if isinstance(model, WrappedNetwork):
         for name, owner, weights in model.kernels():
             kind = _kind(f"{name} {owner}".lower(), weights.shape[:-2])
             yield Layer(name, kind, weights.reshape(-1, weights.shape[-1]))
         return
-    found = dict(nnx.iter_modules(model))
+    found, others = dict(nnx.iter_modules(model)), modules.get_weights(model, nnx.Param)
     for path, module in found.items():
         if isinstance(kernel := getattr(module, "kernel", None), nnx.Param) and kernel.ndim >= 2:
             weights = np.asarray(kernel[...], np.float32)
@@ -54,7 +54,15 @@ def find_layers(model: nnx.Module) -> Iterator[Layer]:
             general = isinstance(module, nnx.LinearGeneral)
             inputs = math.prod(module.in_features if general else weights.shape[:-1])  # type: ignore[attr-defined]
             kind = _kind(words, () if general else weights.shape[:-2])
-            yield Layer(".".join(map(str, [*path, "kernel"])), kind, weights.reshape(inputs, -1))
+            others.pop(name := ".".join(map(str, [*path, "kernel"])), None)
+            yield Layer(name, kind, weights.reshape(inputs, -1))
+    # Those under other names, or in plain dictionaries, as a bridged Linen module keeps them.
+    for name, value in others.items():
+        if modules.is_matrix(name, value):
+            weights = np.moveaxis(np.asarray(value, np.float32), modules.output_axis(name, value), -1)
+            is_convolution = weights.ndim == 4
+            taps = (weights.shape[:2] if name.endswith("kernel") else sorted(weights.shape)[:2]) * is_convolution
+            yield Layer(name, _kind(name.lower(), tuple(taps)), weights.reshape(-1, weights.shape[-1]))
 
 
 def _kind(words: str, taps: tuple[int, ...]) -> str:

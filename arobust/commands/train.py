@@ -1,12 +1,11 @@
 """The `train` command: starts or resumes the training of a run."""
 
-import dataclasses
 import json
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from arobust.config import config_files, parsing, unused
+from arobust.config import config_files, keys, parsing, recipes, unused
 from arobust.config.schema import Settings
 from arobust.models import zoo
 from arobust.runtime import hosts
@@ -19,9 +18,9 @@ from arobust.workflows import training
 def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
     settings, workdir = resolve(config, workdir, overrides)
     if dry_run:
-        print_config(settings, overrides)
+        print_config(settings)
         return
-    with training.prepared(settings, workdir, overridden=overrides) as job, job.run.locked():
+    with training.prepared(settings, workdir) as job, job.run.locked():
         training.fit(job)
     if hosts.is_leader():
         print(f"Training is finished. Evaluate it with: arobust eval --workdir={shlex.quote(workdir)}")
@@ -29,16 +28,17 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
 
 def resolve(config: str, workdir: str | None, overrides: Mapping[str, str]) -> tuple[Settings, str]:
     """Returns the settings that the flags ask for, and the workdir, which by default is named after the config."""
-    settings = parsing.override(config_files.load_settings(config), parsing.from_flags(overrides))
+    settings = parsing.choose(config_files.load_settings(config), parsing.from_flags(overrides))
+    settings = recipes.at_training_radii(settings)
     name = "-".join(config_files.name_parts(config)) + (f"-seed{settings.seed}" if settings.seed else "")
     return settings, workdir or str(Path("runs", name))
 
 
-def print_config(settings: Settings, overridden: Collection[str]) -> None:
+def print_config(settings: Settings) -> None:
     """Checks the settings as far as is possible without their data or a device, and prints them as JSON."""
     if not networks.is_factory(settings.model.name):
         networks.check_name(settings.model.name)
         zoo.resolve_options(settings.model.name, settings.model.options)
     jobs.check_settings(settings)
-    unused.warn(settings, unused.chosen_keys(settings, overridden), checks.review_settings(settings))
-    print(json.dumps(dataclasses.asdict(settings), indent=2))
+    unused.warn(settings, unused.chosen_keys(settings), checks.review_settings(settings))
+    print(json.dumps(keys.nested(settings), indent=2))

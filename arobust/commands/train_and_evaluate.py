@@ -9,6 +9,6 @@ from arobust.workflows.evaluation import train_and_evaluate
 def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run: bool) -> None:
     settings, workdir = train.resolve(config, workdir, overrides)
     if dry_run:
-        train.print_config(settings, overrides)
+        train.print_config(settings)
     else:
-        evaluate.show(*train_and_evaluate(settings, workdir, overrides))
+        evaluate.show(*train_and_evaluate(settings, workdir))

@@ -46,7 +46,7 @@ COMMANDS = {
         "eval --workdir=D",
         "Attack a saved run's network.",
         needs=("workdir",),
-        takes=("checkpoint", OVERRIDES, *HOST_FLAGS),
+        takes=("checkpoint", "trust_code", OVERRIDES, *HOST_FLAGS),
         overrides="data.dir or any key under eval, as in --config.eval.suite=fast",
     ),
     "analyze": Command(
@@ -54,15 +54,15 @@ COMMANDS = {
         "analyze --workdir=D",
         "Measure the sparsity and norms of a run's weights.",
         needs=("workdir",),
-        takes=(OVERRIDES,),
+        takes=("checkpoint", "trust_code", OVERRIDES),
         overrides="data.dir, eval.eps.linf or eval.examples, for Theorem 1",
     ),
     "verify": Command(
         "verify",
-        "verify --workdir=D",
-        "Check a run's figures against its weights and stored images.",
+        "verify --workdir=D [--all]",
+        "Check a run's figures against its weights and data.",
         needs=("workdir",),
-        takes=(OVERRIDES,),
+        takes=("all", "trust_code", OVERRIDES),
         overrides="data.dir or eval.batch_size",
     ),
     "export": Command(
@@ -84,7 +84,7 @@ COMMANDS = {
         "report",
         "report D... [--output=O]",
         "Compare the runs in or below the folders D.",
-        takes=(SUBJECTS, "workdir", "output"),
+        takes=(SUBJECTS, "workdir", "output", "pictures"),
         computes=False,
     ),
     "transfer": Command(
@@ -92,7 +92,7 @@ COMMANDS = {
         "transfer D... --output=O",
         "Measure how well attacks transfer between the runs.",
         needs=("output",),
-        takes=(SUBJECTS, OVERRIDES),
+        takes=(SUBJECTS, "trust_code", OVERRIDES),
         overrides="data.dir, eval.examples, eval.eps.linf or eval.batch_size",
     ),
     "list": Command(
@@ -120,6 +120,9 @@ _NUMBER_FLAGS = {
 }
 _SWITCHES = {
     "dry_run": "Write nothing. Print the resolved config as JSON, or list a sweep's runs.",
+    "trust_code": "Import the network or attack that the run names, though somebody else started it.",
+    "all": "Attack every image again, and not only a random sample.",
+    "pictures": "Show adversarial examples even of your own data.",
     "version": "Print the version.",
     "help": "Show the commands, or after a command's name, its flags.",
     "helpshort": "The same as --help.",
@@ -139,7 +142,8 @@ def define_flags() -> flags.FlagValues:
         flags.DEFINE_boolean(name, False, meaning, flag_values=defined, module_name="arobust", short_name=short_name)
     meaning = "KEY=V1,V2 runs each value of a config key. Repeat the flag for every combination."
     flags.DEFINE_multi_string("grid", None, meaning, flag_values=defined, module_name="arobust")
-    flags.DEFINE_alias("dry-run", "dry_run", flag_values=defined, module_name="arobust")
+    for name in ("dry_run", "trust_code"):
+        flags.DEFINE_alias(name.replace("_", "-"), name, flag_values=defined, module_name="arobust")
     meaning = "-1 logs only warnings, 0 progress too, and 1 adds tracebacks and the libraries' logs."
     flags.DEFINE_integer("verbosity", 0, meaning, flag_values=defined, module_name="arobust", short_name="v")
     return defined

@@ -1,5 +1,6 @@
 """Finds and runs config files, the shipped ones and the user's own."""
 
+import dataclasses
 import inspect
 import re
 import runpy
@@ -66,12 +67,14 @@ def load_settings(name: str) -> Settings:
         raise UserError(_describe_failure(path, error)) from error
     if not isinstance(config, ConfigDict | dict):
         raise UserError(f"get_config() in {path} must return the config. It returned {config!r}.")
-    settings, changes = parsing.to_settings(config), _changes(variations)
+    settings, changes = recipes.read(config), _changes(variations)
+    if path.resolve().parent == _SHIPPED:
+        settings = dataclasses.replace(settings, chosen=frozenset())
     if "random_resized_crop" in set(changes.get("data.augmentation", ())) - set(settings.data.augmentation):
         raise UserError(
             "The variation 'autoaugment' is for the 224 px recipes. The CIFAR ones already use AutoAugment."
         )
-    return parsing.override(settings, changes)
+    return recipes.at_training_radii(parsing.override(settings, changes))
 
 
 def name_parts(name: str) -> list[str]:

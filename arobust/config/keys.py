@@ -5,7 +5,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from arobust.config.schema import MAY_CHANGE, Range, Settings
+from arobust.config.schema import MAY_CHANGE, NO_KEY, Range, Settings
 
 
 class Key(NamedTuple):
@@ -23,7 +23,7 @@ def _keys(section: Any, prefix: str = "", section_may_change: bool = False) -> I
         may_change = section_may_change or MAY_CHANGE in marks
         if dataclasses.is_dataclass(kind):
             yield from _keys(kind, f"{prefix}{field.name}.", may_change)
-        else:
+        elif NO_KEY not in marks:
             yield prefix + field.name, Key(kind, [mark for mark in marks if isinstance(mark, Range)], may_change)
 
 
@@ -41,9 +41,20 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def nested(settings: Settings) -> dict[str, Any]:
+    """Returns the value of every key, with a dictionary for each section."""
+    return {name: value for name, value in dataclasses.asdict(settings).items() if name in KEYS or type(value) is dict}
+
+
 def values(settings: Settings) -> dict[str, Any]:
     """Returns the value of every key."""
-    return flatten(dataclasses.asdict(settings))
+    return flatten(nested(settings))
+
+
+def without_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that differ from the schema's, which stay the same when a release adds a key."""
+    defaults = values(Settings())
+    return {key: value for key, value in given.items() if value != defaults[key]}
 
 
 def with_options(settings: Settings) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -15,13 +16,32 @@ from typing import Any, Literal
 import numpy as np
 from ml_collections import ConfigDict
 
-from arobust.config.keys import KEYS, OPTION_TABLES, flatten, values
-from arobust.config.schema import Name, Settings
+from arobust.config.keys import KEYS, OPTION_TABLES, flatten, nested, values
+from arobust.config.schema import Name, Names, Settings
 from arobust.errors import UserError, unknown
 from arobust.runtime.user_code import is_import_path
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number, such as 0.5 or 8/255"}
+
+
+class _Section(ConfigDict):
+    """A ConfigDict that knows which keys were assigned, since a value alone cannot show that the user meant it."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.__dict__.setdefault("_assigned", set()).add(key)
+
+
+def assigned_keys(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> set[str]:
+    """Returns the keys that were set in a config since `to_config` made it, or all that any other config has."""
+    found = set()
+    for name, value in config.items():
+        if isinstance(value, ConfigDict | Mapping) and prefix + name not in KEYS:
+            found |= assigned_keys(value, f"{prefix}{name}.")
+        elif not isinstance(config, _Section) or name in vars(config).get("_assigned", ()):
+            found.add(prefix + name)
+    return found
 
 
 def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
@@ -31,8 +51,16 @@ def to_settings(config: ConfigDict | Mapping[str, Any]) -> Settings:
 
 def to_config(settings: Settings) -> ConfigDict:
     """Returns the locked ConfigDict that users see and edit."""
-    # Not type-safe, so that users may assign "8/255" or "linf,l2". `to_settings` checks the types.
-    config = ConfigDict(dataclasses.asdict(settings), type_safe=False).lock()
+
+    def section(tree: dict[str, Any], prefix: str) -> ConfigDict:
+        # Not type-safe, so that users may assign "8/255" or "linf,l2". `to_settings` checks the types.
+        made = _Section(type_safe=False)
+        for name, value in tree.items():
+            made[name] = section(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        made.__dict__["_assigned"] = {name for name in tree if prefix + name in settings.chosen}
+        return made
+
+    config = section(nested(settings), "").lock()
     for table in OPTION_TABLES:
         config[table].unlock()
     return config
@@ -52,6 +80,21 @@ def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def choose(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """Does what `override` does, for values that the user has given."""
+    return dataclasses.replace(override(settings, overrides), chosen=settings.chosen | set(overrides))
+
+
+def to_text(settings: Settings) -> str:
+    """Returns the settings in a form that another process can give to `from_text`."""
+    return json.dumps([values(settings), sorted(settings.chosen), settings.is_from_format_1])
+
+
+def from_text(text: str) -> Settings:
+    given, chosen, is_from_format_1 = json.loads(text)
+    return dataclasses.replace(to_settings(given), chosen=frozenset(chosen), is_from_format_1=is_from_format_1)
+
+
 def from_flags(overrides: Mapping[str, str]) -> dict[str, Any]:
     """Returns the overrides with each option's value parsed as a literal, since it has no declared type."""
     return {key: _literal(text) if key.rpartition(".")[0] in OPTION_TABLES else text for key, text in overrides.items()}
@@ -62,7 +105,7 @@ def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
     except (ValueError, SyntaxError):
-        return text if math.isnan(_number(text)) else _number(text)
+        return text if math.isnan(number(text)) else number(text)
 
 
 def _option(value: Any, key: str) -> Any:
@@ -96,6 +139,10 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         if str(value).lower() not in arguments:
             raise unknown(key, value, arguments)
         return str(value).lower()
+    if kind is Names:
+        if not (names := _convert(value, tuple[Name, ...], key)):
+            raise UserError(f"{key} is empty. Name a suite, such as fast, or for no attack leave eval.norms empty.")
+        return ",".join(dict.fromkeys(names))
     if kind is Name:
         name = _convert(value, str, key)
         return name if is_import_path(name) else name.lower()
@@ -103,15 +150,15 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return "" if value is None else os.fspath(value)
     if kind is bool and str(value).lower() in _BOOLEANS:
         return _BOOLEANS[str(value).lower()]
-    number = _number(value)
-    if kind is float and math.isfinite(number):
-        return number
-    if kind is int and number.is_integer():
-        return int(number)
+    found = number(value)
+    if kind is float and math.isfinite(found):
+        return found
+    if kind is int and found.is_integer():
+        return int(found)
     raise UserError(f"{key} must be {_WANTED[kind]}. It is {value!r}.")
 
 
-def _number(value: Any) -> float:
+def number(value: Any) -> float:
     """Reads a number or a fraction such as "8/255". Returns NaN for anything else."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)

@@ -1,10 +1,13 @@
 """Each data set's recipe (the config that its experiments start from), and the named variations such as "trades"."""
 
+import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from arobust.config.parsing import to_config, to_settings
+from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.errors import unknown
 
@@ -37,12 +40,20 @@ RECIPES: dict[str, dict[str, Any]] = {
         | {"log_every_steps": 21, "checkpoint_every_epochs": 10},
         "optimizer": {"learning_rate": 3e-3},
         "attack": {"eps": 0.2, "steps": 5, "relative_step_size": 0.3, "warmup_epochs": 3.0},
-        "eval": {"suite": "pgd", "eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
+        "eval": {"suite": "fast", "eps": {"linf": 0.2, "l2": 1.0, "l1": 4.0}},
     },
 }
 
+SEVERAL_NORMS = ("max", "eat", "ramp")  # the methods that take their radii from `train.options`
+# Their radii by image size. Those at 32 and 224 px are Croce and Hein's (2022), at which Linf and L1 also cover L2.
+_USUAL_RADII = {
+    8: {"linf": 0.2, "l2": 1.0, "l1": 4.0},
+    32: {"linf": 8 / 255, "l2": 0.5, "l1": 12.0},
+    224: {"linf": 4 / 255, "l2": 2.0, "l1": 255.0},
+}
+
 VARIATIONS: dict[str, dict[str, Any]] = {
-    **{method: {"train.method": method} for method in ("pgd", "trades", "vanilla", "mart", "max", "eat", "ramp")},
+    **{method: {"train.method": method} for method in ("pgd", "trades", "vanilla", "mart", *SEVERAL_NORMS)},
     "awp": {"train.awp_gamma": 0.01},
     "nodecay": {"optimizer.weight_decay": 0.0},
     "autoaugment": {
@@ -84,10 +95,40 @@ def recipe(dataset: str) -> ConfigDict:
         >>> config.attack.steps
         15
     """
-    return to_config(recipe_settings(dataset))
+    return parsing.to_config(recipe_settings(dataset))
 
 
 def recipe_settings(dataset: str) -> Settings:
     if dataset not in RECIPES:
         raise unknown("recipe", dataset, RECIPES)
-    return to_settings({"data.name": dataset, **RECIPES[dataset]})
+    return parsing.to_settings({"data.name": dataset, **RECIPES[dataset]})
+
+
+def read(config: ConfigDict | Mapping[str, Any]) -> Settings:
+    """Parses a user's config, and notes which of its keys they have chosen."""
+    settings, assigned = parsing.to_settings(config), parsing.assigned_keys(config)
+    is_copy = assigned >= keys.KEYS.keys()  # A plain copy of a whole config no longer shows what was assigned.
+    return dataclasses.replace(settings, chosen=frozenset(departing_keys(settings) if is_copy else assigned))
+
+
+def departing_keys(settings: Settings) -> set[str]:
+    """Returns the keys whose values are not those of the data set's recipe, or of any recipe if it has none."""
+    datasets = [settings.data.name] if settings.data.name in RECIPES else RECIPES
+    usual = [keys.values(recipe_settings(name)) for name in datasets]
+    return {key for key, value in keys.values(settings).items() if all(value != each[key] for each in usual)}
+
+
+def usual_radii(image_size: int) -> dict[str, float]:
+    """Returns the radii against which the methods for several norms train, at the size nearest to this one."""
+    return _USUAL_RADII[min(_USUAL_RADII, key=lambda size: abs(math.log(size / max(image_size, 1))))]
+
+
+def at_training_radii(settings: Settings) -> Settings:
+    """Has a method for several norms evaluated at the radii that it trains for, except those that the user chose."""
+    if settings.train.method not in SEVERAL_NORMS or not settings.train.epochs:
+        return settings
+    given = {name: value for name, value in settings.train.options.items() if value is not None}
+    radii = {f"eval.eps.{norm}": given.get(norm, eps) for norm, eps in usual_radii(settings.data.image_size).items()}
+    # A radius that is no number is left for the objective to refuse, under the name that the user gave it.
+    valid = {key: eps for key, eps in radii.items() if math.isfinite(parsing.number(eps))}
+    return parsing.override(settings, {key: eps for key, eps in valid.items() if key not in settings.chosen})

@@ -27,10 +27,13 @@ THREE_ABOVE_0 = Range("three positive numbers", lambda rgb: len(rgb) == 3 and mi
 
 # Marks a key, or a whole section, that does not affect the trained weights, and so may change when a run resumes.
 MAY_CHANGE = "may change"
+# Marks a field of `Settings` that tells where the values came from, and is no config key.
+NO_KEY = "no key"
 
 Norm = Literal["linf", "l2", "l1"]
 # One of our names, in any case, or a user's "package.module:name".
 Name = NewType("Name", str)
+Names = NewType("Names", str)
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,14 @@ class DataSettings:
     dir: Annotated[str, MAY_CHANGE] = ""
     test_list: str = ""
     exif_rotation: bool = True
+    class_order: Literal["numeric", "alphabetical"] | None = None
     train_examples: Annotated[int | None, ABOVE_0] = None
     validation_examples: Annotated[int, AT_LEAST_0] = 0
     extra: Annotated[str, MAY_CHANGE] = ""  # Like `dir`, it may move, and what it holds is checked.
     extra_fraction: Annotated[float, FROM_0_BELOW_1] = 0.0
     image_size: Annotated[int, ABOVE_0] = 32
     test_crop_fraction: Annotated[float, ABOVE_0_UP_TO_1] = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     workers: Annotated[int | None, ABOVE_0, MAY_CHANGE] = None
     augmentation: tuple[str, ...] = ("autoaugment_cifar10", "pad_crop", "flip")
     mean: Annotated[tuple[float, ...], THREE_IN_0_TO_1] = (0.4914, 0.4822, 0.4465)
@@ -124,7 +129,8 @@ class Radii:
 
 @dataclass(frozen=True)
 class EvalSettings:
-    suite: str = "paper"  # a name in evaluation/suites/, or a user's attack as "package.module:name"
+    # Names in evaluation/suites/, or users' attacks as "package.module:name", with commas between them.
+    suite: Names = Names("paper,fast")
     norms: tuple[Norm, ...] = ("linf", "l2", "l1")
     eps: Radii = field(default_factory=Radii)
     examples: Annotated[int | None, ABOVE_0] = None
@@ -152,6 +158,10 @@ class Settings:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     attack: AttackSettings = field(default_factory=AttackSettings)
     eval: Annotated[EvalSettings, MAY_CHANGE] = field(default_factory=EvalSettings)
+    # The keys that the user has set, by a flag or in a config of their own, even if to the recipe's value.
+    chosen: Annotated[frozenset[str], NO_KEY] = field(default=frozenset(), compare=False)
+    # Whether its run was begun in format 1, and so keeps that release's rules for data, weights and Muon.
+    is_from_format_1: Annotated[bool, NO_KEY] = field(default=False, compare=False)
 
     @property
     def extra_per_batch(self) -> int:

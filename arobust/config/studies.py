@@ -26,8 +26,7 @@ STUDIES = {
     "mixers": Study(
         ("laptop_mixers",),
         evaluations=(
-            {"eval.suite": "paper_pgd"},
-            {"eval.suite": "fast", "eval.norms": ("l1",)},  # a strong attack at the radius of the paper's weak one
+            {},
             {"eval.suite": "fast", "eval.eps.l2": 0.5, "eval.eps.l1": 12.0},
         ),
         grid={"model.options.mixer": ("attention", "convolution", "pooling", "mlp", "identity")},

@@ -16,13 +16,13 @@ _ONLY_FOR_TRAINING = (
 )
 
 
-def chosen_keys(settings: Settings, overridden: Iterable[str] = ()) -> set[str]:
-    """Returns the keys that were overridden by flags, or whose values are not those of the data set's recipe."""
-    datasets = [settings.data.name] if settings.data.name in recipes.RECIPES else recipes.RECIPES
-    usual = [keys.values(recipes.recipe_settings(name)) for name in datasets]
-    changed = {key for key, value in keys.values(settings).items() if all(value != each[key] for each in usual)}
+def chosen_keys(settings: Settings) -> set[str]:
+    """Returns the keys that the user has set, or whose values are not those of the data set's recipe."""
     options = {f"train.options.{name}" for name in settings.train.options}  # each may be unused by itself
-    return changed - {"train.options"} | options | set(overridden)
+    derived = {
+        key for key in keys.KEYS if key.startswith("eval.eps.") and settings.train.method in recipes.SEVERAL_NORMS
+    }
+    return ((recipes.departing_keys(settings) - derived) | settings.chosen | options) - {"train.options"}
 
 
 def warn(settings: Settings, chosen: Iterable[str], more_reasons: Mapping[str, str] = {}) -> None:

@@ -11,6 +11,8 @@ from arobust.errors import UserError
 
 def check_ranges(settings: Settings) -> None:
     """Raises for a value outside the range that the schema gives its key, an unknown name or an impossible radius."""
+    for key in ("data.dir", "data.extra", "data.test_list", "eval.corruptions_dir"):
+        data.refuse_url(key, keys.values(settings)[key])
     data.check_name(settings.data.name)
     data.check_augmentations(settings.data.augmentation)
     for key, value in keys.values(settings).items():

@@ -1,6 +1,6 @@
 """Finds reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -18,10 +18,6 @@ LEAST_MISTAKES = 5
 # Fewer images than this cannot tell a poor model from one that guesses.
 LEAST_IMAGES_FOR_CHANCE = 100
 
-NO_ATTACK = (
-    "No attack was run, because no radius was given, so the worst case is only the clean accuracy. "
-    "Give at least one norm and radius, as in eps={'linf': 8 / 255}, or set eval.norms in a config."
-)
 _RADIUS_ZERO = "the radius is 0, so no attack was run and this is only the clean accuracy. Give a radius above 0."
 _IGNORES_INPUT = (
     "The model ignores its input: it gives the same logits for every test image and for random noise, so these figures "
@@ -64,25 +60,9 @@ _DIAGNOSTICS = {
         "adaptively."
     ),
 }
-_RANDOMISED = (
-    "The model is randomised: its logits vary between calls, so these figures are not valid. "
-    "Turn off its dropout or noise, or if that is its defence, use the suite 'rand'."
-)
-_FROZEN_NOISE = (
-    "An image's logits depend on its place in the batch, so these figures are not valid and change with the batch "
-    "size. If the model draws noise from a fixed key, take the key as an argument and use the suite 'rand'."
-)
-_NOT_RANDOM = (
+NOT_RANDOM = (
     "The model gave the same logits on different draws, so it does not seem to be randomised, and the suite 'rand' "
     "is weak for it. Draw all of its noise from the key, or use the suite 'fast' or 'autoattack'."
-)
-_BATCH_MATES = (
-    "An image's logits depend on its batch mates, so these figures are not valid and change with the batch size. "
-    "Put batch norm in evaluation mode, and remove anything else that mixes images."
-)
-_PROBABILITIES = (
-    "The model returns probabilities, not logits, which flattens its gradients, so the accuracy may be too high. "
-    "Remove the final softmax."
 )
 
 
@@ -121,51 +101,6 @@ def of_accuracy(answers: np.ndarray, labels: np.ndarray) -> list[str]:
     return [_CHANCE.format(accuracy=accuracy, chance=chance)] if accuracy <= bound < 0.75 else []
 
 
-def of_model(driver: Driver) -> list[str]:
-    """Returns a warning if the model is randomised, mixes the images of a batch, or returns probabilities."""
-    pixels = driver.own_pixels(np.arange(driver.batch_size) % len(driver.labels))
-    logits, warnings = driver.predict(pixels), []
-    if _differ(logits, driver.variant(driver.classifier.redrawn(), driver.batch_size).predict(pixels)):
-        warnings.append(_RANDOMISED)
-    elif _depends_on_place(driver):
-        warnings.append(_FROZEN_NOISE)
-    else:
-        # Every second image gets darker, inverted mates. Inverting alone would leave gray as it is.
-        mixed = np.where(np.arange(len(pixels))[:, None, None, None] % 2, (1 - pixels) / 2, pixels)
-        if _differ(logits[::2], driver.predict(mixed)[::2]):
-            warnings.append(_BATCH_MATES)
-    if ((logits >= 0) & (logits <= 1)).all() and np.abs(logits.sum(-1) - 1).max() < 1e-5:
-        warnings.append(_PROBABILITIES)
-    return warnings
-
-
-def of_randomised_model(driver: Driver) -> list[str]:
-    """Returns a warning if a model that is evaluated as a randomised one answers alike on different draws."""
-    examples = np.arange(driver.batch_size)
-    pixels = driver.own_pixels(examples % len(driver.labels))
-    first = driver.predict(pixels, examples=examples)
-    # Several draws, since a model that rarely makes a random choice may well repeat itself.
-    others = (
-        driver.predict(pixels, examples=examples + draw * len(examples))
-        for draw in range(1, 1 + -(-64 // len(examples)))
-    )
-    return [] if any(_differ(first, other) for other in others) else [_NOT_RANDOM]
-
-
-def _depends_on_place(driver: Driver) -> bool:
-    """Returns whether copies of one image get different logits within one batch."""
-    driver = driver.variant(driver.classifier, max(driver.batch_size, 2))
-    logits = driver.predict(driver.pixels(np.zeros(1, int)).repeat(driver.batch_size, 0))
-    return _differ(logits, np.roll(logits, 1, 0))
-
-
-def _differ(first: np.ndarray, second: np.ndarray) -> bool:
-    """Returns whether any image's finite logits differ by more than rounding between these two batches."""
-    finite = np.isfinite(first) & np.isfinite(second)
-    first, second = (np.where(finite, logits, 0).astype(np.float64) for logits in (first, second))
-    return bool((np.linalg.norm(first - second, axis=-1) > 1e-4 * np.linalg.norm(first, axis=-1)).any())
-
-
 def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[str, np.ndarray]:
     """Returns, for each diagnostic that has a warning, which examples showed it in this finished column.
 
@@ -189,7 +124,12 @@ def describe(subject: str, found: Mapping[str, np.ndarray]) -> list[str]:
     return [f"{subject}: {_DIAGNOSTICS[name].format(count=seen.sum())}" for name, seen in found.items() if seen.any()]
 
 
-def of_column(column: Column, progress: Progress, *, collapsed: bool) -> list[str]:
-    """Returns the warnings for a finished column: its own notes, and then what its attacks ran into."""
-    notes = [f"{column.name}: {note}" for note in (column.notes if column.threat.eps > 0 else [_RADIUS_ZERO])]
+def of_column(column: Column, progress: Progress, others: Iterable[Column], *, collapsed: bool) -> list[str]:
+    """Returns the warnings for a finished column: its own notes, and then what its attacks ran into.
+
+    That an attack is weak is no reason for doubt if one of the `others` is a strong one in its norm.
+    """
+    has_strong = any(each.strength == "standard" and each.threat.name == column.threat.name for each in others)
+    own = () if column.strength == "weak" and has_strong else column.notes
+    notes = [f"{column.name}: {note}" for note in (own if column.threat.eps > 0 else [_RADIUS_ZERO])]
     return notes + describe(column.name, by_example(column, progress, collapsed=collapsed))

@@ -11,15 +11,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from arobust.adapters import inputs
+from arobust.adapters.ends import Ends
 from arobust.adapters.kinds import adapt
 from arobust.attacks import losses
 from arobust.errors import UserError
-from arobust.evaluation import diagnostics
+from arobust.evaluation import diagnostics, model_checks
 from arobust.evaluation.engine import batch_size as batch_sizes
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
+from arobust.runs.columns import ColumnInfo
 from arobust.runtime import devices, stopping
 from arobust.runtime.progress import progress_bar
 from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
@@ -27,6 +29,7 @@ from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 logger = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 30.0
+_THROUGH_LOGARITHM = "The model returns probabilities, so it is attacked through their logarithm."
 
 
 @dataclasses.dataclass
@@ -35,6 +38,7 @@ class Evaluator:
 
     driver: Driver  # puts batches through the model
     clean: Clean  # the model's answers on the clean images
+    answers: np.ndarray  # by example, the class that it gave, or -1 for NaN, +inf or all -inf logits
     clean_passes: np.ndarray  # the forward and backward passes that those answers and the checks took
     warnings: list[str]  # reasons to doubt any figure of this model, found before attacking it
     collapsed: bool  # whether the model ignores its input or always answers one class
@@ -56,6 +60,7 @@ class Evaluator:
         saves_on_stop: bool = False,
         randomised: bool = False,
         search_precision: str = "default",
+        ends: Ends = Ends(),  # noqa: B008 (it is frozen)
     ) -> Self:
         """Checks the inputs and classifies the clean images. Every host must call it.
 
@@ -68,22 +73,38 @@ class Evaluator:
         images, labels = jax.device_get(images), inputs.flat_labels(np.asarray(labels))
         inputs.check_layout(images, labels)
         mesh, is_highest = mesh or devices.data_mesh(), search_precision == "highest"
-        shape = (batch_sizes.choose(batch_size, images.shape, mesh.size, None), *images.shape[1:])
+        seen = (images.shape[0], ends.size, ends.size, 3) if ends.size else images.shape  # what the model is given
+        shape = (batch_sizes.choose(batch_size, seen, mesh.size, None), *images.shape[1:])
+        if ends.size and devices.is_cpu(mesh):  # An accelerator's batch is sized by measuring the model.
+            batch_size = shape[0]
         classifier = adapt(
-            model, shape, offered_mesh=mesh, randomised=randomised, seed=seed, searches_at_highest=is_highest
+            model, shape, offered_mesh=mesh, randomised=randomised, seed=seed, searches_at_highest=is_highest, ends=ends
         )
         inputs.check_labels(labels, classifier.classes)
         driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed)
-        clean, answers, constant_logits = _judge_clean(driver, saves_on_stop)
+        clean, answers, constant_logits, summary = _judge_clean(driver, saves_on_stop)
+        if model_checks.gives_probabilities(summary, driver.labels, classifier.classes):
+            logger.log(logging.INFO if show_progress else logging.DEBUG, _THROUGH_LOGARITHM)
+            classifier = dataclasses.replace(classifier, ends=dataclasses.replace(ends, gives_probabilities=True))
+            driver = Driver(classifier, images, driver.labels, batch_size, seed)
+            clean, answers, constant_logits, _ = _judge_clean(driver, saves_on_stop)
         warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})
-        warnings += diagnostics.of_randomised_model(driver) if randomised else diagnostics.of_model(driver)
+        if not randomised:
+            model_checks.check_deterministic(driver)
+        elif not model_checks.is_random(driver):
+            warnings.append(diagnostics.NOT_RANDOM)
         collapse = diagnostics.of_collapse(driver, answers, constant_logits)
         warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
-        return cls(driver, clean, driver.passes.copy(), warnings, bool(collapse), show_progress, saves_on_stop)
+        return cls(driver, clean, answers, driver.passes.copy(), warnings, bool(collapse), show_progress, saves_on_stop)
 
     @property
     def classes(self) -> int:
         return self.driver.classifier.classes
+
+    def info(self, column: Column) -> ColumnInfo:
+        """Returns what the column's figure means for this model. `rand` is strong only against a randomised one."""
+        is_weak = diagnostics.NOT_RANDOM in self.warnings
+        return dataclasses.replace(column, strength="upper_bound").info if is_weak else column.info
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Progress:
         """Runs the column's stages, or resumes them from `storage`, and returns its progress. Every host must call it.
@@ -146,15 +167,15 @@ def _stop_if_asked(rendezvous: Rendezvous, progress: Progress | None = None) -> 
         raise StoppedTogether(signal)
 
 
-def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None]:
+def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray, np.ndarray | None, np.ndarray]:
     """Checks and classifies the clean images.
 
     Returns:
-        The verdicts and target classes; each image's class, or -1 for NaN, +inf or all -inf logits; and the logits that
-        all images share, or None if they differ.
+        The verdicts and target classes; the `answers`; the logits that all images share, or None if they differ; and
+        the outputs as `model_checks.summarise` gives them.
     """
     parts, constant_logits, rendezvous = [], None, Rendezvous()
-    classes, answers = driver.classifier.classes, list[np.ndarray]()
+    classes, answers, summaries = driver.classifier.classes, list[np.ndarray](), []
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
         inputs.check_pixels(pixels)
@@ -165,10 +186,11 @@ def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray
         if constant_logits is not None and not diagnostics.are_constant(logits, constant_logits):
             constant_logits = None
         answers.append(np.where(is_answer(logits), logits.argmax(-1), -1))
+        summaries.append(model_checks.summarise(logits))
         usable = np.where(is_answer(logits)[:, None], np.where(np.isneginf(logits), losses.RULED_OUT, logits), 0)
         own = np.arange(classes) == labels[:, None]
         margins = np.where(own, -np.inf, usable - usable[own][:, None])
         nearest = np.argsort(-margins, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
         parts.append((labels, is_correct(logits, labels), nearest.T, np.take_along_axis(margins, nearest, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-    return clean, np.concatenate(answers), constant_logits
+    return clean, np.concatenate(answers), constant_logits, np.concatenate(summaries, axis=1)

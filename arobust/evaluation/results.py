@@ -15,7 +15,7 @@ from scipy import stats
 from arobust.attacks.threats import format_radius
 from arobust.errors import UserError
 from arobust.evaluation.engine.image_store import ImageStore
-from arobust.runs.columns import ColumnInfo, upper_bound_notes
+from arobust.runs import columns
 
 
 class StoredColumn(NamedTuple):
@@ -78,10 +78,10 @@ class Evaluation:
     >>> images = np.stack([np.full((8, 8, 3), level) for level in (0.52, 0.9)])
     >>> found = arobust.evaluate(model, images, np.array([0, 0]), eps={"linf": 8 / 255}, suite="pgd")
     >>> found  # doctest: +ELLIPSIS
-    2 images    radius  accuracy   95% interval
-    clean                 100.0%  34.2 to 100.0
-    pgd_linf     8/255     50.0%    9.5 to 90.5
-    worst_case             50.0%    9.5 to 90.5
+    2 images    radius       accuracy   95% interval
+    clean                      100.0%  34.2 to 100.0
+    pgd_linf     8/255  at most 50.0%    9.5 to 90.5
+    worst_case          at most 50.0%    9.5 to 90.5
     No strong attack was run in Linf, so the accuracy there and the worst case are upper bounds: ...
     >>> found.robust
     array([False,  True])
@@ -96,7 +96,7 @@ class Evaluation:
     warnings: list[str]
     forward_passes: int
     backward_passes: int
-    _columns: dict[str, ColumnInfo] = dataclasses.field(default_factory=dict)
+    _columns: dict[str, columns.ColumnInfo] = dataclasses.field(default_factory=dict)
     _eps: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -106,7 +106,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> dict[str, float]:
-        """Gives the share of all examples that are correct, for "clean", each attack column and "worst_case"."""
+        """Gives the share of all examples that are correct, for "clean", each column and any "worst_case"."""
         return {name: float(correct.mean()) for name, correct in self._with_worst_case().items()}
 
     @property
@@ -117,7 +117,7 @@ class Evaluation:
         return {name: (float(low), float(high)) for name, (low, high) in bounds.items()}
 
     def _with_worst_case(self) -> dict[str, np.ndarray]:
-        return {**self.correct, "worst_case": self.robust}
+        return self.correct | ({"worst_case": self.robust} if len(self.correct) > 1 else {})
 
     def __repr__(self) -> str:
         rows = self._table()
@@ -138,10 +138,11 @@ class Evaluation:
         rows, intervals = [[f"{len(self.robust):,} images", "radius", "accuracy", "95% interval"]], self.intervals
         for name, accuracy in self.accuracy.items():
             radius = format_radius(info.norm, self._eps[info.norm]) if (info := self._columns.get(name)) else ""
+            bound = columns.AT_MOST * columns.is_upper_bound(name, self._columns)
             rows.append(
-                [name, radius, f"{accuracy:.1%}", "{:.1f} to {:.1f}".format(*np.multiply(100, intervals[name]))]
+                [name, radius, f"{bound}{accuracy:.1%}", "{:.1f} to {:.1f}".format(*np.multiply(100, intervals[name]))]
             )
         return rows
 
     def _notes(self) -> list[str]:
-        return upper_bound_notes(self._columns.values()) + [f"Warning: {warning}" for warning in self.warnings]
+        return columns.notes(self._columns) + [f"Warning: {warning}" for warning in self.warnings]

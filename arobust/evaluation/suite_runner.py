@@ -34,11 +34,9 @@ def run_columns(
     refuse_repeats([column.name for column in columns], "columns")
     by_column: dict[str, Progress] = {}
     warnings, passes = list(evaluator.warnings), evaluator.clean_passes.copy()
-    if not columns:
-        warnings.append(diagnostics.NO_ATTACK)
     for column in columns:
         progress = by_column[column.name] = evaluator.attack(column, storage(column))
-        warnings += diagnostics.of_column(column, progress, collapsed=evaluator.collapsed)
+        warnings += diagnostics.of_column(column, progress, columns, collapsed=evaluator.collapsed)
         passes += progress.passes
     stores = {name: progress.store for name, progress in by_column.items()}
     return Evaluation(
@@ -47,6 +45,6 @@ def run_columns(
         warnings=warnings,
         forward_passes=int(passes[0]),
         backward_passes=int(passes[1]),
-        _columns={column.name: column.info for column in columns},
+        _columns={column.name: evaluator.info(column) for column in columns},
         _eps={column.threat.name: column.threat.eps for column in columns},
     )

@@ -28,6 +28,24 @@ _LEAVES: Renames = (
 )
 _BOOKKEEPING = ("num_batches_tracked", "relative_position_index", "attn_mask", "attention_bias_idxs")
 
+# The architectures of timm that compute what a network of the zoo does. Some others have the very same tensors.
+TIMM_ARCHITECTURES = {
+    "resnet18": ("resnet18",),
+    "resnet50": ("resnet50",),
+    "resnet101": ("resnet101",),
+    "resnext50": ("resnext50_32x4d",),
+    "wide_resnet50": ("wide_resnet50_2",),
+    "preactresnet50": ("resnetv2_50",),
+    "densenet201": ("densenet201",),
+    "vit_s16": ("vit_small_patch16_224", "vit_small_patch16_384", "deit_small_patch16_224"),
+    "vit_b16": ("vit_base_patch16_224", "vit_base_patch16_384", "deit_base_patch16_224", "deit_base_patch16_384"),
+    "mixer_s16": ("mixer_s16_224",),
+    "swin_t": ("swin_tiny_patch4_window7_224",),
+    "levit256": ("levit_256",),
+    "pvtv2_b1_cifar": ("pvt_v2_b1",),
+    "pvtv2_b2": ("pvt_v2_b2",),
+}
+
 
 def state_dict_name(path: str, renames: Renames) -> str:
     """Returns the name that the PyTorch equivalent's state dict has for our parameter path `path`."""

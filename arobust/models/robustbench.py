@@ -23,7 +23,8 @@ class Family(NamedTuple):
     title: str  # its name in RobustBench
     names: Renames  # from our parameter paths to the names in its state dicts
     normalises: bool  # whether most of its entries normalise the pixels
-    computes: str  # what our network assumes about it, and a state dict cannot confirm
+    # An option that the tensors do not show: its name, its values, and the network that takes it.
+    doubt: tuple[str, tuple[str, ...], str] | None = None
 
     def statistics(self, num_classes: int) -> Statistics:
         """Returns the normalisation of most of its entries: those for CIFAR-100 at 100 classes, else for CIFAR-10."""
@@ -32,8 +33,7 @@ class Family(NamedTuple):
         return _CIFAR100 if num_classes == 100 else _CIFAR10
 
 
-_USUAL = "ReLU and even padding"
-_DEEPMINDS = "SiLU and DeepMind's uneven padding"
+_ACTIVATION = "activation", ("silu", "relu")
 _DEEPMIND_NAMES: Renames = (
     (r"branch\.(\d)\.norm", r"batchnorm_\1"),
     (r"raw_shortcut", "shortcut"),
@@ -70,8 +70,15 @@ _PREACT_RESNET_NAMES: Renames = (
     (r"^norm", "bn"),
 )
 
-WIDE_RESNET = Family("WideResNet", _WIDE_RESNET_NAMES, normalises=False, computes=_USUAL)
-DM_WIDE_RESNET = Family("DMWideResNet", _DM_WIDE_RESNET_NAMES, normalises=True, computes=_DEEPMINDS)
-DM_PREACT_RESNET = Family("DMPreActResNet", _DM_PREACT_RESNET_NAMES, normalises=True, computes=_DEEPMINDS)
-PREACT_RESNET = Family("PreActResNet", _PREACT_RESNET_NAMES, normalises=True, computes=_USUAL)
-RESNET = Family("ResNet", _RESNET_NAMES, normalises=False, computes=_USUAL)
+WIDE_RESNET = Family("WideResNet", _WIDE_RESNET_NAMES, normalises=False)
+DM_WIDE_RESNET = Family("DMWideResNet", _DM_WIDE_RESNET_NAMES, normalises=True, doubt=(*_ACTIVATION, "dm_wrn_cifar"))
+DM_PREACT_RESNET = Family(
+    "DMPreActResNet", _DM_PREACT_RESNET_NAMES, normalises=True, doubt=(*_ACTIVATION, "dm_preactresnet_cifar")
+)
+PREACT_RESNET = Family(
+    "PreActResNet",
+    _PREACT_RESNET_NAMES,
+    normalises=True,
+    doubt=("shortcut", ("activated", "raw"), "preactresnet_cifar"),
+)
+RESNET = Family("ResNet", _RESNET_NAMES, normalises=False)

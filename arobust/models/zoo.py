@@ -77,7 +77,7 @@ MODELS = {
     # RobustBench's families for CIFAR, at any depth and width.
     "wrn_cifar": Entry(wideresnet.wrn_cifar, "wideresnet", 32, robustbench=WIDE_RESNET, options=wideresnet.OPTIONS),
     "dm_wrn_cifar": Entry(
-        deepmind.dm_wrn_cifar, "wideresnet", 32, 4, robustbench=DM_WIDE_RESNET, options=wideresnet.OPTIONS
+        deepmind.dm_wrn_cifar, "wideresnet", 32, 4, robustbench=DM_WIDE_RESNET, options=deepmind.WIDE_OPTIONS
     ),
     "dm_preactresnet_cifar": Entry(
         deepmind.dm_preactresnet_cifar,

@@ -1,6 +1,6 @@
 """How reports and the terminal name and phrase things: attacks, radii, titles and one-line summaries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from arobust.attacks.threats import format_radius
@@ -13,6 +13,7 @@ from arobust.runtime.user_code import is_import_path
 
 # The methods whose name is not simply their key in capitals.
 METHODS = {"vanilla": "Vanilla", "eat": "E-AT", "": "Not trained here"}
+_TITLES = {"clean": "Clean", "worst_case": "Worst case", "paper_worst_case": "The paper's attacks together"}
 KINDS = {"attention": "Attention", "mlp": "MLP", "convolution": "Convolution", "dense": "Other dense"}
 MEASURES = ("Weights", "Gini", "Hoyer", "Near zero", "L1 norm", "Spectral norm")
 
@@ -26,6 +27,7 @@ class AccuracyLine(NamedTuple):
     accuracy: float
     low: float
     high: float
+    bound: str  # "at most " for an upper bound, and otherwise empty
 
 
 def method_key(training: Training | None) -> str:
@@ -58,24 +60,43 @@ def describe_training(training: Training | None) -> str:
 def describe_column(column: str, results: Results) -> tuple[str, str]:
     """Returns a column's title and radius, such as ("PGD-20, Linf", "8/255"). "clean" has no radius."""
     if (info := results.columns.get(column)) is None:
-        return column.replace("_", " ").capitalize(), ""
+        return _TITLES.get(column, column), ""
     title = f"{info.title}, {norm_title(info.norm)}"
     return title, format_radius(info.norm, results.eps[info.norm])
 
 
 def accuracy_lines(results: Results) -> list[AccuracyLine]:
-    """Returns a line for each accuracy. With no attack there is no worst case to show."""
     return [
-        AccuracyLine(column, *describe_column(column, results), accuracy, *results.intervals[column])
+        AccuracyLine(
+            column, *describe_column(column, results), accuracy, *results.intervals[column], bound(column, results)
+        )
         for column, accuracy in results.accuracy.items()
-        if results.columns or column == "clean"
     ]
+
+
+def bound(column: str, results: Results) -> str:
+    """Returns the words that go before an accuracy: "at most " if only weak attacks made it, and otherwise none."""
+    return columns.AT_MOST * columns.is_upper_bound(column, results.columns)
+
+
+def count_images(examples: int, whole: int | None) -> str:
+    """Returns a phrase such as "100 of the 500 test images"."""
+    return f"{examples:,} {f'of the {whole:,} ' if whole and whole > examples else ''}test images"
+
+
+def describe_monitor(sizes: Iterable[int]) -> str:
+    """Says on which images the accuracies by epoch were measured, given the runs' `train.monitor_examples`."""
+    return f"on up to {' or '.join(f'{size:,}' for size in sorted(set(sizes)))} images of each set"
 
 
 def distinct_titles(evaluations: Sequence[Results]) -> list[str]:
     """Returns a title for each evaluation. Where two would be the same, both also say what tells them apart."""
     details: list[Callable[[Results], str]] = [
-        lambda results: f"at {results.preprocessing.image_size} px",
+        lambda results: (
+            f"at {(view := results.preprocessing).image_size} px"
+            + f", from {view.attacked_size}" * bool(view.attacked_size)
+        ),
+        lambda results: results.preprocessing.interpolation,
         lambda results: f"crop fraction {results.preprocessing.crop_fraction:g}",
         lambda results: "EXIF rotation" if results.preprocessing.exif_rotation else "no EXIF rotation",
         lambda results: f"suite revision {results.suite_revision}",
@@ -92,12 +113,15 @@ def distinct_titles(evaluations: Sequence[Results]) -> list[str]:
 
 def _title(results: Results) -> str:
     radii = ", ".join(f"{norm_title(norm)} {format_radius(norm, eps)}" for norm, eps in results.eps.items())
-    attacks = f"the {results.suite} suite at {radii}" if radii else "no attack"
-    return f"{results.dataset}, {results.examples:,} test images: {attacks}"
+    suite = (
+        f"the suites {results.suite.replace(',', ' and ')}" if "," in results.suite else f"the {results.suite} suite"
+    )
+    attacks = f"{suite} at {radii}" if radii else "no attack"
+    return f"{results.dataset}, {count_images(results.examples, results.test_examples)}: {attacks}"
 
 
-def upper_bound_notes(results: Results) -> list[str]:
-    return columns.upper_bound_notes(results.columns.values())
+def strength_notes(results: Results) -> list[str]:
+    return columns.notes(results.columns)
 
 
 def measures(name: str, of: WeightMeasures) -> list[str]:

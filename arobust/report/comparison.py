@@ -53,10 +53,18 @@ class Row:
 
     @functools.cached_property
     def correct(self) -> dict[str, np.ndarray]:
-        """The verdicts of "clean", each column and "worst_case", as bool arrays of (seed, example)."""
+        """The verdicts of "clean", each column and, if there is any, "worst_case", as bool arrays of (seed, example).
+
+        Where other suites ran beside `paper`, its own attacks are also taken together, as in the paper's tables.
+        """
         verdicts = [member.evaluation.verdicts.correct for member in self.members]
         columns = {name: np.stack([each[name] for each in verdicts]) for name in verdicts[0]}
-        return columns | {"worst_case": np.logical_and.reduce(list(columns.values()))}
+        results, groups = self.members[0].results, {}
+        if "," in results.suite and {"paper", "paper_pgd"} & set(results.suite.split(",")):
+            groups["paper_worst_case"] = [name for name in columns if name in published.COLUMNS]
+        groups["worst_case"] = list(columns)
+        together = {group: np.logical_and.reduce([columns[name] for name in names]) for group, names in groups.items()}
+        return columns | (together if results.columns else {})
 
     @property
     def analyses(self) -> list[Analysis]:
@@ -108,8 +116,10 @@ class Row:
     def published(self, column: str) -> float | None:
         """Returns the paper's figure in percent, if it has one for this attack at this radius."""
         results, paper = self.members[0].results, self.run.counterpart
-        if column == "worst_case" and (results.suite, results.eps) != ("paper", paper.radii):
-            return None
+        if column.endswith("worst_case"):
+            suites = [results.suite] if column == "worst_case" else results.suite.split(",")
+            is_the_papers = results.eps == paper.radii and "paper" in suites
+            return published.figure(paper.experiment, "worst_case") if is_the_papers else None
         if column in results.columns and results.radius(column) != paper.radii.get(results.columns[column].norm):
             return None
         return published.figure(paper.experiment, column)
@@ -144,10 +154,19 @@ class Comparison:
     def columns(self) -> list[str]:
         return list(self.rows[0].correct)
 
+    @property
+    def is_ranked(self) -> bool:
+        """Whether any attack was run. Without one, the rows have no worst case, and go by name."""
+        return bool(self.first_results.columns)
+
     @functools.cached_property
     def p_values(self) -> np.ndarray:
         """The adjusted p-value of the difference in the worst case, for each pair of rows."""
         return statistics.compare_all([row.correct["worst_case"] for row in self.rows])
+
+    def ranks(self, index: int) -> tuple[int, ...]:
+        """Returns the best and the worst rank that a row may have, or nothing if the rows are not ranked."""
+        return statistics.possible_ranks(self.p_values, index) if self.is_ranked else ()
 
     @property
     def corruption_sources(self) -> list[str]:
@@ -170,7 +189,7 @@ class Comparison:
 
         The paper's claim is about networks trained alike, so methods are mixed only if none has enough rows.
         """
-        rows = [row for row in self.rows if row.analyses]
+        rows = [row for row in self.rows if row.analyses and self.is_ranked]
 
         def over(name: str, rows: list[Row]) -> dict[str, statistics.Estimate]:
             points = [row.sparsity("gini") or 0.0 for row in rows], [row.worst_case for row in rows]
@@ -203,10 +222,11 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
     return found
 
 
-def _precedence(comparison: Comparison) -> tuple[int, int, bool]:
-    """Orders tables by the most rows, then the most norms, and then strong attacks before upper bounds."""
-    results = comparison.first_results
-    return -len(comparison.rows), -len(results.eps), bool(captions.upper_bound_notes(results))
+def _precedence(comparison: Comparison) -> tuple[float, ...]:
+    """Orders tables by strong attacks first, then the most rows and norms, and then the lowest figures."""
+    results, rows = comparison.first_results, comparison.rows
+    left = sum(row.worst_case for row in rows) if comparison.is_ranked else 0
+    return not comparison.is_ranked, results.is_upper_bound, -len(rows), -len(results.eps), left
 
 
 def _group(members: list[Member], belong_together: Callable[[Member, Member], bool]) -> list[list[Member]]:
@@ -254,4 +274,4 @@ def _ranked(rows: list[Row]) -> list[Row]:
     for row, label in zip(rows, labels, strict=True):
         in_full = ", ".join(member.run.name for member in row.members) + checkpoint(row)
         row.label = label if labels.count(label) == 1 else in_full
-    return sorted(rows, key=lambda row: (-row.worst_case, row.label))
+    return sorted(rows, key=lambda row: (-row.worst_case if "worst_case" in row.correct else 0, row.label))

@@ -4,6 +4,7 @@ import csv
 import functools
 from importlib import resources
 
+COLUMNS = ("clean", "pgd_linf", "autoattack_linf", "pgd_l2", "dense_pgd_l1")  # those of the suite `paper`
 # Table 8: robust (training, test) accuracy at epochs 10, 20, ..., 100.
 _BY_EPOCH = {
     "cifar10_wideresnet:pgd": (

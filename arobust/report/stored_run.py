@@ -13,7 +13,7 @@ from arobust.runs.analysis import Analysis
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
 from arobust.runs.provenance import OWN_MODEL, Training
-from arobust.runs.results import Results
+from arobust.runs.results import Results, strongest
 
 
 class StoredEvaluation(NamedTuple):
@@ -32,8 +32,8 @@ class StoredRun:
     training: Training | None  # None if the run holds only evaluations from `arobust.evaluate`
     metrics: list[dict[str, float]]
     analysis: Analysis | None
-    evaluations: list[StoredEvaluation]  # the finished ones that could be read, with the config's own first
-    damage: list[str]  # a sentence for each file that could not be read, and that the report leaves out
+    evaluations: list[StoredEvaluation]  # the finished ones that could be read, with the strongest for the config first
+    damage: list[str]  # a sentence for each file or evaluation that the report leaves out
 
     @property
     def model_name(self) -> str:
@@ -78,9 +78,18 @@ class StoredRun:
         return checkpoint_choice.describe(self.metrics, results.step, self.total_steps)
 
     def warnings(self, results: Results) -> list[str]:
-        """Returns the reasons to doubt an evaluation: the alarms of training up to its step, and its own warnings."""
+        """Returns the reasons to doubt an evaluation: the alarms of training, its own warnings, and a lower figure."""
         alarms = training_alarms.at_step(self.metrics, results.step, self.training.settings) if self.training else {}
-        return [*alarms.values(), *results.all_warnings]
+        found, lead = (
+            [*alarms.values(), *results.all_warnings],
+            strongest((each.results for each in self.evaluations), results),
+        )
+        if lead.accuracy.get("worst_case", 0) < results.accuracy.get("worst_case", 0):
+            found.append(
+                f"The suite {lead.suite} leaves only {lead.accuracy['worst_case']:.1%} in the worst case, with the "
+                "same weights, images and radii."
+            )
+        return found
 
 
 def read_run(run: RunDirectory, name: str) -> StoredRun:
@@ -90,10 +99,17 @@ def read_run(run: RunDirectory, name: str) -> StoredRun:
     for folder in run.evaluations.finished():
         try:
             results = folder.read_results()
-            evaluations.append(StoredEvaluation(folder, results, folder.read_verdicts(results)))
+            if results.invalid:
+                damage.append(
+                    f"The figures of {results.evaluation} are not shown, since {results.invalid}. Evaluate it again."
+                )
+            else:
+                evaluations.append(StoredEvaluation(folder, results, folder.read_verdicts(results)))
         except DamagedError as error:
             damage.append(f"{error} That evaluation is left out; `arobust eval` does it again.")
     if analysis is None and run.analysis.exists():
         damage.append(f"{run.analysis} is damaged, so those weights are not shown; `arobust analyze` rebuilds it.")
-    evaluations.sort(key=lambda each: main is None or each.results.evaluation != main.evaluation)
+    every = [each.results for each in evaluations]
+    first = [strongest(every, each) for each in every if main and each.evaluation == main.evaluation]
+    evaluations.sort(key=lambda each: (each.results not in first, strongest(every, each.results) is not each.results))
     return StoredRun(name, training, run.read_metrics(), analysis, evaluations, damage)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arobust.report import published, statistics, varied_keys
-from arobust.report.captions import KINDS, describe_column, method_name, upper_bound_notes
+from arobust.report import captions, published, statistics, varied_keys
+from arobust.report.captions import KINDS, describe_column, method_name, strength_notes
 from arobust.report.comparison import Comparison, Row
 
 _EPOCHS_SHOWN = 10
@@ -33,13 +33,15 @@ class Table(NamedTuple):
 
 def finding(comparison: Comparison) -> str:
     """Returns one sentence that names the most robust row, and says whether its lead is significant."""
+    if not comparison.is_ranked:
+        return "No attack was run, so this table says nothing of robustness."
     best, *others = comparison.rows
-    score = f"{_percent(best.worst_case)}%"
-    if not comparison.first_results.columns:
-        return f"No attack was run, so this table says nothing of robustness. {best.label} has {score} clean accuracy."
+    score = f"{captions.bound('worst_case', comparison.first_results)}{_percent(best.worst_case)}%"
     tied = [row.label for row, p in zip(others, comparison.p_values[0, 1:], strict=True) if p >= statistics.LEVEL]
     if not others:
         return f"{best.label} keeps {score} in the worst case."
+    if comparison.first_results.is_upper_bound:
+        return f"{best.label} keeps the most, {score}, but weak attacks cannot say which is the most robust."
     if not tied:
         caveat = ", though from one seed" if len(best.members) == 1 else ""
         return f"{best.label} is the most robust: its worst case of {score} is significantly the best{caveat}."
@@ -64,7 +66,7 @@ def ranking(comparison: Comparison) -> Table:
     headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
     lines = []
     for index, row in enumerate(comparison.rows):
-        rank = "\N{EN DASH}".join(map(str, dict.fromkeys(statistics.possible_ranks(comparison.p_values, index))))
+        rank = "\N{EN DASH}".join(map(str, dict.fromkeys(comparison.ranks(index))))
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
         line = [Cell(rank), _name(row)._replace(detail=row.run.model_name), Cell(method_name(row.run.training), seeds)]
         line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
@@ -72,12 +74,15 @@ def ranking(comparison: Comparison) -> Table:
         line += [_vanilla_accuracy(row, baselines[row])] if shows_vanilla else []
         lines.append(line + [_accuracy(row, column) for column in comparison.columns])
     notes = [
-        *upper_bound_notes(comparison.first_results),
+        *strength_notes(comparison.first_results),
         "Accuracy in percent, with its 95% interval over test images. With several seeds: their mean ± standard "
-        "deviation. The worst case is the share of images that survive every attack.",
-        "A rank such as 1\N{EN DASH}3 is a tie: paired tests of the worst case, image by image, with Holm's correction "
-        "at 5%, leave those places open. With one seed they compare these weights, not the architectures.",
+        "deviation.",
     ]
+    notes += [
+        "The worst case is the share of images that survive every attack. A rank such as 1\N{EN DASH}3 is a tie: "
+        "paired tests of the worst case, image by image, with Holm's correction at 5%, leave those places open. With "
+        "one seed they compare these weights, not the architectures."
+    ] * comparison.is_ranked
     if comparison.first_results.dataset == "imagenet" and comparison.has_counterpart:
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
     notes += [f"† {line}" for line in _grouped(comparison, _departure_note)]
@@ -87,6 +92,10 @@ def ranking(comparison: Comparison) -> Table:
 
 def warnings(comparison: Comparison) -> list[str]:
     return _grouped(comparison, lambda row: row.warnings)
+
+
+def data_notes(comparison: Comparison) -> list[str]:
+    return _grouped(comparison, lambda row: row.members[0].results.data_notes)
 
 
 def corruptions(comparison: Comparison) -> list[Table]:
@@ -147,8 +156,12 @@ def by_epoch(comparison: Comparison) -> Table:
         ours = {epoch: f"{_percent(train[epoch])} / {_percent(test[epoch])}" for epoch in epochs if epoch in test}
         theirs = {epoch: "paper {:.2f} / {:.2f}".format(*pair) for epoch, pair in paper.items()}
         lines.append([_name(row), *(Cell(ours.get(epoch, ""), paper=theirs.get(epoch, "")) for epoch in epochs)])
+    sizes = (
+        each.run.training.settings.train.monitor_examples for row in tests for each in row.members if each.run.training
+    )
     note = (
-        "Training / test accuracy in percent, under PGD-20 (an upper bound) in each run's own training norm and radius."
+        f"Training / test accuracy in percent, {captions.describe_monitor(sizes)}. It is at most this, as it is under "
+        "PGD-20 alone, in each run's own training norm and radius."
     )
     return Table("Robust accuracy by epoch", [Cell("Run"), *(Cell(f"{epoch:g}") for epoch in epochs)], lines, [note])
 
@@ -175,7 +188,7 @@ def _name(row: Row) -> Cell:
 
 def _accuracy(row: Row, column: str) -> Cell:
     _, low, high = statistics.accuracy(row.correct[column])
-    text = _over_seeds(row.correct[column].mean(axis=1))
+    text = captions.bound(column, row.members[0].results) + _over_seeds(row.correct[column].mean(axis=1))
     return Cell(text, f"{_percent(low)}\N{EN DASH}{_percent(high)}", _paper(row.published(column)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arobust.attacks.threats import format_radius
-from arobust.report import statistics
+from arobust.report import captions, statistics
 from arobust.report.tables import Cell, Table
 from arobust.runs.results import Transfer
 
@@ -35,7 +35,8 @@ def table(found: Transfer) -> Table:
         [Cell(f"{n}: {name}"), *map(cell, row)]
         for n, name, row in zip(numbers, short_names(found.names), found.correct, strict=True)
     ]
-    title = f"Transfer at Linf {format_radius('linf', found.eps)}, on {found.clean.shape[1]:,} test images"
+    images = captions.count_images(found.clean.shape[1], found.test_examples)
+    title = f"Transfer at Linf {format_radius('linf', found.eps)}, on {images}"
     note = (
         "Accuracy in percent of each target (column) on the images that MI-FGSM made for each source (row), with its "
         "95% interval. All images count. The diagonal is the white-box attack, which is weaker than the fast suite."
@@ -44,8 +45,8 @@ def table(found: Transfer) -> Table:
 
 
 def warnings(found: Transfer) -> list[str]:
-    """Returns a sentence for each sign of masked gradients."""
-    accuracy, lines = found.correct.mean(-1), []
+    """Returns the runs' own notes, and a sentence for each sign of masked gradients."""
+    accuracy, lines = found.correct.mean(-1), list(found.notes)
     for target, name in enumerate(found.names):
         if count := found.gradient_faults[target]:
             lines.append(f"The gradient of {name} was zero or not finite for {count} images, so its row is too high.")
@@ -60,12 +61,12 @@ def warnings(found: Transfer) -> list[str]:
 
 def csv_lines(found: Transfer) -> list[list[Any]]:
     """Returns a header, and a line for each source and target. `clean` is the target's accuracy without an attack."""
-    header = "source target accuracy low high clean examples norm eps beats_white_box"
+    header = "source target accuracy low high clean examples norm eps beats_white_box notes"
     return [header.split()] + [
         [
             *(found.names[source], found.names[target], *statistics.accuracy(found.correct[source, target][None])),
             *(float(found.clean[target].mean()), found.clean.shape[1], "linf", found.eps),
-            _beats_white_box(found, source, target),
+            *(_beats_white_box(found, source, target), " ".join(found.notes)),
         ]
         for source, target in np.ndindex(found.correct.shape[:2])
     ]

@@ -34,11 +34,18 @@ def describe(log: Log, step: int, total_steps: int) -> str:
     return f"{names} checkpoint, " * bool(names) + f"step {step:,} of {total_steps:,}"
 
 
-def find_step(run: RunDirectory, choice: str | None) -> int | None:
-    """Returns the kept step that `choice` names, or None for the last. At least one must have been saved."""
+def find_step(run: RunDirectory, choice: str | None) -> int:
+    """Returns the kept step that `choice` names. The last, which is the default, is the one that ends the training."""
     saved, word = checkpoint_files.saved_steps(run.checkpoints), (choice or LAST).strip().lower()
+    if not saved:
+        raise UserError(f"{run} has no checkpoint yet. Train it first, with the command that started it.")
     if word == LAST:
-        return None
+        if saved[-1] < (total := run.read_metadata().total_steps):
+            raise UserError(
+                f"{run} is unfinished, at step {saved[-1]:,} of {total:,}, so it has no final weights.\n"
+                f"Finish it with the command that started it. {how_to_name(run, saved[-1])}"
+            )
+        return saved[-1]
     step = best_step(run.read_metrics(), saved[-1]) if word == BEST else int(word) if word.isdecimal() else -1
     if step is None:
         raise UserError(
@@ -51,6 +58,10 @@ def find_step(run: RunDirectory, choice: str | None) -> int | None:
             f"{', '.join(map(str, saved))}.\nA run keeps more of them with a higher train.keep_checkpoints."
         )
     return step
+
+
+def how_to_name(run: RunDirectory, step: int) -> str:
+    return f"For the weights of step {step}, pass --checkpoint={step}, or as a source of weights write {run}:{step}."
 
 
 def is_last(run: RunDirectory, step: int) -> bool:

@@ -1,11 +1,12 @@
 """Says what a column of results means. Tables and notes ask this record, and never read the column's name."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Literal
 
 from arobust.runs.records import Record
 
 Strength = Literal["standard", "upper_bound", "weak"]
+AT_MOST = "at most "  # stands before an upper bound
 
 
 class ColumnInfo(Record, frozen=True):
@@ -24,10 +25,24 @@ def norm_title(norm: str) -> str:
     return norm.capitalize()
 
 
-def upper_bound_notes(columns: Collection[ColumnInfo]) -> list[str]:
-    """Returns a caution if some norm has no attack of standard strength, and otherwise nothing."""
-    strong = {each.norm for each in columns if each.strength == "standard"}
-    if not (norms := list(dict.fromkeys(norm_title(each.norm) for each in columns if each.norm not in strong))):
+def is_upper_bound(name: str, columns: Mapping[str, ColumnInfo]) -> bool:
+    """Returns whether the accuracy of this name rests on weak attacks alone in some norm."""
+    if name in columns:
+        return columns[name].strength != "standard"
+    return name != "clean" and (name != "worst_case" or bool(weak_norms(columns)))
+
+
+def weak_norms(columns: Mapping[str, ColumnInfo]) -> list[str]:
+    """Returns the norms that were attacked, but by no attack of standard strength."""
+    strong = {each.norm for each in columns.values() if each.strength == "standard"}
+    return list(dict.fromkeys(each.norm for each in columns.values() if each.norm not in strong))
+
+
+def notes(columns: Mapping[str, ColumnInfo]) -> list[str]:
+    """Returns a sentence that says why there is no worst case, or only an upper bound on it, or else nothing."""
+    if not columns:
+        return ["No attack was run, so there is no worst case. For one, name a norm in eps or eval.norms."]
+    if not (norms := list(map(norm_title, weak_norms(columns)))):
         return []
     listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
     return [

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -14,13 +13,11 @@ import filelock
 from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
-from arobust.runs import buckets, migrations, records
+from arobust.runs import buckets, checkpoint_files, migrations, records
 from arobust.runs.analysis import Analysis
 from arobust.runs.evaluation_store import EvaluationStore
 from arobust.runs.provenance import RunMetadata, Training
 from arobust.runtime import files, hosts, rendezvous
-
-logger = logging.getLogger(__name__)
 
 REPORT_NAME = "report.html"
 _PUBLISH_PROGRESS_SECONDS = 600
@@ -114,15 +111,20 @@ class RunDirectory:
         if not self._config.is_file():
             raise UserError(f"{self} is not a run: it has no config.json. Check --workdir.")
         try:
-            return parsing.to_settings(files.read_json(self._config))
+            settings = parsing.to_settings(files.read_json(self._config))
         except DamagedError as error:
             raise DamagedError(f"{error}\nRestore it, or choose another --workdir.") from error
+        known = self._known_metadata()
+        return dataclasses.replace(settings, is_from_format_1=bool(known and known.is_from_format_1))
 
     def read_metadata(self) -> RunMetadata:
         try:
             return records.read(self._metadata, RunMetadata)
         except DamagedError as error:
-            raise DamagedError(f"{error}\nTo rebuild it, run the command that started this run again.") from error
+            raise DamagedError(
+                f"{error} It alone records the classes, and the data that the run was trained on.\nRestore it from a "
+                "copy, or start a run in another --workdir from these weights, with model.weights=RUN:STEP."
+            ) from error
 
     def read_training(self) -> Training | None:
         """Returns the config and the metadata, or None if the directory holds only evaluations."""
@@ -133,13 +135,25 @@ class RunDirectory:
 
     def known_class_names(self) -> list[str] | None:
         """Returns the run's classes in the order of its logits, or None if it has no readable run.json."""
+        return known.class_names if (known := self._known_metadata()) else None
+
+    def _known_metadata(self) -> RunMetadata | None:
         with contextlib.suppress(DamagedError):
-            return records.read(self._metadata, RunMetadata).class_names
+            return records.read(self._metadata, RunMetadata)
         return None
 
     def read_metrics(self) -> list[dict[str, float]]:
-        """Returns the training log, a record for each logged step."""
-        return files.read_json_lines(self.metrics)
+        """Returns the training log, a record for each logged step.
+
+        Checkpoints hold a copy of the best step's record, so losing the log does not change which is the best.
+        """
+        log = files.read_json_lines(self.metrics)
+        for step in reversed(checkpoint_files.saved_steps(self.checkpoints)):
+            with contextlib.suppress(DamagedError):
+                best = checkpoint_files.read(self.checkpoints, step, [])["progress"].get("best")
+                is_lost = best and all(record["step"] != best["step"] for record in log)
+                return sorted([*log, best], key=lambda record: record["step"]) if is_lost else log
+        return log
 
     def read_analysis(self) -> Analysis | None:
         """Returns the weight analysis, or None if it is missing or damaged. Every evaluation writes it again."""
@@ -168,63 +182,21 @@ class RunDirectory:
             if path.is_file() or any(each.is_file() for each in path.rglob("[!.]*")):
                 raise UserError(f"{self} holds {path.name} but is not a run. Choose another --workdir.")
 
-    def check_belongs(self, settings: Settings) -> None:
-        """Refuses a directory that holds another config's run, or files that a run would overwrite."""
-        if not self.is_started():
-            self.check_free(for_training=True)
-            return
-        stored = keys.fixed_values(self.read_settings())
-        differences = [
-            f"{key} is {stored[key]!r} there and {value!r} here"
-            for key, value in keys.fixed_values(settings).items()
-            if value != stored[key]
-        ]
-        if differences:
-            more = f", and {len(differences) - 3} more keys differ" if len(differences) > 3 else ""
-            raise UserError(
-                f"The workdir {self} belongs to another config: {'; '.join(differences[:3])}{more}.\n"
-                "Choose another --workdir, or resume with that run's settings."
-            )
-
-    def claim(self, settings: Settings, metadata: RunMetadata, *, has_checkpoints: bool) -> None:
-        """Records a new run, or confirms that the stored one has these settings and this training data."""
-        self.check_belongs(settings)
-        if self.is_started():
-            self._check_metadata(metadata)
-            main, stored = self.evaluations.read_main(), self.read_settings().eval
-            if self.evaluations.main.exists() and (main is None or main.answers(stored)):
+    def write_start(self, settings: Settings, metadata: RunMetadata | None) -> None:
+        """Stores the config, and the metadata if it is given. The caller has checked that they belong here."""
+        stored = self.read_settings() if self.is_started() else None
+        if stored and self.evaluations.main.exists():
+            main = self.evaluations.read_main()
+            if main is None or main.eps == stored.eval.radii:
                 # The top results.json answers the stored `eval` section, so that section stays.
-                settings = dataclasses.replace(settings, eval=stored)
-        if not self.is_started() or not has_checkpoints:  # Without any, the run starts from today's weights.
+                settings = dataclasses.replace(settings, eval=stored.eval)
+        if metadata:
             records.write(self._metadata, metadata)
-        if not self.is_started() or settings != self.read_settings():
-            self.evaluations.upgrade()  # Those of an earlier format take parts of their provenance from the config.
-            files.write_json(self._config, dataclasses.asdict(settings))
+        if settings != stored:
+            if stored and stored.is_from_format_1:
+                self.evaluations.upgrade()  # They take parts of their provenance from the config.
+            files.write_json(self._config, keys.nested(settings))
         self.publish()
-
-    def _check_metadata(self, metadata: RunMetadata) -> None:
-        try:
-            stored = records.read(self._metadata, RunMetadata)
-        except DamagedError as error:
-            logger.warning("%s It is rebuilt, trusting that the training data is the same as before.", error)
-            records.write(self._metadata, metadata)
-            return
-        if stored.extra_data_sha256 != metadata.extra_data_sha256:
-            raise UserError(
-                f"The run in {self} was started on other extra images than it is now given.\n"
-                "Check data.extra, or choose another --workdir."
-            )
-        if stored.objective_sha256 != metadata.objective_sha256:
-            logger.warning(
-                "The file of train.method has changed since the run in %s started, and what was trained is kept. "
-                "If you have changed the objective itself, choose another --workdir.",
-                self,
-            )
-        if (stored.class_names, stored.train_data_sha256) != (metadata.class_names, metadata.train_data_sha256):
-            raise UserError(
-                f"The run in {self} was started on other training data or classes than it is now given.\n"
-                "Check data.dir, or choose another --workdir."
-            )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from arobust.errors import DamagedError
 from arobust.runs import records
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runs.provenance import Provenance
-from arobust.runs.results import Results
+from arobust.runs.results import Results, strongest
 from arobust.runtime import files
 
 
@@ -78,6 +78,18 @@ class EvaluationStore:
         with contextlib.suppress(DamagedError):
             return records.read(self.main, Results)
         return None
+
+    def readable_results(self) -> list[Results]:
+        """Returns the results of the finished evaluations, but for any that are damaged or not valid."""
+        found = []
+        for folder in self.finished():
+            with contextlib.suppress(DamagedError):
+                found.append(folder.read_results())
+        return [each for each in found if not each.invalid]
+
+    def lead_with(self, results: Results) -> None:
+        """Makes the top results.json the strongest evaluation of the weights, images and radii of `results`."""
+        self.set_main(self.folder(strongest(self.readable_results(), results).evaluation))
 
     def set_main(self, folder: EvaluationFolder | None) -> None:
         """Copies a finished evaluation's results to the top results.json. None removes that copy."""

@@ -24,6 +24,24 @@ _COLUMNS_1 = {
     "fast": ("Fast", "standard"),
     "rand": ("APGD with 20 EOT samples", "standard"),
 }
+# The values that a default or a shipped config had in format 1, and has now. A run that was begun with them keeps them.
+DEFAULTS_CHANGED_SINCE_1: list[tuple[Fields, Fields]] = [
+    ({"eval.suite": "paper"}, {"eval.suite": "paper,fast"}),
+    ({"eval.suite": "paper_pgd"}, {"eval.suite": "paper_pgd,fast"}),
+    ({"eval.suite": "pgd"}, {"eval.suite": "fast"}),
+    ({"data.augmentation": ("pad_crop", "flip")}, {"data.augmentation": ("reflect_pad_crop", "flip")}),
+    (
+        {"model.name": "preactresnet18_cifar", "model.options": {}},
+        {"model.name": "preactresnet_cifar", "model.options": {"shortcut": "raw"}},
+    ),
+]
+# Words of format 1's warnings about a model that is now refused, or attacked in another way.
+_INVALID_1 = {
+    "logits vary between calls": "the model is randomised, and the suite was not 'rand'",
+    "depend on its place in the batch": "an image's logits depend on its place in the batch",
+    "depend on its batch mates": "an image's logits depend on its batch mates",
+    "returns probabilities": "the model returns probabilities, which were attacked as if they were logits",
+}
 
 
 def read_json(path: Path) -> Fields:
@@ -73,6 +91,7 @@ def checkpoint_table(folder: Path, version: int) -> Iterator[Path]:
 
 
 def _metadata_1(fields: Fields, run: Path) -> Fields:
+    fields = fields | {"is_from_format_1": True}
     if "training_radii" in fields:
         return fields
     config = files.read_json(run / "config.json")
@@ -116,6 +135,11 @@ def _results_1(fields: Fields, run: Path) -> Fields:
         broken = round((accuracy["clean"] - accuracy[name]) * fields["examples"])
         stored[name] = {"omitted": broken - entry["images"]} | entry
     method, parameters = fields["method"] if fields["step"] else "none", _json(run / "run.json")[1].get("parameters", 0)
+    if not columns:
+        for name in ("accuracy", "intervals"):
+            fields[name] = {"clean": fields[name]["clean"]}
+    warned = " ".join(fields["warnings"])
+    fields["invalid"] = next((why for words, why in _INVALID_1.items() if words in warned), "")
     return fields | {"columns": columns, "stored": stored, "method": method, "parameters": parameters}
 
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from arobust.adapters import output_fingerprint
 from arobust.config import keys
-from arobust.config.schema import EvalSettings, Settings, TrainSettings
+from arobust.config.schema import Settings, TrainSettings
 from arobust.runs.records import Record
 
 NO_TRAINING = "none"  # The `method` of weights that were evaluated as they were given.
@@ -45,6 +45,10 @@ class Preprocessing(Record, frozen=True):
     image_size: int
     crop_fraction: float
     exif_rotation: bool
+    interpolation: str = "bilinear"
+    attacked_size: int | None = (
+        None  # the side of small images, which are enlarged only after the attack has changed them
+    )
 
 
 class Provenance(Record, frozen=True, kw_only=True):
@@ -73,9 +77,9 @@ class Provenance(Record, frozen=True, kw_only=True):
         """Returns whether both met the same attacks on the same images, with whatever model and seed."""
         return not any(self._differs(other, name) for name in {*_PARTS["images"], *_PARTS["attacks"]} - {"seed"})
 
-    def answers(self, options: EvalSettings) -> bool:
-        """Returns whether these are the attacks that a config's `eval` section asks for."""
-        return (self.suite, self.eps, self.search_precision) == (options.suite, options.radii, options.search_precision)
+    def is_of_same_subject(self, other: "Provenance") -> bool:
+        """Returns whether both are of the same weights, images and radii, under whatever attacks."""
+        return self.eps == other.eps and not {"weights", "images"} & set(self.differences(other))
 
     @property
     def folder_name(self) -> str:
@@ -102,10 +106,11 @@ class RunMetadata(Record, frozen=True):
     devices: str
     training_radii: dict[str, float]  # the radius of each norm that training attacks in
     initial_weights_sha256: str | None = None  # the hash of the tensors that `model.weights` named, if it was set
-    objective_sha256: str | None = None  # the hash of the file that holds a user's own objective
+    objective_sha256: str | None = None  # the hash of the code of a user's own objective, or in format 1 of its file
     extra_examples: int = 0
     extra_data_sha256: str | None = None
     architecture: Architecture | None = None  # what the network computed when its training began
+    is_from_format_1: bool = False  # whether the run was begun in that format
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,12 +135,12 @@ def are_seeds(first: tuple[Training | None, Provenance], second: tuple[Training 
         return False
     return (
         ours._experiment == theirs._experiment
-        and _may_be_same(ours.metadata.architecture, theirs.metadata.architecture)
-        and _may_be_same(our_evaluation.architecture, their_evaluation.architecture)
+        and may_be_same(ours.metadata.architecture, theirs.metadata.architecture)
+        and may_be_same(our_evaluation.architecture, their_evaluation.architecture)
     )
 
 
-def _may_be_same(first: Architecture | None, second: Architecture | None) -> bool:
+def may_be_same(first: Architecture | None, second: Architecture | None) -> bool:
     if first is None or second is None:
         return True
     pairs = zip(

@@ -1,13 +1,16 @@
 """Defines the fields of results.json, and the outcome of `transfer`. docs/runs.md describes them for users."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from arobust.runs.columns import ColumnInfo
+from arobust.runs.columns import ColumnInfo, is_upper_bound
 from arobust.runs.provenance import Provenance
 from arobust.runs.records import Record
+
+_CLEARLY_FEWER = 0.01  # as a share of the test images
 
 
 class StoredImages(Record, frozen=True):
@@ -49,7 +52,7 @@ class Results(Provenance, frozen=True, kw_only=True):
     step: int  # the training step whose weights were evaluated
     parameters: int  # how many numbers the model's weights hold
     data_notes: list[str]  # the ways in which the data, or its preprocessing, is not the usual one
-    # For "clean", each column and "worst_case", the share of images that were classified correctly.
+    # For "clean", each column and, if there is any, "worst_case", the share of images that were classified correctly.
     accuracy: dict[str, float]
     intervals: dict[str, tuple[float, float]]  # the 95% interval of each accuracy
     warnings: list[str]  # reasons to doubt the figures
@@ -61,12 +64,19 @@ class Results(Provenance, frozen=True, kw_only=True):
     columns: dict[str, ColumnInfo]  # what each column means
     curves: dict[str, RadiusCurve] | None = None  # if asked for, the curve of each norm
     corruptions: CorruptionScores | None = None  # if asked for, the scores on the common corruptions
+    test_examples: int | None = None  # the size of the whole test set, of which `examples` were evaluated
+    invalid: str = ""  # for figures that an earlier release gave where this one refuses, why they are not shown
 
     def __post_init__(self) -> None:
         attacked = [name for name in self.accuracy if name not in ("clean", "worst_case")]
         agrees = list(self.columns) == attacked and self.intervals.keys() == self.accuracy.keys()
         if not agrees or any(info.norm not in self.eps for info in self.columns.values()):
             raise ValueError("its columns, radii, accuracies and intervals do not match")
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether some norm had only weak attacks, so that the true worst case may be much lower."""
+        return is_upper_bound("worst_case", self.columns)
 
     def radius(self, column: str) -> float | None:
         """Returns the radius at which a column was attacked, or None for "clean" and "worst_case"."""
@@ -78,6 +88,19 @@ class Results(Provenance, frozen=True, kw_only=True):
         return [*self.warnings, *(text for curve in (self.curves or {}).values() for text in curve.warnings)]
 
 
+def strongest(among: Iterable[Results], like: Results) -> Results:
+    """Returns the evaluation that leads for the weights, images and radii of `like`: the one that leaves fewest images.
+
+    Weak attacks lead over strong ones only if they leave clearly fewer, as an adaptive one may.
+    """
+
+    def order(each: Results) -> tuple[float, int]:
+        handicap = each.is_upper_bound * max(_CLEARLY_FEWER, 1.5 / each.examples)
+        return each.accuracy.get("worst_case", 0) + handicap, -each.forward_passes
+
+    return min([like, *(each for each in among if each.is_of_same_subject(like) and not each.invalid)], key=order)
+
+
 class Transfer(NamedTuple):
     """Holds the verdicts of `transfer`."""
 
@@ -87,3 +110,5 @@ class Transfer(NamedTuple):
     # By (source, target, example), whether the target is right on the image that was made for the source.
     correct: np.ndarray
     gradient_faults: list[int]  # by source, for how many images its gradient was zero or not finite
+    notes: Sequence[str] = ()  # what the runs say of their data and weights
+    test_examples: int | None = None  # the size of the whole test set

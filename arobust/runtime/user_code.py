@@ -1,7 +1,8 @@
 """Imports what a config names as "package.module:name": a user's own network, objective or attack."""
 
-import hashlib
 import importlib
+import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,7 @@ def is_import_path(name: str) -> bool:
 def import_named(name: str, what: str) -> Any:
     """Returns the object that `name` stands for. `what` says what it should be, for the error message."""
     module, _, attribute = name.partition(":")
-    # The installed command, unlike `python launch.py`, does not look in the working directory by itself.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    _search_working_directory()
     try:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, ValueError) as error:
@@ -28,7 +27,19 @@ def import_named(name: str, what: str) -> Any:
         ) from error
 
 
-def file_sha256(name: str) -> str | None:
-    """Returns the hash of the file that an imported "package.module:name" stands in, or None if it has none."""
-    path = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path and Path(path).is_file() else None
+def locate(name: str) -> str:
+    """Returns the file or folder at which importing `name` would begin, or "" if there is none. It runs nothing."""
+    _search_working_directory()
+    try:
+        top = name.partition(":")[0].partition(".")[0]
+        spec = None if top == "__main__" else importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return ""
+    places = (spec.submodule_search_locations or [spec.origin or ""] * spec.has_location) if spec else []
+    return os.pathsep.join(dict.fromkeys(map(os.path.realpath, places)))
+
+
+def _search_working_directory() -> None:
+    # The installed command, unlike `python launch.py`, does not look there by itself.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

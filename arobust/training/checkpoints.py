@@ -61,6 +61,8 @@ class Checkpoints:
             self.check(wait=True)
             # Copies, since the next step overwrites the state in place.
             tables = jax.tree.map(np.array, {"weights": state.weights, "optimizer": _for_resuming(state)})
+            best = checkpoint_choice.best_step(log, step)
+            progress = progress | {"best": next((record for record in log if record["step"] == best), None)}
             self._writing = self._writer.submit(self._write, step, tables, progress, list(log))
         self.latest_step = step
 

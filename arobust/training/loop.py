@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from arobust.adapters import modules
 from arobust.errors import DamagedError, UserError
 from arobust.runs import checkpoint_choice, checkpoint_files
+from arobust.runs.columns import AT_MOST
 from arobust.runs.directory import RunDirectory
 from arobust.runs.metrics import MetricsLog
 from arobust.runs.plain_paths import plain_path
@@ -96,7 +97,11 @@ def fit(
 
 def _summarize(values: dict[str, float]) -> str:
     """Returns a log record in words, such as "loss 1.234, accuracy 56.7%"."""
-    accuracies = [f"{name.replace('_', ' ')} {value:.1%}" for name, value in values.items() if "accuracy" in name]
+    accuracies = [
+        f"{name.replace('_', ' ')} {AT_MOST * ('robust' in name)}{value:.1%}"
+        for name, value in values.items()
+        if "accuracy" in name
+    ]
     return ", ".join([f"loss {values['loss']:.3f}", *accuracies])
 
 

@@ -1,11 +1,12 @@
 """Builds the optimizer that a config names."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import optax
 
-from arobust.adapters.modules import Weights, is_norm_or_bias
+from arobust.adapters.modules import Weights, is_matrix, is_norm_or_bias, output_axis
 from arobust.training import schedules
 from arobust.training.plan import TrainingPlan
 
@@ -39,18 +40,24 @@ def _update_rule(plan: TrainingPlan, momentum: Any) -> optax.GradientTransformat
         decay: dict[str, Any] = dict.fromkeys(("weight_decay", "adam_weight_decay"), settings.weight_decay)
         # At this size of update, AdamW's learning rates and decays carry over (Liu et al., 2025).
         return optax.contrib.muon(
-            rate, beta=momentum, muon_weight_dimension_numbers=_hidden_matrices, consistent_rms=0.2, **decay
+            rate,
+            beta=momentum,
+            muon_weight_dimension_numbers=partial(_hidden_matrices, plan),
+            consistent_rms=0.2,
+            **decay,
         )
     # The decay is added to the gradient, as in PyTorch.
     return optax.chain(optax.add_decayed_weights(settings.weight_decay), optax.sgd(rate, momentum, settings.nesterov))
 
 
-def _hidden_matrices(params: dict[str, Any]) -> dict[str, Any]:
-    """Tells Muon which updates to orthogonalise: those of all kernels but the head's. The rest get AdamW."""
+def _hidden_matrices(plan: TrainingPlan, params: dict[str, Any]) -> dict[str, Any]:
+    """Tells Muon which updates to orthogonalise: those of all matrices but the head's. The rest get AdamW."""
 
     def axes(name: str, value: Any) -> Any:
-        if not name.endswith("kernel") or "head" in name.split(".") or getattr(value, "ndim", 0) < 2:
+        is_left_out = "head" in name.split(".") or (plan.is_from_format_1 and not name.endswith("kernel"))
+        if is_left_out or not is_matrix(name, value):
             return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(value.ndim - 1)), value.ndim - 1)
+        outputs = output_axis(name, value)
+        return optax.contrib.MuonDimensionNumbers(tuple(sorted({*range(value.ndim)} - {outputs})), outputs)
 
     return {name: axes(name, value) for name, value in params.items()}

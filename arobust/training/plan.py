@@ -19,6 +19,7 @@ class TrainingPlan:
     attack: AttackSettings
     image_size: int
     classes: int
+    is_from_format_1: bool = False  # Muon then knows a matrix by the name `kernel` alone, as it did in that release.
 
     @property
     def total_steps(self) -> int:

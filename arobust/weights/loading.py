@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ from arobust.errors import UserError
 from arobust.models import pytorch, robustbench, zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
-from arobust.weights import misfit, networks, preprocessing, weight_files
+from arobust.weights import misfit, networks, preprocessing, sources, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +34,9 @@ class Origin(NamedTuple):
     sha256: str | None = None  # of the source's tensors
     notes: tuple[str, ...] = ()  # what users should know of their preprocessing
     has_normalisation: bool = False  # whether they brought their own input mean and deviation
+    is_foreign: bool = False  # whether they are PyTorch's, and so record neither their classes nor their network
+    family: robustbench.Family | None = None  # the family of RobustBench whose names they were read by
+    has_new_head: bool = False
 
 
 class _Match(NamedTuple):
@@ -72,21 +74,26 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         True
     """
     match = _match(model, source)
+    if not new_head:
+        _check_architecture(model, match)
     _assign(model, match, new_head=new_head)
-    for note in preprocessing.notes(model, match.stored, match.family):
+    for note in preprocessing.assumptions(model, match.stored, match.family):
         logger.warning("%s", note)
     return model
 
 
-def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str], *, offline: bool = False) -> Origin:
+def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str], *, again: bool = False) -> Origin:
     """Loads `settings.model.weights` into a network for the classes `class_names`.
 
     Weights for other classes get a new head in training. Evaluation refuses them, except ImageNet's on Imagenette.
+    `again` says that a run has already stored them, so nothing is downloaded.
     """
     source, will_train = settings.model.weights, settings.train.epochs > 0
-    match = _match(model, source, offline)
+    match = _match(model, source, again)
     _check_fit(model, match, new_head=True)  # Another network's head would be mistaken for one for other classes.
-    stored, sha256 = match.stored, _fingerprint(match.stored)
+    if not will_train and not settings.is_from_format_1:
+        _check_architecture(model, match)
+    stored, sha256, notes = match.stored, _fingerprint(match.stored), list(match.stored.notes)
     head = match.names.get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
     same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
@@ -96,22 +103,30 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
                 f"{source} was trained on {classes} classes that are not the data's {len(class_names)}: their "
                 "number or class names differ.\nEvaluate it on its own data set, or set train.epochs to fine-tune it."
             )
-        logger.info("Keeping the 10 of ImageNet's 1,000 logits that are Imagenette's classes.")
+        notes.append(sources.CUT_HEAD)
         kept = list(map(IMAGENET.class_names().index, class_names))
         for path, name in match.names.items():
             if path.startswith(_HEAD):
                 stored.tensors[name] = stored.tensors[name][..., kept]
     elif not same_classes:
         logger.info("%s was trained on other classes, so its layer `head` is left out.", source)
-    _assign(model, match, new_head=will_train and not same_classes)
+    _assign(model, match, new_head=(is_new := will_train and not same_classes))
     has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
-    return Origin(sha256, preprocessing.notes(model, stored, match.family, settings.data), has_normalisation)
+    kept_notes = tuple(note for note in notes if not (will_train and note == sources.CUT_HEAD))
+    return Origin(sha256, kept_notes, has_normalisation, not stored.is_ours, match.family, is_new)
 
 
-def class_names_of(source: str) -> list[str] | None:
-    """Returns the classes, in order, that a local run or export was trained on. None for any other source."""
-    path = Path(checkpoint_choice.split_source(source)[0]).expanduser()
-    return RunDirectory(path).known_class_names() or weight_files.class_names(path)
+def _check_architecture(model: nnx.Module, match: _Match) -> None:
+    """Raises if the weights' config.json names an architecture that is not this network, whether or not they fit it."""
+    name, theirs = getattr(model, "name", ""), match.stored.timm and match.stored.timm.architecture
+    if theirs and theirs not in pytorch.TIMM_ARCHITECTURES.get(name, ()):
+        fitting = [each for each, known in pytorch.TIMM_ARCHITECTURES.items() if theirs in known]
+        advice = (
+            f"Use the network {fitting[0]}." if fitting else "Build it with timm, and evaluate that module as it is."
+        )
+        raise UserError(
+            f"{match.source} is of timm's architecture {theirs!r}, which {name} does not compute.\n{advice}"
+        )
 
 
 def _fingerprint(stored: weight_files.StoredWeights) -> str:
@@ -134,8 +149,10 @@ def _read(source: Source, offline: bool) -> weight_files.StoredWeights:
     place, checkpoint = checkpoint_choice.split_source(os.fspath(source))
     run = RunDirectory.open(place, weights_only=True)
     if run.looks_like_a_run():
-        tensors = networks.read_weights(run, checkpoint)[0]
-        return weight_files.StoredWeights(tensors, True, run.read_metadata().class_names)
+        tensors, names = networks.read_weights(run, checkpoint)[0], run.known_class_names()
+        return weight_files.StoredWeights(
+            tensors, True, names, notes=tuple(sources.about_run(run)["notes"]) if names else ()
+        )
     return weight_files.read(source, offline=offline)
 
 
@@ -180,7 +197,10 @@ def _check_fit(model: nnx.Module, match: _Match, *, new_head: bool) -> dict[str,
 
 def _assign(model: nnx.Module, match: _Match, *, new_head: bool) -> None:
     if new_head and not any(path.startswith((_HEAD, "head.")) for path in match.names):
-        logger.warning("The network has no layer named `head`, so its last layer is loaded too, and is not new.")
+        raise UserError(
+            "A new head is needed, but the network has no layer named `head`, so its old last layer would be loaded.\n"
+            "Give that layer this name, or load all of the weights, for the same classes."
+        )
     names, current, stored = _check_fit(model, match, new_head=new_head), modules.get_weights(model), match.stored
     values: dict[str, Any] = {path: stored.tensors[name] for path, name in names.items()}
     if statistics := stored.normalisation or stored.timm:

@@ -12,9 +12,9 @@ from flax import nnx
 from arobust.adapters import modules
 from arobust.adapters.kinds import kind_of
 from arobust.config.schema import Settings
-from arobust.errors import UserError, unknown
+from arobust.errors import DamagedError, UserError, unknown
 from arobust.models import layers, zoo
-from arobust.runs import checkpoint_choice, checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import OWN_MODEL
 from arobust.runtime import hosts, user_code
@@ -138,7 +138,12 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
         raise UserError(
             "A PyTorch factory loads its own weights, and runs on one host. Leave model.weights and the host flags out."
         )
-    found = kind(model, (2, settings.data.image_size, settings.data.image_size, 3)).classes
+    try:
+        found = kind(model, (2, settings.data.image_size, settings.data.image_size, 3)).classes
+    except UserError as error:
+        raise UserError(
+            f"{error}\nA run's images always have three channels: gray ones are repeated as RGB."
+        ) from error
     if found != num_classes:
         raise UserError(
             f"The network gives {found} logits, but {settings.data.name} has {num_classes} classes.\n"
@@ -146,13 +151,16 @@ def check_output(model: nnx.Module, settings: Settings, num_classes: int) -> Non
         )
 
 
-def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = None) -> nnx.Module:
+def load_model(
+    workdir: str | os.PathLike[str], *, into: nnx.Module | None = None, trust_code: bool = False
+) -> nnx.Module:
     """Loads the network of a run.
 
     Args:
         workdir: The run directory. For other weights than the last, add ":best" or a kept step, as in "runs/a:best".
         into: A network of the same structure, to receive the weights. It is needed only if the run's network was
             passed to `train` as an object, since arobust cannot rebuild that one.
+        trust_code: Whether to import and call the factory that the run names, even if you did not start the run.
 
     Returns:
         The network with those weights, in evaluation mode. It is a PyTorch module if its factory makes one.
@@ -168,15 +176,21 @@ def load_model(workdir: str | os.PathLike[str], *, into: nnx.Module | None = Non
         (1, 10)
     """
     place, checkpoint = checkpoint_choice.split_source(os.fspath(workdir))
-    model = restore(RunDirectory.open(place, weights_only=True), into, checkpoint)[0]
+    run = RunDirectory.open(place, weights_only=True)
+    settings = run.read_settings()
+    if into is None and not trust_code:
+        trust.check(run, settings)
+    model = restore(run, into, checkpoint)[0]
     return kind_of(model).original(model)
 
 
 def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str | None = None) -> tuple[nnx.Module, int]:
-    """Returns the run's network, or `into`, with the weights that `read_weights` gives, and their step."""
-    settings = run.read_settings()
-    model = build(settings, len(run.read_metadata().class_names)) if into is None else into
+    """Returns the run's network, or `into`, with the weights that `read_weights` gives, and their step.
+
+    Without `into` it imports the factory that the run names, so the caller must have checked that with `trust`.
+    """
     stored, step = read_weights(run, checkpoint)
+    model = build(run.read_settings(), len(run.read_metadata().class_names)) if into is None else into
     modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, jax.device_put(stored))
     model.eval()
@@ -184,20 +198,17 @@ def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str |
 
 
 def read_weights(run: RunDirectory, checkpoint: str | None = None) -> tuple[checkpoint_files.Arrays, int]:
-    """Returns the weights of `checkpoint` ("best", "last" or a step), and their step.
-
-    The last ones, which are the default, are the newest that are undamaged. It warns if training is unfinished.
-    """
-    if not checkpoint_files.saved_steps(run.checkpoints):
-        raise UserError(f"{run} has no checkpoint yet. Train it first, with the command that started it.")
-    if (step := checkpoint_choice.find_step(run, checkpoint)) is None:
-        items = checkpoint_files.read_newest(run.checkpoints, ["weights"])
-    else:
-        items = {"step": step, **checkpoint_files.read(run.checkpoints, step, ["weights"])}
-    reached = items["step"] if step is None else checkpoint_files.saved_steps(run.checkpoints)[-1]
-    if reached < (total := run.read_metadata().total_steps):
-        logger.warning("%s is unfinished: these are the weights of step %d of %d.", run, items["step"], total)
-    return items["weights"], items["step"]
+    """Returns the weights of `checkpoint` ("best", "last" or a step), and their step. No others stand in for them."""
+    step = checkpoint_choice.find_step(run, checkpoint)
+    try:
+        return checkpoint_files.read(run.checkpoints, step, ["weights"])["weights"], step
+    except DamagedError as error:
+        *earlier, newest = checkpoint_files.saved_steps(run.checkpoints)
+        advice = "Restore it from a copy"
+        if earlier and step == newest:
+            advice += ", or train those steps again with the command that started the run. "
+            advice += checkpoint_choice.how_to_name(run, earlier[-1])
+        raise DamagedError(f"{error}\n{advice.rstrip('.')}.") from error
 
 
 def copy_leaders_weights(model: nnx.Module) -> None:

@@ -29,6 +29,7 @@ class TimmPreprocessing(NamedTuple):
     image_size: int
     interpolation: str
     crop_fraction: float
+    architecture: str | None = None
 
 
 class StoredWeights(NamedTuple):
@@ -42,18 +43,13 @@ class StoredWeights(NamedTuple):
     notes: tuple[str, ...] = ()  # what users should know of how they were read
 
 
-def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, class_names: list[str]) -> None:
-    """Writes an export, with the other arguments as its metadata. It never replaces a different file."""
-    about = {
-        "format_version": files.FORMAT_VERSION,
-        "model": model,
-        "image_size": image_size,
-        "class_names": class_names,
-    }
+def write(path: Path, tensors: dict[str, Any], about: dict[str, Any]) -> None:
+    """Writes an export, with `about` (see `sources.about_run`) as its metadata. It never replaces a different file."""
+    about = {"format_version": files.FORMAT_VERSION, **about}
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     content = safetensors.numpy.save(arrays, metadata={"arobust": json.dumps(about)})
     try:
-        if path.exists() and not _is_export_of(path, arrays, class_names):
+        if path.exists() and not _is_export_of(path, arrays, about["class_names"]):
             raise UserError(f"{path} already exists. Choose another --output, or remove it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(path, content)
@@ -63,7 +59,9 @@ def write(path: Path, tensors: dict[str, Any], model: str, image_size: int, clas
 
 def _is_export_of(path: Path, arrays: dict[str, np.ndarray], names: list[str]) -> bool:
     """Returns whether the file holds exactly these weights and classes, in whichever format version."""
-    return class_names(path) == names and safetensors.numpy.save(read(path).tensors) == safetensors.numpy.save(arrays)
+    return read_about(path).get("class_names") == names and safetensors.numpy.save(
+        read(path).tensors
+    ) == safetensors.numpy.save(arrays)
 
 
 def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeights:
@@ -71,9 +69,9 @@ def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeig
 
     With `offline`, such a model is looked for only among those that were downloaded before.
     """
-    path = _locate(os.fspath(source), offline)
+    path = locate(os.fspath(source), offline)
     if _is_torch_file(path):
-        return from_checkpoint(torch_files.load(path), path)
+        return from_checkpoint(torch_files.load(path), path)._replace(timm=timm_preprocessing(path))
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
@@ -81,10 +79,10 @@ def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeig
         raise UserError(f"{path} is not a whole safetensors file ({error}).\nDownload or export it again.") from error
     if "arobust" not in metadata:
         tensors, normalisation = state_dicts.unwrap(tensors, path)
-        return StoredWeights(tensors, is_ours=False, timm=_timm_preprocessing(path), normalisation=normalisation)
+        return StoredWeights(tensors, is_ours=False, timm=timm_preprocessing(path), normalisation=normalisation)
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
-    return StoredWeights(tensors, is_ours=True, class_names=about["class_names"])
+    return StoredWeights(tensors, is_ours=True, class_names=about["class_names"], notes=tuple(about.get("notes", ())))
 
 
 def from_checkpoint(checkpoint: object, source: object) -> StoredWeights:
@@ -113,7 +111,7 @@ def _is_torch_file(path: Path) -> bool:
     return start.startswith(torch_files.FIRST_BYTES) or path.suffix in torch_files.SUFFIXES
 
 
-def _locate(source: str, offline: bool) -> Path:
+def locate(source: str, offline: bool) -> Path:
     path, name = Path(source).expanduser(), re.sub(r"^hf[-_]hub:", "", source)
     if path.exists():
         return path / _HUB_FILE if path.is_dir() else path
@@ -143,21 +141,24 @@ def _download(name: str, offline: bool) -> Path:
     return Path(paths[0])
 
 
-def _timm_preprocessing(path: Path) -> TimmPreprocessing | None:
+def timm_preprocessing(path: Path) -> TimmPreprocessing | None:
     try:
-        config = json.loads(path.with_name("config.json").read_bytes())["pretrained_cfg"]
+        whole = json.loads(path.with_name("config.json").read_bytes())
+        config = whole["pretrained_cfg"]
         # What is left out takes timm's defaults.
         size, crop = config.get("input_size", [224])[-1], config.get("crop_pct") or 0.875
-        found = TimmPreprocessing(config["mean"], config["std"], size, config.get("interpolation", "bicubic"), crop)
+        found = TimmPreprocessing(
+            config["mean"], config["std"], size, config.get("interpolation", "bicubic"), crop, whole.get("architecture")
+        )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    return found if path.name == _HUB_FILE else None
+    return found if path.name in (_HUB_FILE, "pytorch_model.bin") else None
 
 
-def class_names(path: Path) -> list[str] | None:
-    """Returns the classes of an export without reading its tensors, or None if `path` is no readable export."""
+def read_about(path: Path) -> dict[str, Any]:
+    """Returns an export's metadata without reading its tensors, or nothing if `path` is no readable export."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            return json.loads(file.metadata()["arobust"])["class_names"]
+            return dict(json.loads(file.metadata()["arobust"]))
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
-        return None
+        return {}

@@ -1,18 +1,17 @@
 """Provides `evaluate`, which attacks a model that is in memory, on images that are in memory."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from arobust.adapters.kinds import kind_of
 from arobust.adapters.tensors import to_numpy
-from arobust.evaluation import suites
+from arobust.evaluation import model_checks, suites
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import Evaluation
 from arobust.evaluation.suite_runner import run_columns, threat_models
-from arobust.evaluation.suites.own_attack import AttackMaker
 
 
 def evaluate(
@@ -21,7 +20,7 @@ def evaluate(
     labels: Any,
     *,
     eps: Mapping[str, float | str],
-    suite: str | AttackMaker = "autoattack",
+    suite: suites.Choice | Sequence[suites.Choice] = "autoattack",
     batch_size: int | None = None,
     seed: int = 0,
     workdir: str | os.PathLike[str] | None = None,
@@ -40,7 +39,7 @@ def evaluate(
             for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"
             reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too, and "paper_pgd" is its
             PGD alone. "rand" is for randomised models, and calls a JAX function as `model(images, key)`. It may also
-            be your own subclass of `Attack`.
+            be your own subclass of `Attack`, or a list of any of these, which then share one worst case.
         batch_size: How many images go through the model at once. None chooses by the device and the image size.
         seed: The seed of the attacks' randomness. `batch_size` and the devices change only rounding, which on a GPU
             can turn a few close verdicts. Under "rand", a PyTorch module's draws also depend on `batch_size`.
@@ -52,7 +51,8 @@ def evaluate(
         `warnings` before you trust its figures.
 
     Raises:
-        UserError: If an argument has the wrong shape, type or range, or the model fails on the images.
+        UserError: If an argument has the wrong shape, type or range, or the model fails on the images, or its
+            figures would not be valid: it is randomised outside "rand", mixes images, or gives saturated probabilities.
 
     Example:
         >>> import numpy as np
@@ -70,6 +70,7 @@ def evaluate(
         if jax.default_matmul_precision.value in ("highest", "float32"):
             options["search_precision"] = "highest"
         evaluator = Evaluator.start(model, to_numpy(pixels), to_numpy(labels), saves_on_stop=bool(workdir), **options)
+        evaluator.warnings += model_checks.of_classes(evaluator.answers, evaluator.driver.labels, evaluator.classes)
         columns = chosen.columns_for(threats, evaluator.classes)
         chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)  # checks a user's attack
         if workdir is None:

@@ -18,7 +18,7 @@ from arobust.evaluation.stored.array_test_set import ArrayTestSet
 from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suites import Suite
 from arobust.report.render import pages
-from arobust.runs import checkpoint_choice, checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.results import Results
 from arobust.runtime import hosts
@@ -44,11 +44,13 @@ def evaluate_in_workdir(
             run.check_free(for_training=False)
         with run.locked():
             subject = _subject(run, evaluator)
+            if run.is_started():
+                trust.remember(run.read_settings(), suite.name)
             results = run_evaluation.evaluate(run, subject, suite, options, evaluator.driver.seed, lambda: evaluator)
             folder, main = run.evaluations.folder(results.evaluation), run.evaluations.read_main()
             if checkpoint_choice.is_last(run, subject.step):
-                if main is None or main.data_dir is None:  # A command's results stay.
-                    run.evaluations.set_main(folder)
+                # A command's choice of images and radii stays.
+                run.evaluations.lead_with(results if main is None or main.data_dir is None else main)
                 _update_analysis(run, subject.model, results)
             pages.write_run_page(run)
         stores = {name: StoredColumn(*folder.read_images(name), each.omitted) for name, each in results.stored.items()}
@@ -80,7 +82,7 @@ def _update_analysis(run: RunDirectory, model: Any, results: Results) -> None:
 def _step_of(run: RunDirectory, settings: Settings, model: Any, shape: tuple[int, ...]) -> int:
     """Returns the step of the checkpoint with the model's weights. It raises if none has, or the image size differs."""
     weights = modules.get_weights(model) if isinstance(model, nnx.Module) else {}
-    for checkpoint in [None, *map(str, checkpoint_files.saved_steps(run.checkpoints)[:-1])]:
+    for checkpoint in [*map(str, checkpoint_files.saved_steps(run.checkpoints)[::-1])] or ["last"]:
         stored, step = networks.read_weights(run, checkpoint)
         if weights.keys() == stored.keys() and all(np.array_equal(weights[name], stored[name]) for name in stored):
             break

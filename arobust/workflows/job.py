@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from arobust import data
+from arobust.adapters.ends import Ends
 from arobust.config import datasets, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.data.split import SplitName, some_of
@@ -20,7 +21,7 @@ from arobust.evaluation.suite_runner import threat_models
 from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import RunMetadata, training_method
-from arobust.runtime import devices, hosts, user_code
+from arobust.runtime import devices, hosts
 from arobust.training import objectives
 from arobust.weights import networks
 from arobust.weights.loading import Origin
@@ -50,15 +51,14 @@ def check_settings(settings: Settings) -> None:
     """Raises for any mistake that shows without loading the data, importing the user's code or using a device."""
     validation.check_ranges(settings)
     objectives.check_name(settings.train.method)
-    if not user_code.is_import_path(settings.eval.suite):
-        suites.find(settings.eval.suite)
+    suites.check_names(settings.eval.suite)
     if suites.is_randomised(settings.eval.suite) and settings.eval.curves:
         raise UserError("eval.curves uses the suite `fast`, which is not valid for a randomised model. Turn it off.")
 
 
 def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tuple[str, ...]) -> Settings:
     """Returns a saved run's settings with the command line's overrides, each of which must be among `allowed`."""
-    settings = parsing.override(stored, overrides)
+    settings = parsing.choose(stored, overrides)
     validation.check_overrides(overrides, allowed)
     check_settings(settings)
     return with_absolute_paths(settings)
@@ -77,9 +77,10 @@ def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] |
     `class_names` are those of a network that already exists. The labels follow their order.
     """
     options = settings.data
-    split = datasets.load_split(options, name, class_names)
-    if name == "test" and (note := data.resizing_note(split, options.image_size, options.test_crop_fraction)):
-        split = split.with_notes(note)
+    split = datasets.load_split(settings, name, class_names)
+    if name == "test":
+        size = datasets.attacked_size(settings, split) or options.image_size
+        split = split.with_notes(*filter(None, [data.resizing_note(split, size, options.test_crop_fraction)]))
     for warning in split.warnings:
         logger.warning("%s", warning)
     return split
@@ -125,17 +126,19 @@ def check_hosts_agree(job: Job) -> None:
         hosts.check_same(shared | {name: split.fingerprint() for name, split in splits.items() if split})
 
 
-def start_evaluator(model: Any, split: data.Split, settings: Settings, **options: bool) -> Evaluator:
-    """Returns an evaluator of the split's images, resized as the settings say, on the devices of all hosts."""
+def start_evaluator(job: Job, split: data.Split, **options: bool) -> Evaluator:
+    """Returns an evaluator of the job's network on the split's images, on the devices of all hosts."""
+    settings, small = job.settings, datasets.attacked_size(job.settings, job.test)
     return Evaluator.start(
-        model,
-        data.EvaluationImages(split, settings.data.image_size, settings.data.test_crop_fraction),
+        job.model,
+        datasets.test_view(settings.data, split, small),
         split.labels,
         batch_size=settings.eval.batch_size,
         seed=settings.seed,
         mesh=devices.mesh_for(settings.data.image_size),
         saves_on_stop=True,
         search_precision=settings.eval.search_precision,
+        ends=Ends(settings.data.image_size, settings.data.interpolation) if small else Ends(),
         **options,
     )
 
@@ -146,7 +149,8 @@ def subject_of(
     """Describes a run's network, with the weights of `step`, for a stored evaluation. Every host must call it."""
     metadata = records.from_leader(run.read_metadata, RunMetadata)
     notes = list(dict.fromkeys([*metadata.data_notes, *test.warnings]))
-    about = settings.model.name, training_method(settings.train), notes
+    small = datasets.attacked_size(settings, test) if isinstance(test, data.Split) else None
+    about = settings.model.name, training_method(settings.train), notes, small
     return Subject(model, test, settings.data, len(metadata.class_names), randomised, step, run.checkpoints, *about)
 
 

@@ -39,8 +39,8 @@ def load_data(
 
     Returns:
         The images as float32 NHWC pixels in [0, 1], and their integer labels. The images are resized and cropped as
-        the data set's recipe says, or without one as ImageNet's, but equal squares keep their size. Small images are
-        not enlarged, so do that inside the model. Over 4 GiB come as an object that decodes those that are indexed.
+        the data set's recipe says. Without one, equal squares and small images keep about their size, and others are
+        treated as ImageNet's. Over 4 GiB come as an object that decodes those that are indexed.
 
     Example:
         >>> images, labels = load_data("digits", examples=100)
@@ -66,14 +66,13 @@ def load_data(
 
 def _size_and_crop(name: str, split: data.Split) -> tuple[int, float]:
     options = recipes.recipe_settings(name if name in recipes.RECIPES else "imagenet").data
-    size = data.own_size(split, options.image_size, options.test_crop_fraction)
     if name in recipes.RECIPES:
-        return size, options.test_crop_fraction
+        return options.image_size, options.test_crop_fraction
     shapes = [split.images[row].shape[:2] for row in evenly_spaced(len(split), 100)]
     if len({side for shape in shapes for side in shape}) == 1:
         return shapes[0][0], 1.0
-    if size == options.image_size:
-        return size, options.test_crop_fraction
+    if data.own_size(split, options.image_size, options.test_crop_fraction) == options.image_size:
+        return options.image_size, options.test_crop_fraction
     # Small images get the size of the smallest, but a stray thumbnail must not shrink all the others.
     sides = [min(shape) for shape in shapes]
     least = statistics.median_low(sides) / 2

@@ -10,6 +10,7 @@ from arobust import data
 from arobust.analysis import training_alarms
 from arobust.config.schema import Settings
 from arobust.evaluation import suites
+from arobust.evaluation.model_checks import UnfitModelError
 from arobust.evaluation.suite_runner import run_columns, threat_models
 from arobust.training.loop import Listener, Monitor
 from arobust.workflows.job import Job, start_evaluator
@@ -26,21 +27,25 @@ def monitors(job: Job, radii: dict[str, float]) -> list[Monitor]:
     attacked = radii or {settings.attack.norm: settings.attack.eps}
     for name, split in (("train", job.train), ("test", job.test)):
         if split:
-            measure = functools.partial(
-                _measure, settings, name, split.first(settings.train.monitor_examples), attacked
-            )
+            measure = functools.partial(_measure, job, name, split.first(settings.train.monitor_examples), attacked)
             found.append(Monitor(settings.train.monitor_every_epochs, measure))
     if job.validation:
-        found.append(Monitor(1, functools.partial(_measure, settings, "validation", job.validation, radii)))
+        found.append(Monitor(1, functools.partial(_measure, job, "validation", job.validation, radii)))
     return found
 
 
-def _measure(
-    settings: Settings, name: str, split: data.Split, radii: dict[str, float], model: nnx.Module
-) -> dict[str, float]:
-    """Returns the accuracy on unaugmented images: clean, and in the worst case under PGD at `radii`."""
-    evaluator = start_evaluator(model, split, settings, show_progress=False)
-    if not radii:
+def _measure(job: Job, name: str, split: data.Split, radii: dict[str, float], model: nnx.Module) -> dict[str, float]:
+    """Returns the accuracy on unaugmented images: clean, and in the worst case under PGD at `radii`.
+
+    PGD says nothing of a randomised network. One that cannot be evaluated at all can still be trained.
+    """
+    is_random = suites.is_randomised(job.settings.eval.suite)
+    try:
+        evaluator = start_evaluator(job._replace(model=model), split, randomised=is_random, show_progress=False)
+    except UnfitModelError as error:
+        logger.warning("Nothing is measured on the %s images. %s", name, error)
+        return {}
+    if is_random or not radii:
         return {f"{name}_clean_accuracy": float(evaluator.clean.correct.mean())}
     found = run_columns(evaluator, suites.find("pgd").columns_for(threat_models(radii), evaluator.classes))
     for warning in found.warnings:

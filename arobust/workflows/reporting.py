@@ -28,13 +28,17 @@ _FORMATS = {
 
 
 def write_report(
-    workdirs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str], output: str | os.PathLike[str] | None = None
+    workdirs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    pictures: bool = False,
 ) -> Path:
     """Compares runs in one report, as `arobust report` does.
 
     Args:
         workdirs: One or more run directories, workdirs of `evaluate`, or folders that hold those.
         output: A folder, or the page's name. By default it is the one folder given, or else report/.
+        pictures: Whether to show adversarial examples even of your own data, and not only of published data sets.
 
     Returns:
         The path of the HTML page. Markdown, LaTeX and CSV tables are beside it.
@@ -48,11 +52,12 @@ def write_report(
         ...     write_report([folder]).name
         'report.html'
     """
-    return compare_runs([workdirs] if isinstance(workdirs, str | os.PathLike) else list(workdirs), output)[0]
+    folders = [workdirs] if isinstance(workdirs, str | os.PathLike) else list(workdirs)
+    return compare_runs(folders, output, pictures=pictures)[0]
 
 
 def compare_runs(
-    folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None
+    folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None, *, pictures: bool
 ) -> tuple[Path, list[Comparison]]:
     """Compares the runs in or below `folders`. `output` is a folder, or the name of the page or of a table."""
     for place in (*folders, output):
@@ -71,7 +76,7 @@ def compare_runs(
     for line in left_out:
         logger.warning("%s", line)
     comparisons = comparison.compare(runs)
-    contents = {page: pages.comparison_page(comparisons, left_out)}
+    contents = {page: pages.comparison_page(comparisons, left_out, pictures=pictures)}
     contents |= {_beside(page, ending): render(comparisons) for ending, render in _FORMATS.items()}
     page.parent.mkdir(parents=True, exist_ok=True)
     for path, content in contents.items():

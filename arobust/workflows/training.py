@@ -1,10 +1,12 @@
 """Starts or resumes the training of a run, and provides `arobust.train`."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
@@ -14,16 +16,16 @@ from ml_collections import ConfigDict
 from arobust import data
 from arobust.adapters import modules, output_fingerprint
 from arobust.adapters.kinds import adapt
-from arobust.config import datasets, parsing, unused, validation
+from arobust.config import datasets, keys, parsing, recipes, unused, validation
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-from arobust.runs import checkpoint_files, records
+from arobust.runs import checkpoint_files, records, resuming, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import OWN_MODEL, Architecture, RunMetadata
-from arobust.runtime import devices, hosts, user_code
+from arobust.runtime import code_hashes, devices, hosts, user_code
 from arobust.training import checks, loop
 from arobust.training.plan import TrainingPlan
-from arobust.weights import loading, networks, starting_weights
+from arobust.weights import loading, networks, sources, starting_weights
 from arobust.workflows import job as jobs
 from arobust.workflows import monitors
 from arobust.workflows.job import Job
@@ -62,32 +64,23 @@ def train(
     """
     if not (callback is None or callable(callback)):
         raise UserError(f"callback must be a function that takes a dictionary of metrics. It is {callback!r}.")
-    with prepared(parsing.to_settings(config), workdir, model) as job, job.run.locked():
+    with prepared(recipes.read(config), workdir, model) as job, job.run.locked():
         fit(job, callback)
     return job.model
 
 
 @contextlib.contextmanager
-def prepared(
-    settings: Settings,
-    workdir: str | os.PathLike[str],
-    model: nnx.Module | None = None,
-    *,
-    overridden: Collection[str] = (),
-) -> Iterator[Job]:
-    """Checks the settings, loads the data and builds the network. It changes no run. Every host must call it.
-
-    `overridden` are the keys that flags have set, so that the user is told if one of them has no effect.
-    """
+def prepared(settings: Settings, workdir: str | os.PathLike[str], model: nnx.Module | None = None) -> Iterator[Job]:
+    """Checks the settings, loads the data and builds the network. It changes no run. Every host must call it."""
     settings = hosts.on_each(lambda: _checked(settings, is_given=model is not None))
     with RunDirectory.open_to_write(workdir) as run:
-        hosts.from_leader(lambda: run.check_belongs(settings))
+        settings = _for_run(run, settings)
         # Labels follow the order that the run, or the weights that it starts from, were trained with.
         source = settings.model.weights
         class_names = hosts.from_leader(
-            lambda: run.known_class_names() or (loading.class_names_of(source) if source else None)
+            lambda: run.known_class_names() or (sources.class_names(source) if source else None)
         )
-        job = hosts.on_each(lambda: _load(run, settings, model, class_names, overridden))
+        job = hosts.on_each(lambda: _load(run, settings, model, class_names))
         jobs.check_hosts_agree(job)
         networks.copy_leaders_weights(job.model)
         yield job
@@ -104,7 +97,25 @@ def _checked(settings: Settings, *, is_given: bool) -> Settings:
         settings = parsing.override(settings, {"model.name": OWN_MODEL})
     jobs.check_settings(settings)
     validation.check_batch(settings, _mesh(settings).size)
-    return jobs.with_absolute_paths(settings)
+    return jobs.with_absolute_paths(recipes.at_training_radii(settings))
+
+
+def _for_run(run: RunDirectory, settings: Settings) -> Settings:
+    """Returns the settings with the values that the run keeps, or its weights record. Every host must call it."""
+
+    def decide() -> str:
+        decided, why = resuming.as_begun(run, settings), "The run keeps the values that it was begun with"
+        if not run.is_started():
+            decided, why = starting_weights.as_recorded(settings), "These values come from model.weights"
+        before, after = keys.values(settings), keys.values(decided)
+        changes = {key: value for key, value in after.items() if value != before[key]}
+        if changes:
+            kept = ", ".join(f"{key}={keys.spelled(value)}" for key, value in changes.items())
+            logger.info("%s: %s.", why, kept)
+        return json.dumps([changes, decided.is_from_format_1])
+
+    changes, is_from_format_1 = json.loads(hosts.from_leader(decide))
+    return dataclasses.replace(parsing.override(settings, changes), is_from_format_1=is_from_format_1)
 
 
 def _load(
@@ -112,43 +123,57 @@ def _load(
     settings: Settings,
     model: nnx.Module | None,
     class_names: list[str] | None,
-    overridden: Collection[str],
 ) -> Job:
     is_given, reasons = model is not None, checks.review_settings(settings)
     test = jobs.load_split(settings, "test", class_names)
     classes = len(test.class_names)
     train = held_out = extra = None  # Evaluating existing weights needs no training images.
     if settings.train.epochs:
-        train, held_out = jobs.load_split(settings, "train", class_names).hold_out(settings.data.validation_examples)
-        train, extra = train.first(settings.data.train_examples or 0), datasets.load_extra(settings, classes)
+        train, held_out = datasets.training_part(settings, jobs.load_split(settings, "train", class_names))
+        extra = datasets.load_extra(settings, classes)
         jobs.check_classes(test, train.class_names)
     model = networks.build(settings, classes) if model is None else networks.apply_speed_settings(model, settings)
     networks.check_output(model, settings, classes)
-    start = starting_weights.start(model, run, settings, test.class_names) if hosts.is_leader() else loading.Origin()
+    start = starting_weights.start(model, run, settings, test) if hosts.is_leader() else loading.Origin()
     job = Job(run, settings, model, train, test, start, held_out, extra)
+    _check_no_overlap(job)
     jobs.check_suite(job)
     checks.try_own_objective(model, make_plan(job), _mesh(settings))
 
     reasons |= networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
+    if not test.order_is_ambiguous:
+        reasons["data.class_order"] = "the classes are not folders whose numbers sort in two ways"
     if start.has_normalisation:
         reasons |= dict.fromkeys(("data.mean", "data.std"), "model.weights brings its own normalisation")
-    unused.warn(settings, unused.chosen_keys(settings, overridden), reasons)
+    unused.warn(settings, unused.chosen_keys(settings), reasons)
     for note in start.notes:
         logger.warning("%s", note)
     return job
+
+
+def _check_no_overlap(job: Job) -> None:
+    """Raises if test images would be trained on. A run that an earlier release began must still resume."""
+    try:
+        data.check_no_overlap(job.test, job.train, job.extra)
+    except UserError as error:
+        if not job.settings.is_from_format_1:
+            raise
+        logger.warning("%s", str(error).splitlines()[0])
 
 
 def make_plan(job: Job) -> TrainingPlan:
     settings = job.settings
     steps_per_epoch = -(-len(job.train or ()) // settings.train.batch_size)
     sections = settings.train, settings.optimizer, settings.attack
-    return TrainingPlan(settings.seed, steps_per_epoch, *sections, settings.data.image_size, len(job.test.class_names))
+    shape = settings.data.image_size, len(job.test.class_names)
+    return TrainingPlan(settings.seed, steps_per_epoch, *sections, *shape, settings.is_from_format_1)
 
 
 def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
     run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
     radii, method = plan.radii if plan.total_steps else {}, settings.train.method
+    hash_of = code_hashes.of_file if settings.is_from_format_1 else code_hashes.of_code
     metadata = RunMetadata(
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
@@ -160,9 +185,10 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         devices=devices.describe(mesh),
         initial_weights_sha256=job.origin.sha256,
         training_radii=radii,
-        objective_sha256=user_code.file_sha256(method) if user_code.is_import_path(method) else None,
+        objective_sha256=hash_of(method) if user_code.is_import_path(method) else None,
         extra_examples=len(job.extra or ()),
         extra_data_sha256=job.extra.fingerprint() if job.extra else None,
+        is_from_format_1=settings.is_from_format_1,
     )
     hosts.from_leader(lambda: _claim(job, metadata))
     if hosts.from_leader(lambda: loop.is_finished(plan, run)):
@@ -175,18 +201,31 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         logger.info("Training %s %s, in %s", network, how, run)
     else:
         logger.info("Saving %s in %s without training it, since train.epochs is 0.", network, run)
+    if settings.train.epochs and settings.train.monitor_every_epochs:
+        sample = f"up to {settings.train.monitor_examples:,} images of each set"
+        logger.info("The train and test accuracies by epoch are on %s, and the robust ones under PGD-20.", sample)
     watching = monitors.monitors(job, radii), monitors.listener(settings, callback)
     loop.fit(job.model, plan, mesh, functools.partial(_batches, job), run, *watching)
     job.model.eval()
 
 
 def _claim(job: Job, metadata: RunMetadata) -> None:
-    has_checkpoints, size = bool(checkpoint_files.saved_steps(job.run.checkpoints)), job.settings.data.image_size
-    if metadata.total_steps and not has_checkpoints:
+    """Records a new run, or confirms that the stored one is of this training."""
+    run, settings, size = job.run, job.settings, job.settings.data.image_size
+    resuming.as_begun(run, settings)  # Another process may have begun a run here before the lock was taken.
+    reached = max(checkpoint_files.saved_steps(run.checkpoints), default=None)
+    is_users = networks.is_factory(settings.model.name) or settings.model.name == OWN_MODEL
+    if (reached or 0) < metadata.total_steps and (reached is None or is_users):
         # Without gradients, which would take several times as long to compile.
         found = output_fingerprint.of_architecture(adapt(job.model, (output_fingerprint.BATCH, size, size, 3)), False)
         metadata = records.replace(metadata, architecture=Architecture(*found))
-    job.run.claim(job.settings, metadata, has_checkpoints=has_checkpoints)
+    # A run that has trained nothing has no record to lose, and one without a checkpoint starts from today's inputs.
+    if goes_on := bool(reached or (reached == 0 and run.known_class_names())):
+        resuming.check_same_training(run, run.read_metadata(), metadata)
+    if job.validation and reached and make_plan(job).steps_per_epoch < reached < metadata.total_steps:
+        resuming.check_best_is_known(run, reached)
+    run.write_start(settings, None if goes_on else metadata)
+    trust.remember(settings, f"{settings.model.name},{settings.eval.suite}")
 
 
 def _mesh(settings: Settings) -> Mesh:
@@ -198,6 +237,7 @@ def _batches(job: Job, start_step: int) -> Any:
     return data.training_batches(
         job.train,
         image_size=job.settings.data.image_size,
+        interpolation=job.settings.data.interpolation,
         augmentation=job.settings.data.augmentation,
         batch_size=job.settings.train.batch_size,
         seed=job.settings.seed,

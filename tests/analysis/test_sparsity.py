@@ -8,6 +8,7 @@ from arobust.adapters import modules
 from arobust.analysis import measures, sparsity
 from arobust.models import zoo
 from arobust.runs import records
+from tests.helpers import example_from_the_manual
 
 RNG = np.random.default_rng(0)
 INDICES = (measures.gini, measures.hoyer, measures.near_zero)
@@ -79,3 +80,9 @@ def test_each_family_has_the_kinds_of_weights_that_it_should(name):
     assert bool(sizes["attention"]) == (not is_cnn and family not in ("mixer", "poolformer"))
     assert bool(sizes["mlp"]) == (not is_cnn and family != "botnet")
     assert sizes["dense"] < 0.1 * sum(sizes.values())
+
+
+@pytest.mark.parametrize(("example", "name"), [("in_linen", "Bridged"), ("in_equinox", "Wrapped")])
+def test_the_layers_of_a_wrapped_model_are_found(example, name):
+    layers = sparsity.describe(getattr(example_from_the_manual(example), name)(8, nnx.Rngs(0)), 0).layers
+    assert [(layer.kind, layer.weights) for layer in layers] == [("dense", 192 * 32), ("dense", 32 * 10)]

@@ -8,8 +8,9 @@ import pytest
 import arobust
 from arobust import data
 from arobust.adapters import modules
-from arobust.analysis import theorem
+from arobust.analysis import stored_analysis, theorem
 from arobust.cli import main
+from arobust.config import config_files, parsing
 
 
 def q_matrix(block):
@@ -75,3 +76,14 @@ def test_autoattack_breaks_no_certified_image(examples, tmp_path, one_device, ca
     assert wider[radii > 0.1].all() and (radii > 0.1).any()
     assert main(["analyze", f"--workdir={tmp_path}", "--config.eval.eps.linf=0.1"]) == 0
     assert f"{(radii > 0.1).mean():.1%} of {examples} test images are certified" in capsys.readouterr().out
+
+
+def test_the_complexity_term_counts_the_images_that_were_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(theorem, "complexity", lambda blocks, *, examples, data_norm, eps: (examples, data_norm**2))
+    np.savez(tmp_path / "white.npz", image=np.full((5, 8, 8, 3), 255, np.uint8), label=np.zeros(5, int))
+    changes = {"data.validation_examples": 1000, "data.extra": tmp_path / "white.npz", "data.extra_fraction": 0.5}
+    settings = parsing.override(config_files.load_settings("digits_two_block"), changes | {"eval.examples": 2})
+    model = arobust.create_model("two_block", num_classes=10, image_size=8)
+    kept = data.load_split("digits", "", "train").hold_out(1000)[0].images / 255
+    found = stored_analysis.certify(settings, model, list("0123456789")).complexity
+    assert found == pytest.approx((297 + 5, np.square(kept).sum() + 5 * 192))

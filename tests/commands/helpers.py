@@ -51,6 +51,7 @@ UNTRAINED = [
     "--config=quickstart",
     "--config.model.name=tests.commands.helpers:NearestMean",
     "--config.train.epochs=0",
+    "--config.eval.suite=pgd",
     "--config.eval.norms=linf",
     "--config.eval.eps.linf=0.1",
     "--config.eval.examples=32",

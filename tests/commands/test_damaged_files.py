@@ -42,7 +42,7 @@ def test_a_missing_run_json_is_explained(finished, words, capsys, monkeypatch):
     monkeypatch.chdir(finished.parent)
     (finished / "run.json").unlink()
     assert main([*words.split(), f"--workdir={finished}"]) == 2
-    assert "run.json is missing.\nTo rebuild it" in capsys.readouterr().err
+    assert "run.json is missing. It alone records" in capsys.readouterr().err
 
 
 def test_damaged_runs_do_not_stop_a_joint_report(finished):

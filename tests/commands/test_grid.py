@@ -1,7 +1,6 @@
 """`sweep --grid`: which runs it makes, what their folders are called, and how the report tells them apart."""
 
 import csv
-import dataclasses
 import os
 import signal
 import subprocess
@@ -11,7 +10,7 @@ import time
 import pytest
 
 from arobust.cli import main
-from arobust.config import config_files
+from arobust.config import config_files, keys
 from arobust.runtime import files
 from tests.helpers import ROOT
 
@@ -54,7 +53,7 @@ def test_a_run_keeps_the_folder_that_the_first_release_gave_it(tmp_path, capsys)
     (tmp_path / "hp.py").write_text(TUNABLE)
     (old := tmp_path / "runs/hp-pgd-3-eps=0.1-lr=1e-seed0").mkdir(parents=True)
     names = [f"{tmp_path}/hp.py:{text}" for text in ("lr=1e-3+eps=0.1", "lr=1e+eps=0.1-3")]
-    files.write_json(old / "config.json", dataclasses.asdict(config_files.load_settings(names[0])))
+    files.write_json(old / "config.json", keys.nested(config_files.load_settings(names[0])))
     found = folders(capsys, f"--configs={','.join(names)}", f"--workdir={old.parent}")
     assert found == [old.name, "hp-pgd-lr=1e+eps=0.1-3-seed0"]
 

@@ -69,7 +69,7 @@ def test_changed_test_images_replace_the_runs_results_and_another_test_set_does_
     assert main(["eval", other, f"--workdir={run}"]) == 0
     assert accuracy(run)["clean"] == right > 0.7
     assert main(["verify", f"--workdir={run}"]) == 0
-    assert "not checked, since it is of other test images" in capsys.readouterr().out
+    assert "not confirmed, since it is of other test images" in capsys.readouterr().out
 
     write_digits(tmp_path / "mine.npz", test_shift=1)
     assert run_untrained(run, *flags) == 0
@@ -102,7 +102,7 @@ def test_replaced_weights_are_refused_and_missing_ones_are_not(weights, tmp_path
     assert run_untrained(run, flag) == 2
     assert "holds other weights now" in capsys.readouterr().err
     assert snapshot(run) == before
-    assert main(["eval", f"--workdir={run}"]) == 0
+    assert main(["eval", f"--workdir={run}"]) == 2
     assert "holds other weights now" in capsys.readouterr().err
     weights.unlink()
     assert run_untrained(run, flag) == 0

@@ -40,7 +40,7 @@ def dry_run(capsys, *flags):
 
 def select_study(study, workdir, **flags):
     unset = {"patterns": None, "methods": None, "seeds": None, "overrides": {}, "grid": {}}
-    return selection.select_runs(study=study, workdir=workdir, **unset | flags).rounds
+    return selection.select_runs(study=study, workdir=workdir, **unset | flags)
 
 
 @pytest.mark.parametrize("study", STUDIES)
@@ -70,8 +70,7 @@ def test_the_mixers_are_trained_alike_and_meet_both_sets_of_attacks(tmp_path):
     assert [
         (options.suite, options.radii, options.examples) for options in (runs[names[0]].eval for runs in rounds)
     ] == [
-        ("paper_pgd", {"linf": 8 / 255, "l2": 1.5, "l1": 40}, 1000),
-        ("fast", {"l1": 40}, 1000),
+        ("paper_pgd,fast", {"linf": 8 / 255, "l2": 1.5, "l1": 40}, 1000),
         ("fast", {"linf": 8 / 255, "l2": 0.5, "l1": 12}, 1000),
     ]
 

@@ -5,10 +5,12 @@ import pytest
 
 from arobust.cli import main
 from arobust.evaluation.results import Evaluation
+from arobust.evaluation.stored import second_attack
+from arobust.evaluation.suites import pgd
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
-from tests.commands.helpers import digits, edit, read
-from tests.helpers import results_and_folder
+from tests.commands.helpers import digits, edit, exactly_robust, read, run_untrained
+from tests.helpers import results_and_folder, verdicts
 
 
 def change_first_image(change):
@@ -106,4 +108,53 @@ def test_an_untouched_run_passes_and_what_is_unchecked_is_named(finished, capsys
     assert main(["verify", f"--workdir={finished}"]) == 0
     output = capsys.readouterr().out
     assert broken > 3 and f"{broken} of {broken} adversarial images" in output
+    assert (
+        f"PGD-20, Linf at 0.1: at most {results.accuracy['pgd_linf']:.1%}" in output
+        and "No error could be missed" in output
+    )
     assert "analysis.json: verified" in output and "Not checked: the warnings" in output
+
+
+def forge(run, column, example, *, robust):
+    """Turns one verdict, and makes all the files agree with it. No adversarial image is stored in this run."""
+    results, folder = results_and_folder(run)
+    verdicts = files.read_arrays(folder / "verdicts.npz")
+    verdicts[column][example] = robust
+    files.write_arrays(folder / "verdicts.npz", verdicts)
+    forged = Evaluation({name: verdicts[name] for name in ("clean", column)}, None, [], 0, 0)
+    stored = {column: results["stored"][column] | {"omitted": int((verdicts["clean"] & ~verdicts[column]).sum())}}
+    for path in (folder / "results.json", run / "results.json"):
+        edit(path, accuracy=forged.accuracy, intervals=forged.intervals, stored=stored)
+
+
+@pytest.mark.parametrize(("robust", "message"), [(True, "breaks 1 of"), (False, "does not find 1 of")])
+def test_a_single_forged_verdict_among_unstored_images_is_found(
+    tmp_path, one_device, capsys, monkeypatch, robust, message
+):
+    assert run_untrained(tmp_path, "--config.eval.store_megabytes=0") == 0
+    monkeypatch.setattr(second_attack, "_ROBUST_SAMPLE", 4)
+    monkeypatch.setattr(second_attack, "_UNSTORED_SAMPLE", 2)
+    assert main(["verify", f"--workdir={tmp_path}"]) == 0
+    output = capsys.readouterr().out
+    assert "2 of 2 others were found again; 4 of" in output and "too high by up to" in output and "too low" in output
+    found = verdicts(tmp_path)
+    forge(tmp_path, "pgd_linf", np.flatnonzero(found["clean"] & (found["pgd_linf"] != robust))[-1], robust=robust)
+    assert main(["verify", "--all", f"--workdir={tmp_path}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("claimed", "tried", "most"), [(10, 10, 0), (10, 1, 9), (10**6, 100, 29_511)])
+def test_the_error_that_a_clean_sample_may_miss(claimed, tried, most):
+    # From a very large set it is the share 1 - 0.05 ** (1 / tried).
+    assert second_attack.Sample(claimed, tried, 0).most_wrong == pytest.approx(most, rel=1e-3)
+
+
+def test_a_figure_that_another_evaluation_refutes_is_not_called_verified(tmp_path, one_device, capsys, monkeypatch):
+    monkeypatch.setattr(pgd, "RELATIVE_STEP_SIZES", {"linf": 0.0})  # It stays at its random start.
+    assert run_untrained(tmp_path) == 0
+    assert main(["eval", f"--workdir={tmp_path}", "--config.eval.suite=fast", "--config.eval.examples=24"]) == 0
+    capsys.readouterr()
+    assert main(["verify", f"--workdir={tmp_path}"]) == 0
+    [strong, weak] = (line for line in capsys.readouterr().out.splitlines() if line.startswith(("fast-", "pgd-")))
+    assert "verified, on 24 of the 500" in strong and "verified" not in weak
+    assert f"in Linf it leaves {round(24 * exactly_robust(0.1, 24))} of the same 24 images" in weak

@@ -14,8 +14,11 @@ import pytest
 import arobust
 from arobust.adapters import modules
 from arobust.cli import main
+from arobust.config import config_files, keys, parsing
 from arobust.evaluation import transfer
 from arobust.evaluation.engine.progress import Progress
+from arobust.runs import resuming
+from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
 from tests.compatibility import make_fixture
 from tests.helpers import final_state, relative_error, results_and_folder, snapshot, verdicts
@@ -45,18 +48,18 @@ def assert_reports_and_verifies(folder, runs, output, capsys):
     before = snapshot(folder)
     assert main(["report", str(folder), f"--output={output}"]) == 0
     for run in runs:
-        assert main(["verify", f"--workdir={run}"]) == 0
-        assert capsys.readouterr().out.count(": verified.") == 1 + len(list(run.glob("evaluations/*/results.json")))
+        assert main(["verify", "--trust_code", f"--workdir={run}"]) == 0
+        assert capsys.readouterr().out.count(": verified") == 1 + len(list(run.glob("evaluations/*/results.json")))
     assert snapshot(folder) == before
     return read_csv(output / "report.csv")
 
 
 def test_the_oldest_run_opens_whole_and_is_reused(oldest, tmp_path, capsys):
     results = results_and_folder(oldest)[0]
-    assert modules.fingerprint(arobust.load_model(oldest)) == results["weights_sha256"]
+    assert modules.fingerprint(arobust.load_model(oldest, trust_code=True)) == results["weights_sha256"]
     lines = assert_reports_and_verifies(oldest, [oldest], tmp_path / "report", capsys)
     assert {line["column"]: float(line["accuracy"]) for line in lines} == results["accuracy"]
-    assert main(["eval", f"--workdir={oldest}"]) == 0
+    assert main(["eval", "--trust_code", f"--workdir={oldest}"]) == 0
     log = capsys.readouterr().err
     assert "already finished" in log and "has no record of what the network computed" in log
     assert results_and_folder(oldest)[0] == results
@@ -99,12 +102,12 @@ def test_a_run_resumes_from_its_best_checkpoint_and_reuses_its_figures(stored, c
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(stored, tmp_path, monkeypatch):
     run, record, stages = stored / "interrupted", Progress.record, set()
     shutil.rmtree((afresh := shutil.copytree(run, tmp_path / "afresh")) / "evaluations")
-    assert main(["eval", f"--workdir={afresh}"]) == 0
+    assert main(["eval", "--trust_code", f"--workdir={afresh}"]) == 0
     monkeypatch.setattr(Progress, "record", lambda self, *trial: stages.add(trial[0]) or record(self, *trial))
-    assert main(["eval", f"--workdir={run}"]) == 0
+    assert main(["eval", "--trust_code", f"--workdir={run}"]) == 0
     assert stages and "first try" not in stages and len(list(run.glob("evaluations/*"))) == 1
     np.testing.assert_equal(verdicts(run), verdicts(afresh))
-    assert main(["verify", f"--workdir={run}"]) == 0
+    assert main(["verify", "--trust_code", f"--workdir={run}"]) == 0
 
 
 def test_an_export_and_a_folder_of_evaluations_are_used_again(stored, monkeypatch):
@@ -164,6 +167,37 @@ def test_a_newer_format_is_refused_and_left_alone(oldest, name, capsys):
     [path] = oldest.glob(name)
     content = path.read_text().splitlines()[0] if name.endswith("jsonl") else path.read_text()
     path.write_text(newer := json.dumps(json.loads(content) | {"format_version": files.FORMAT_VERSION + 1}))
-    assert main(["eval", f"--workdir={oldest}"]) == 2
+    assert main(["eval", "--trust_code", f"--workdir={oldest}"]) == 2
     assert "Upgrade arobust" in capsys.readouterr().err
     assert path.read_text() == newer
+
+
+@pytest.mark.parametrize(
+    ("config", "former"),
+    [
+        ("quickstart", {"eval.suite": "pgd"}),
+        ("cifar10_vit:max", {"eval.suite": "paper", "eval.eps.l2": 1.5, "eval.eps.l1": 40}),
+        ("laptop_mixers", {"eval.suite": "paper_pgd"}),
+        ("wong2020", {"model.name": "preactresnet18_cifar", "model.options": {}}),
+        ("rice2020", {"data.augmentation": "pad_crop,flip"}),
+    ],
+)
+def test_a_run_keeps_the_default_that_it_was_begun_with(oldest, config, former):
+    today = config_files.load_settings(config)
+    begun = parsing.override(today, former)
+    (oldest / "config.json").write_text(json.dumps({"format_version": 1, **keys.nested(begun)}))
+    run = RunDirectory(oldest)
+    assert resuming.as_begun(run, today) == begun != today
+    assert resuming.as_begun(run, parsing.choose(today, {"eval.suite": "fast"})).eval.suite == "fast"
+
+
+def test_a_figure_that_was_not_valid_is_not_ranked_or_verified(tmp_path, capsys):
+    stored = shutil.copytree(HERE / "format1_v0.2.0", tmp_path / "stored")
+    run = stored / "sweep/quickstart-pgd-seed0"
+    for path in (results_and_folder(run)[1] / "results.json", run / "results.json"):
+        warning = "An image's logits depend on its batch mates, so these figures are not valid."
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"warnings": [warning]}))
+    assert main(["report", str(stored / "sweep")]) == 0
+    assert {line["seeds"] for line in read_csv(stored / "sweep/report.csv")} == {"1"}
+    assert "batch mates" in (stored / "sweep/report.html").read_text()
+    assert main(["verify", f"--workdir={run}"]) == 2 and "not valid" in capsys.readouterr().err

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 from collections import Counter
@@ -129,7 +128,7 @@ def test_every_key_is_documented():
 def test_an_option_is_read_as_a_python_value_and_survives_being_stored(text, value):
     settings = parsing.to_settings(parsing.from_flags({"model.options.mine": text}))
     assert settings.model.options == {"mine": value} and type(settings.model.options["mine"]) is type(value)
-    assert parsing.to_settings(json.loads(json.dumps(dataclasses.asdict(settings)))) == settings
+    assert parsing.to_settings(json.loads(json.dumps(keys.nested(settings)))) == settings
 
 
 def factory(num_classes, depth=1):

@@ -48,8 +48,8 @@ def named(caplog):
 )
 def test_flags_without_effect_are_named(flags, expected, caplog):
     overrides = dict(flag.split("=") for flag in flags.split())
-    settings = parsing.override(config_files.load_settings("cifar10_resnet"), parsing.from_flags(overrides))
-    unused.warn(settings, unused.chosen_keys(settings, overrides), checks.review_settings(settings))
+    settings = parsing.choose(config_files.load_settings("cifar10_resnet"), parsing.from_flags(overrides))
+    unused.warn(settings, unused.chosen_keys(settings), checks.review_settings(settings))
     assert named(caplog) == set(expected.split())
 
 

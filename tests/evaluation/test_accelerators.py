@@ -43,7 +43,12 @@ def test_the_key_chooses_the_searchs_precision():
     split = Split(np.zeros((8, 8, 8, 3), np.uint8), np.zeros(8, np.int32), ("a",))
     for value, expected in (("default", False), ("highest", True)):
         settings = parsing.to_settings(tiny_config(eval__search_precision=value))
-        assert job.start_evaluator(TinyNet(), split, settings).driver.classifier.searches_at_highest == expected
+        assert (
+            job.start_evaluator(
+                job.Job(None, settings, TinyNet(), None, split), split
+            ).driver.classifier.searches_at_highest
+            == expected
+        )
 
 
 @pytest.mark.parametrize("attack", [Fab(Linf(0.1), 5), Fab(L1(1.0), 5), apgd(L1(1.0), 5)], ids=["linf", "l1", "apgd"])

@@ -1,8 +1,6 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.tree_util import Partial
 
 import arobust
@@ -54,36 +52,10 @@ def test_only_a_wrong_class_may_be_infinite(logits, correct):
     assert is_correct(np.array(logits), 0) == correct
 
 
-class Noisy(nnx.Module):
-    def __init__(self):
-        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-
-    def __call__(self, images):
-        return linear(self.dropout(images, deterministic=False))
-
-
-NOISE = np.random.default_rng(0)
-
-
-@pytest.mark.parametrize(
-    "model", [Noisy(), lambda images: linear(images) + 0.01 * NOISE.standard_normal(4) - np.array([0, 0, 0, np.inf])]
-)
-def test_a_randomised_model_is_reported(model):
-    assert "randomised" in warnings_before_attacking(model)[0]
-
-
 def test_a_function_over_a_module_in_training_mode_is_refused():
     model = TinyNet()
     with pytest.raises(arobust.UserError, match="training mode"):
         evaluate(lambda images: model(images))
-
-
-def test_dependence_on_batch_mates_is_reported():
-    assert "batch mates" in warnings_before_attacking(lambda images: linear(images - images.mean(axis=0) + 0.5))[0]
-
-
-def test_probabilities_are_reported():
-    assert "probabilities" in warnings_before_attacking(lambda images: jax.nn.softmax(linear(images)))[0]
 
 
 @pytest.mark.parametrize("suite", ["pgd", pytest.param("fast", marks=pytest.mark.slow)])

@@ -160,7 +160,7 @@ def test_only_a_feasible_point_breaks_an_example(monkeypatch, eps, offset, accur
     def columns(threat, classes):
         return [Column("cheat", threat, (Stage("cheat", Cheat(threat, 1, offset)),))]
 
-    monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite("made up", columns))
+    monkeypatch.setitem(suites.SUITES, "cheat", suites.Suite(columns))
     assert evaluate(Linear(), eps={"linf": eps}, suite="cheat").accuracy["cheat_linf"] == accuracy
 
 
@@ -201,9 +201,20 @@ def test_bad_input_is_refused_with_the_cause(arguments, message):
 
 def test_no_radius_gives_the_clean_accuracy_and_says_so():
     found = evaluate(Linear(), eps={})
-    assert found.accuracy == {"clean": 1, "worst_case": 1}
-    [warning] = found.warnings
-    assert "No attack was run" in warning and "only the clean accuracy" in warning
+    assert found.accuracy == {"clean": 1} and list(found.intervals) == ["clean"]
+    assert "No attack was run, so there is no worst case" in repr(found)
+
+
+def test_several_suites_share_one_worst_case_and_weak_figures_are_at_most():
+    # Dense steps cannot reach the corner of the L1 ball at which this model breaks.
+    weak, both = (
+        evaluate(Linear(), eps={"l1": 0.125}, suite=suite) for suite in ("paper", ["paper", "paper_pgd,fast"])
+    )
+    assert weak.accuracy["worst_case"] == 1 and repr(weak).count("at most 100.0%") == 2 and weak.warnings
+    assert both.accuracy == {"clean": 1, "dense_pgd_l1": 1, "fast_l1": 0, "worst_case": 0}
+    assert repr(both).count("at most") == 1 and not both.warnings
+    with pytest.raises(arobust.UserError, match="cannot go together"):
+        evaluate(Linear(), suite="fast,rand")
 
 
 def test_labels_may_be_a_column():

@@ -89,15 +89,6 @@ def test_verdicts_do_not_depend_on_the_batch_size():
     assert first.robust.tolist() == second.robust.tolist() and 0 < first.robust.sum() < 12
 
 
-@pytest.mark.parametrize("batch_size", [1, 8])
-def test_noise_from_one_fixed_key_is_flagged(batch_size):
-    def model(images):
-        return linear(images + 0.05 * jax.random.normal(jax.random.key(0), images.shape))
-
-    [warning] = Evaluator.start(model, *copies(8), batch_size=batch_size, seed=0).warnings
-    assert "place in the batch" in warning and "'rand'" in warning
-
-
 def test_a_model_that_ignores_its_key_is_flagged():
     [warning] = Evaluator.start(
         lambda images, key: linear(images), *copies(8), batch_size=8, seed=0, randomised=True

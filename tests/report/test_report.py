@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import dataclasses
 import html.parser
 import json
 import re
@@ -16,7 +15,7 @@ from markdown_it import MarkdownIt
 
 from arobust.attacks.threats import THREATS
 from arobust.cli import main
-from arobust.config import config_files, parsing
+from arobust.config import config_files, keys, parsing
 from arobust.evaluation import suites
 from arobust.report.render import text_formats
 from arobust.runs import records
@@ -47,7 +46,7 @@ def add_run(template, tmp_path):
         """A CIFAR-10 run under the suite `paper`, whose first `robust` of 10,000 images survive."""
         run = shutil.copytree(template, tmp_path / "runs" / name)
         settings = parsing.override(config_files.load_settings(config), {"seed": seed, **overrides})
-        files.write_json(run / "config.json", dataclasses.asdict(settings))
+        files.write_json(run / "config.json", keys.nested(settings))
         [folder], order = run.glob("evaluations/*"), np.arange(10_000)
         verdicts = {"label": order % 10, "clean": order < 8000} | dict.fromkeys(COLUMNS, order < robust)
         files.write_arrays(folder / "verdicts.npz", verdicts)

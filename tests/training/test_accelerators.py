@@ -13,7 +13,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import arobust
 from arobust.adapters import modules
-from arobust.config import recipes
+from arobust.config import parsing
 from arobust.models import layers, zoo
 from arobust.models.layers import norms
 from arobust.runtime import devices
@@ -26,7 +26,7 @@ from tests.training.helpers import BATCH, IMAGES, LABELS, make_plan, take_steps
 
 
 def build(name, **options):
-    return networks.build(recipes.to_settings(tiny_config(model__name=name, **options)), 10)
+    return networks.build(parsing.to_settings(tiny_config(model__name=name, **options)), 10)
 
 
 class EveryConvolution(nnx.Module):

@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -71,3 +72,26 @@ def test_norms_and_biases_can_be_spared_the_decay(name):
     no_gradient = {key: 0 * value for key, value in params.items()}
     updates, _ = optimizer.update(no_gradient, optimizer.init(params), subject_to_decay(plan, params))
     assert [float(updates[key].mean()) for key in shapes] == [-0.5, -0.5, 0, 0]
+
+
+def test_muon_orthogonalises_a_matrix_whatever_its_name_and_layout():
+    plan = plan_of(9, name="muon", learning_rate=1.0, warmup_fraction=0, weight_decay=0)
+    gradient = np.random.default_rng(0).standard_normal((3, 3, 2, 8), np.float32)
+    flat = gradient.reshape(18, 8)
+    gradients = {
+        "a.kernel": gradient,
+        "weight": flat,
+        "leaves.0": gradient.transpose(3, 2, 0, 1),
+        "pos_embedding": flat,
+    }
+
+    def update(plan):
+        optimizer = build_optimizer(plan)
+        return jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients)[0]
+
+    found = update(plan)
+    np.testing.assert_allclose(found["weight"], found["a.kernel"].reshape(18, 8), atol=1e-4)
+    np.testing.assert_allclose(found["leaves.0"].transpose(2, 3, 1, 0), found["a.kernel"], atol=1e-4)
+    # Adam's first step has one size everywhere.
+    assert np.abs(found["pos_embedding"]).std() < 1e-3 < 0.05 < np.abs(found["weight"]).std()
+    assert np.abs(update(dataclasses.replace(plan, is_from_format_1=True))["weight"]).std() < 1e-3

@@ -71,24 +71,19 @@ def test_what_does_not_fit_is_explained(model, checkpoint, message):
 
 def test_the_notes_say_what_the_file_cannot(caplog):
     arobust.load_weights(network(), {"best": state(), "last": state()})
-    assert "get raw pixels in [0, 1]" in caplog.text and "That suits most" in caplog.text
+    assert "the mean 0, 0, 0 and the deviation 1, 1, 1" in caplog.text
     assert "['last'] is used, and not ['best']" in caplog.text
-    for options, other in (({}, "shortcut=raw"), ({"shortcut": "raw"}, "shortcut=activated")):
-        caplog.clear()
-        arobust.load_weights(network("preactresnet_cifar", **options), state("preactresnet_cifar"))
-        assert other in caplog.text
+    arobust.load_weights(network("preactresnet_cifar"), state("preactresnet_cifar"))
+    assert "does not record its shortcut" in caplog.text
 
 
-def test_a_run_is_told_its_normalisation_and_buffers_change_its_hash(tmp_path):
+def test_buffers_bring_the_normalisation_and_change_the_hash(tmp_path):
     def start(tensors):
         save_file(tensors, tmp_path / "w.safetensors")
         settings = parsing.to_settings({"model.weights": str(tmp_path / "w.safetensors"), "train.epochs": 0})
         return loading.start_from(network(mean=(0.4, 0.4, 0.4)), settings, list("0123456789"))
 
     plain, buffered = start(state()), start(state() | {"mu": HALF, "sigma": QUARTER})
-    assert "mean 0.4, 0.4, 0.4" in plain.notes[0]
-    assert "need raw pixels instead: data.mean=0,0,0 data.std=1,1,1" in plain.notes[0]
-    assert "mean 0.5, 0.5, 0.5 and deviation 0.25, 0.25, 0.25, from their buffers mu and sigma" in buffered.notes[0]
     assert (plain.has_normalisation, buffered.has_normalisation) == (False, True)
     assert start(prefixed("module.")).sha256 == plain.sha256 != buffered.sha256
 

@@ -134,21 +134,18 @@ def test_a_hub_name_brings_its_normalisation(torch_file, tmp_path, monkeypatch):
             arobust.load_weights(small_cnn(), name)
 
 
-def test_foreign_weights_are_always_told_their_preprocessing(torch_file, tmp_path, caplog):
-    model = resnet18(1000)
-    arobust.load_weights(model, torch_file)
-    assert "mean 0.485, 0.456, 0.406 and deviation 0.229, 0.224, 0.225, from create_model's" in caplog.text
-    timm = {
-        "mean": [0.5] * 3,
-        "std": [0.25] * 3,
-        "input_size": [3, 224, 224],
-        "interpolation": "bicubic",
-        "crop_pct": 0.95,
-    }
-    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": timm}))
-    [note] = start_from(model, torch_file, list("abc"), epochs=1).notes
-    assert "mean 0.5, 0.5, 0.5" in note and "32 px with bilinear resizing and crop fraction 1." in note
-    assert "timm tests them at 224 px with bicubic resizing and crop fraction 0.95" in note
+def test_another_architecture_of_timm_is_refused_though_its_tensors_fit(torch_file, tmp_path):
+    def describe(architecture):
+        config = {"architecture": architecture, "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+
+    describe("resnet18")
+    assert arobust.load_weights(resnet18(1000), torch_file).std[...].tolist() == [0.25] * 3
+    describe("resnetblur18")
+    with pytest.raises(arobust.UserError, match="'resnetblur18', which resnet18 does not compute"):
+        arobust.load_weights(resnet18(1000), torch_file)
+    with pytest.raises(arobust.UserError, match="resnetblur18"):
+        start_from(resnet18(), torch_file, IMAGENETTE.split(), epochs=0)
 
 
 @pytest.mark.parametrize(

@@ -20,14 +20,14 @@ def main(
     overrides: Mapping[str, str],
 ) -> None:
     path, axes = Path(workdir or Path("runs", study or "sweep")).expanduser(), selection.parse_grid(grid or ())
-    rounds, overridden = selection.select_runs(
+    rounds = selection.select_runs(
         patterns=configs, study=study, methods=methods, seeds=seeds, overrides=overrides, grid=axes, workdir=path
     )
     sweep = Sweep.check(workdir or path, rounds, needs_data=not dry_run)
     if dry_run:
         print("\n".join(f"{sweep.status(name):10}{path / name}" for name in sweep.names))
         return
-    failed, elsewhere, evaluated = sweep.run(overridden)
+    failed, elsewhere, evaluated = sweep.run()
     if evaluated:
         with sweep.reporting():
             report.compare_and_show([sweep.path], sweep.path)

@@ -24,7 +24,5 @@ def is_finished(run: RunDirectory, settings: Settings) -> bool:
 
 
 def _hash(settings: Settings) -> str:
-    # Without the defaults, so that a new key changes no hash.
-    defaults = keys.values(Settings())
-    given = {key: value for key, value in keys.values(settings).items() if value != defaults[key]}
+    given = keys.without_defaults(keys.values(settings))
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]

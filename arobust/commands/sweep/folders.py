@@ -1,6 +1,5 @@
 """Names the folder of each run in a sweep. A name is readable, and the same however the run was asked for."""
 
-import contextlib
 import glob
 import hashlib
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from arobust.config import config_files, keys, recipes
 from arobust.config.schema import Settings
 from arobust.errors import UserError
+from arobust.runs import resuming
 from arobust.runs.directory import RunDirectory
 from arobust.training.objectives import OBJECTIVES
 from arobust.workflows.job import with_absolute_paths
@@ -34,13 +34,22 @@ def name(config: str, settings: Settings, grid: Collection[str]) -> str:
     return start + middle + end
 
 
-def of_stored_run(config: str, settings: Settings, workdir: Path, taken: Collection[str]) -> str | None:
-    """Returns a folder of another name, and not `taken`, in which a run with exactly these settings was started."""
-    for path in sorted(workdir.glob(f"{glob.escape(config_files.name_parts(config)[0])}-*")):
-        with contextlib.suppress(UserError):
-            if path.name not in taken and RunDirectory(path).read_settings() == with_absolute_paths(settings):
-                return path.name
-    return None
+def with_stored_names(runs: dict[str, Settings], configs: dict[str, str], workdir: Path) -> dict[str, Settings]:
+    """Renames each new run after a folder of another name, if one with exactly its settings was started there."""
+    placed: dict[str, Settings] = {}
+    for folder, settings in runs.items():
+        stem = glob.escape(config_files.name_parts(configs[folder])[0])
+        others = [] if (workdir / folder).exists() else sorted(workdir.glob(f"{stem}-*"))
+        free = (path for path in others if path.name not in runs | placed)
+        placed[next((path.name for path in free if _holds(RunDirectory(path), settings)), folder)] = settings
+    return placed
+
+
+def _holds(run: RunDirectory, settings: Settings) -> bool:
+    try:
+        return run.read_settings() == resuming.as_begun(run, with_absolute_paths(settings))
+    except UserError:
+        return False
 
 
 def _safe(text: str) -> str:

@@ -7,7 +7,7 @@ would keep the GPU or TPU from its runs.
 import contextlib
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,7 +18,7 @@ from arobust.commands.sweep import completion, worker
 from arobust.config.schema import Settings
 from arobust.errors import DamagedError, UserError
 from arobust.models import zoo
-from arobust.runs import buckets
+from arobust.runs import buckets, resuming
 from arobust.runs.directory import REPORT_NAME, RunDirectory
 from arobust.runtime import files
 from arobust.training import objectives
@@ -77,17 +77,14 @@ class Sweep:
             return "finished"
         return "started" if RunDirectory(self.path / name).is_started() else "new"
 
-    def run(self, overridden: Collection[str]) -> Outcome:
-        """Does or checks every run that no other copy of the sweep holds.
-
-        `overridden` are the keys that flags have set, so that each run can say if one of them has no effect.
-        """
+    def run(self) -> Outcome:
+        """Does or checks every run that no other copy of the sweep holds."""
         self._claims.mkdir(parents=True, exist_ok=True)
         allowed = {name: settings for name, settings in self.rounds[0].items() if name not in self.refused}
-        failed, elsewhere = self._run_round(allowed, overridden)
+        failed, elsewhere = self._run_round(allowed)
         trained = [name for name, settings in allowed.items() if self._is_done(name, settings)]
         for runs in self.rounds[1:]:
-            failed_now, elsewhere_now = self._run_round({name: runs[name] for name in trained}, overridden)
+            failed_now, elsewhere_now = self._run_round({name: runs[name] for name in trained})
             failed |= failed_now
             elsewhere = sorted({*(name for name in elsewhere if self.status(name) != "finished"), *elsewhere_now})
         return Outcome(self.refused | failed, elsewhere, trained)
@@ -98,7 +95,7 @@ class Sweep:
         with filelock.FileLock(self._claims / "report.lock"):
             yield
 
-    def _run_round(self, runs: dict[str, Settings], overridden: Collection[str]) -> tuple[dict[str, str], list[str]]:
+    def _run_round(self, runs: dict[str, Settings]) -> tuple[dict[str, str], list[str]]:
         """Gives the runs one evaluation. Returns why each failed run failed, and which runs other copies hold."""
         failed, earlier = {}, {name: self._failure(name) for name in runs}
         waiting = [name for name, settings in runs.items() if not self._is_done(name, settings)]
@@ -116,7 +113,7 @@ class Sweep:
                     elif name in finished or not self._is_done(name, runs[name]):
                         # A failure from before this sweep began is tried again. Another copy's fresh one is not.
                         if self._failure(name) == earlier[name]:
-                            self._run_one(name, runs[name], overridden)
+                            self._run_one(name, runs[name])
                         if failure := self._failure(name):
                             failed[name] = failure["reason"]
             if elsewhere == waiting or not elsewhere:
@@ -137,10 +134,10 @@ class Sweep:
         finally:
             lock.release()
 
-    def _run_one(self, name: str, settings: Settings, overridden: Collection[str]) -> None:
+    def _run_one(self, name: str, settings: Settings) -> None:
         logger.info("\nRun %d of %d: %s", self.names.index(name) + 1, len(self.names), name)
         record = self._claims / f"{name}.failure.json"
-        if reason := worker.run_in_new_process(self.path / name, settings, overridden):
+        if reason := worker.run_in_new_process(self.path / name, settings):
             logger.warning("%s failed: %s", name, reason)
             files.write_json(record, {"reason": reason, "attempt": os.urandom(8).hex()})
         else:
@@ -165,7 +162,7 @@ def _refusal(run: RunDirectory, settings: Settings, needs_data: bool) -> str | N
             objectives.build(settings.train, settings.data.image_size)
         if settings.data.dir and needs_data:
             data.resolve_directory(settings.data.dir, downloads=False)
-        run.check_belongs(jobs.with_absolute_paths(settings))
+        resuming.as_begun(run, jobs.with_absolute_paths(settings))
     except UserError as error:
         return str(error)
     return None

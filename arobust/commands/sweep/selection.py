@@ -7,25 +7,12 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from arobust.commands.sweep import folders
-from arobust.config import config_files, parsing, studies
+from arobust.config import config_files, parsing, recipes, studies
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-
-
-class Selection(NamedTuple):
-    """The runs of a sweep.
-
-    Attributes:
-        rounds: For each evaluation that the runs get, the settings of each run by the name of its folder. All runs of
-            one seed come before the next seed's.
-        overridden: The keys that flags have set.
-    """
-
-    rounds: list[dict[str, Settings]]
-    overridden: list[str]
 
 
 def select_runs(
@@ -37,8 +24,11 @@ def select_runs(
     overrides: Mapping[str, Any],
     grid: Mapping[str, Sequence[str]],
     workdir: Path,
-) -> Selection:
-    """Returns the runs that the flags ask for. Where a flag and the study set the same key, the flag holds."""
+) -> list[dict[str, Settings]]:
+    """Returns, for each evaluation that the runs get, the settings of each run by the name of its folder.
+
+    All runs of one seed come before the next seed's. Where a flag and the study set the same key, the flag holds.
+    """
     if bool(patterns) == bool(study):
         raise UserError(
             "`arobust sweep` needs either --configs=PATTERN,... or --study=NAME, such as --study=quickstart."
@@ -64,25 +54,17 @@ def select_runs(
         configs = {}
         for seed, name, method, point in itertools.product(*choices):
             typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
-            settings = parsing.override(loaded[name], {**evaluation, **typed, **seed, **method})
+            settings = recipes.at_training_radii(
+                parsing.choose(loaded[name], {**evaluation, **typed, **seed, **method})
+            )
             folder = folders.name(name, settings, {*chosen.grid, *grid})
             if found.setdefault(folder, settings) != settings:
                 raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
             configs[folder] = name
-        if chosen.grid or grid:  # A grid's values are part of each name, and the report labels its rows by them.
-            return found
-        placed: dict[str, Settings] = {}
-        for folder, settings in found.items():
-            taken = {*found, *placed}
-            other = (
-                None
-                if (workdir / folder).exists()
-                else folders.of_stored_run(configs[folder], settings, workdir, taken)
-            )
-            placed[other or folder] = settings
-        return placed
+        # A grid's values are part of each name, and the report labels its rows by them.
+        return found if chosen.grid or grid else folders.with_stored_names(found, configs, workdir)
 
-    return Selection([runs(evaluation) for evaluation in chosen.evaluations], overridden)
+    return [runs(evaluation) for evaluation in chosen.evaluations]
 
 
 def parse_grid(flags: Sequence[str]) -> dict[str, list[str]]:

@@ -8,11 +8,10 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Collection
 from pathlib import Path
 
 from arobust.commands.sweep import completion
-from arobust.config import keys, parsing
+from arobust.config import parsing
 from arobust.config.schema import Settings
 from arobust.runtime import failures, files, logs, stopping
 
@@ -20,12 +19,12 @@ from arobust.runtime import failures, files, logs, stopping
 _START = f"from arobust.runtime import tuning; tuning.turn_on(); from {__name__} import work; raise SystemExit(work())"
 
 
-def run_in_new_process(workdir: Path, settings: Settings, overridden: Collection[str]) -> str | None:
+def run_in_new_process(workdir: Path, settings: Settings) -> str | None:
     """Trains and evaluates one run, and waits for it. Returns why it failed, or None if it did not."""
     with tempfile.TemporaryDirectory() as scratch:
         reason = Path(scratch, "reason")
         context = {"workdir": str(workdir), "reason": str(reason), "verbosity": logs.verbosity()}
-        order = json.dumps(context | {"settings": keys.values(settings), "overridden": list(overridden)})
+        order = json.dumps(context | {"settings": parsing.to_text(settings)})
         # The child must import the same modules, even from a checkout that is not installed.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
@@ -58,9 +57,9 @@ def work() -> int:
 
     order = json.loads(sys.argv[1])
     logs.set_up(order["verbosity"])
-    settings = parsing.to_settings(order["settings"])
+    settings = parsing.from_text(order["settings"])
     try:
-        run, results = train_and_evaluate(settings, order["workdir"], order["overridden"])
+        run, results = train_and_evaluate(settings, order["workdir"])
         completion.write(run, settings, results)
     except KeyboardInterrupt as stop:
         return stopping.exit_status(stop)

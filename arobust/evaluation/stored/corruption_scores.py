@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from arobust import data
+from arobust.config import datasets
 from arobust.config.schema import DataSettings, Settings
 from arobust.data import corruptions
 from arobust.evaluation import corruptions as scoring
@@ -28,8 +29,9 @@ def find(settings: Settings, test: data.Split) -> corruptions.Corrupted | None:
         test.first(settings.eval.examples or 0),
         directory=settings.eval.corruptions_dir,
         data_dir=settings.data.dir,
-        image_size=settings.data.image_size,
+        image_size=datasets.attacked_size(settings, test) or settings.data.image_size,
         crop_fraction=settings.data.test_crop_fraction,
+        interpolation=settings.data.interpolation,
         seed=settings.seed,
     )
 

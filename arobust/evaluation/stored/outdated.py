@@ -42,7 +42,12 @@ def bring_back(store: EvaluationStore, subject: Subject, wanted: Provenance) -> 
     for folder in store.outdated(wanted):
         with contextlib.suppress(DamagedError):
             folder.read_verdicts(results := folder.read_results())
-            if results.computation and not wanted.differences(results) and not subject.changes_since(folder):
+            if (
+                results.computation
+                and not results.invalid
+                and not wanted.differences(results)
+                and not subject.changes_since(folder)
+            ):
                 logger.info("The evaluation %s holds again, and is brought back.", results.evaluation)
                 return store.bring_back(folder)
     return None
@@ -61,5 +66,7 @@ def _read_and_mend(store: EvaluationStore, folder: EvaluationFolder) -> Provenan
         folder.write_results(results := copy)
     if not folder.path.name.startswith(results.folder_name):
         raise DamagedError("its results were edited")
+    if results.invalid:
+        raise DamagedError(results.invalid)
     folder.read_verdicts(results)
     return results

@@ -152,7 +152,8 @@ def _attack(
         backward_passes=found.backward_passes,
         versions=records.library_versions(),
         devices=devices.describe(evaluator.driver.mesh),
-        columns={column.name: column.info for column in columns},
+        columns={column.name: evaluator.info(column) for column in columns},
+        test_examples=len(subject.test),
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from arobust import data
 from arobust.adapters import modules, output_fingerprint
 from arobust.adapters.classifier import Classifier
 from arobust.adapters.kinds import adapt
+from arobust.config import datasets
 from arobust.config.schema import DataSettings
 from arobust.errors import DamagedError
 from arobust.evaluation import suites
@@ -36,6 +36,7 @@ class Subject:
     name: str = OWN_MODEL  # the `model` of its results
     method: str = NO_TRAINING  # how it was trained
     notes: Sequence[str] = ()  # the ways in which its data is not the usual one
+    attacked_size: int | None = None  # the side of the test images, if they are enlarged for the model
     _images: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -54,17 +55,18 @@ class Subject:
         """Returns the first `examples` test images, or all for 0, as the model sees them."""
         if isinstance(subset := self.test.first(examples), ArrayTestSet):
             return subset.images
-        return data.EvaluationImages(subset, self.options.image_size, self.options.test_crop_fraction)
+        return datasets.test_view(self.options, subset)
 
     def identify_images(self, examples: int) -> dict[str, Any]:
         """Returns the fields of `Provenance` that say which the first `examples` test images are."""
         if examples not in self._images:
             subset, options = self.test.first(examples), self.options
+            view = options.image_size, options.test_crop_fraction, options.exif_rotation, options.interpolation
             self._images[examples] = {
                 "examples": len(subset),
                 "data_sha256": subset.fingerprint(),
                 "full_data_sha256": subset.full_fingerprint(),
-                "preprocessing": Preprocessing(options.image_size, options.test_crop_fraction, options.exif_rotation),
+                "preprocessing": Preprocessing(*view, self.attacked_size),
             }
         return self._images[examples]
 

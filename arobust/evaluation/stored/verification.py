@@ -1,27 +1,22 @@
 """Checks one stored evaluation against its model and test images, trusting none of its files."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
-from arobust.errors import UserError
-from arobust.evaluation import corruptions, curves, suites
+from arobust.evaluation import corruptions, curves
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
-from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import Evaluation
-from arobust.evaluation.suite_runner import threat_models
 from arobust.runs import records
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
 from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime import files
 
 _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
-_SURVIVORS_ATTACKED = 64  # of each column
 
 
 def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluator) -> Iterator[str]:
@@ -40,43 +35,6 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
     for column in results.columns:
         yield from _image_problems(folder, results, column, verdicts, evaluator.driver)
         yield from _sample_problems(folder, column, samples.get(column), evaluator.driver)
-    if (columns := _current_columns(results, evaluator)) is not None:
-        if {each.name: each.info for each in columns} != results.columns:
-            yield f"the columns are not those of the suite {results.suite}"
-            return
-        for each in columns:
-            yield from _survivor_problems(evaluator, each, verdicts.correct[each.name])
-
-
-def describe_coverage(results: Results, evaluator: Evaluator) -> str:
-    """Says what `find_problems` has checked of these results, and what it cannot check."""
-    accuracy = results.accuracy
-    broken = sum(round((accuracy["clean"] - accuracy[column]) * results.examples) for column in results.columns)
-    kept = sum(entry.images for entry in results.stored.values())
-    sentences = [f"{kept} of {broken} adversarial images are stored, within their radius and misclassified."]
-    if kept < broken:
-        sentences.append("The rest are not stored (see eval.store_megabytes), and could not be checked.")
-    if _current_columns(results, evaluator) is not None:
-        sentences.append(
-            f"The first attack of each column was repeated on up to {_SURVIVORS_ATTACKED} robust images, which held. "
-            "The other attacks and images were not repeated."
-        )
-    else:
-        sentences.append("No attack was repeated, since this revision of the suite is not at hand.")
-    if extras := [name for name in ("curves", "corruptions") if getattr(results, name)]:
-        sentences.append(f"The {' and '.join(extras)} follow from their stored verdicts, which are not checked.")
-    return " ".join(sentences)
-
-
-def _current_columns(results: Results, evaluator: Evaluator) -> list[Column] | None:
-    """Returns the columns of the results' suite, or None if it has changed since or cannot be imported."""
-    try:
-        suite = suites.find(results.suite)
-        columns = suite.columns_for(threat_models(results.eps), evaluator.classes)
-        revision = suite.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)
-    except UserError:
-        return None
-    return columns if revision == results.suite_revision else None
 
 
 def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdicts) -> Iterator[str]:
@@ -156,17 +114,6 @@ def _sample_problems(folder: EvaluationFolder, column: str, samples: Samples | N
     logits = np.concatenate([driver.predict(samples.adversarial[row], examples=samples.example[row]) for row in rows])
     if not ((logits.argmax(-1) == samples.answer) | _is_tie(logits, samples.answer)).all():
         yield f"the answers that reports show for {column} are not the model's"
-
-
-def _survivor_problems(evaluator: Evaluator, column: Column, robust: np.ndarray) -> Iterator[str]:
-    """Repeats the column's first stage on some of its survivors. With the same seed, it should break none."""
-    survivors, chosen = np.flatnonzero(robust & evaluator.clean.correct), np.zeros_like(robust)
-    chosen[survivors[:: max(math.ceil(len(survivors) / _SURVIVORS_ATTACKED), 1)]] = True
-    progress = evaluator.attack(dataclasses.replace(column, stages=column.stages[:1]), None, chosen)
-    fallen = int((chosen & ~progress.unbroken).sum())
-    # On other hardware, rounding sends an attack down another path, which may just succeed.
-    if fallen > 1 + chosen.sum() // 20:
-        yield f"{column.name} breaks {fallen} of {chosen.sum()} images that the results count as robust"
 
 
 def _is_tie(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

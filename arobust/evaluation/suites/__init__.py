@@ -6,56 +6,85 @@ A suite's name fixes its algorithm, except that `fast` may grow stronger. To add
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from arobust.attacks.threats import ThreatModel
-from arobust.errors import unknown
+from arobust.errors import UserError, unknown
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.suites import autoattack, fast, own_attack, paper, pgd, rand
 from arobust.runtime import user_code
+
+Choice = str | own_attack.AttackMaker
 
 
 class Suite(NamedTuple):
     """A suite turns a threat model into the columns to run."""
 
-    name: str  # its value of `eval.suite`
     # Returns the columns for one threat model, given the model's number of classes.
     columns: Callable[[ThreatModel, int], list[Column]]
-    # Rises whenever the algorithm changes. Results record it. A user's attack has none of its own.
-    revision: int | None = 1
+    # Rises whenever the algorithm changes. Results record it. A user's attack has none of its own, and so 0.
+    revision: int = 1
     randomised: bool = False  # whether it is for models whose answers are random
+    name: str = ""  # its value of `eval.suite`, which `find` fills in
 
     def columns_for(self, threats: Sequence[ThreatModel], classes: int) -> list[Column]:
         """Returns the columns of every threat model, in order."""
         return [column for threat in threats for column in self.columns(threat, classes)]
 
     def revision_for(self, columns: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
-        """Returns the revision to record. A user's attack is traced and checked, and gets a checksum for one."""
-        return own_attack.revision(columns, image_shape, classes) if self.revision is None else self.revision
+        """Returns the revision to record. A user's attack is traced and checked, and adds its checksum."""
+        return self.revision + own_attack.revision(list(filter(own_attack.is_own, columns)), image_shape, classes)
 
 
 SUITES = {
-    "pgd": Suite("pgd", pgd.columns),
-    "paper": Suite("paper", paper.columns),
-    "paper_pgd": Suite("paper_pgd", paper.pgd_columns),
-    "autoattack": Suite("autoattack", autoattack.columns),
-    "fast": Suite("fast", fast.columns, fast.REVISION),
-    "rand": Suite("rand", rand.columns, randomised=True),
+    "pgd": Suite(pgd.columns),
+    "paper": Suite(paper.columns),
+    "paper_pgd": Suite(paper.pgd_columns),
+    "autoattack": Suite(autoattack.columns),
+    "fast": Suite(fast.columns, fast.REVISION),
+    "rand": Suite(rand.columns, randomised=True),
 }
 
 
-def is_randomised(name: str) -> bool:
-    """Returns whether the suite of this name is for randomised models. It imports no user's attack."""
-    return name in SUITES and SUITES[name].randomised
+def is_randomised(names: str) -> bool:
+    """Returns whether this value of `eval.suite` is for randomised models. It imports no user's attack."""
+    return any(name in SUITES and SUITES[name].randomised for name in names.split(","))
 
 
-def find(suite: str | own_attack.AttackMaker) -> Suite:
-    """Returns a suite by its name, or makes one of a user's attack, given as itself or as "package.module:name"."""
-    if isinstance(suite, str) and user_code.is_import_path(suite):
-        return Suite(suite, functools.partial(own_attack.columns, user_code.import_named(suite, "attack")), None)
-    if callable(suite):
-        return Suite(own_attack.suite_name(suite), functools.partial(own_attack.columns, suite), None)
-    if not isinstance(suite, str) or suite not in SUITES:
-        listing = f"Choose from: {', '.join(SUITES)}, or your own subclass of arobust.attacks.Attack."
-        raise unknown("suite", suite, SUITES, listing=listing)
-    return SUITES[suite]
+def check_names(names: str) -> None:
+    """Raises if this value of `eval.suite` has an unknown name, or an impossible pair. It imports nothing."""
+    parts = names.split(",")
+    for name in parts:
+        if name not in SUITES and not user_code.is_import_path(name):
+            listing = f"Choose from: {', '.join(SUITES)}, or your own subclass of arobust.attacks.Attack."
+            raise unknown("suite", name, SUITES, listing=listing)
+    if len(parts) > 1 and is_randomised(names):
+        raise UserError(f"The suites {names} cannot go together: only 'rand' is valid for a randomised model.")
+
+
+def find(asked: Choice | Sequence[Choice]) -> Suite:
+    """Returns one suite of all those asked for, by name or as users' attacks. Names may be joined by commas."""
+    choices: list[Any] = [
+        part.strip() if isinstance(part, str) else part
+        for each in (asked if isinstance(asked, list | tuple) else [asked])
+        for part in (each.split(",") if isinstance(each, str) else [each])
+    ]
+    names = ",".join(own_attack.suite_name(each) if callable(each) else str(each) for each in choices)
+    check_names(names)
+    parts = list(map(_find_one, choices))
+
+    def columns(threat: ThreatModel, classes: int) -> list[Column]:
+        made: list[Column] = []
+        for column in (column for part in parts for column in part.columns(threat, classes)):
+            if own_attack.is_own(column) or all(column.name != other.name for other in made):  # Our suites overlap.
+                made.append(column)
+        return made
+
+    return Suite(columns, sum(part.revision for part in parts), is_randomised(names), names)
+
+
+def _find_one(choice: Choice) -> Suite:
+    if isinstance(choice, str) and choice in SUITES:
+        return SUITES[choice]
+    make = user_code.import_named(choice, "attack") if isinstance(choice, str) else choice
+    return Suite(functools.partial(own_attack.columns, make), 0)

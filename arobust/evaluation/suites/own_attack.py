@@ -48,6 +48,10 @@ def columns(make: AttackMaker, threat: ThreatModel, classes: int) -> list[Column
     return [Column(name, threat, (Stage(name, fresh),))]
 
 
+def is_own(column: Column) -> bool:
+    return column.stages[0].attack._is_users
+
+
 def revision(made: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
     """Traces each column's attack, raises if it does not work, and returns a checksum of what it computes."""
     checksum = 0

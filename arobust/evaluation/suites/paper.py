@@ -11,7 +11,7 @@ from arobust.evaluation.suites import autoattack, pgd
 
 WEAK_L1 = (
     "this is the paper's L1 attack, and it is weak: its steps are dense, so the accuracy is far too high. "
-    "For a reliable figure, use the suite 'fast' or 'autoattack'."
+    "For a reliable figure, add the suite 'fast', as in 'paper,fast'."
 )
 
 

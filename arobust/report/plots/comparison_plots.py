@@ -16,7 +16,7 @@ from arobust.report.captions import KINDS, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
-from arobust.runs.columns import norm_title
+from arobust.runs.columns import norm_title, weak_norms
 
 _PALETTE = (BLUE, ORANGE, GREEN, PURPLE, GRAY)
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
@@ -31,9 +31,9 @@ def accuracy_by_norm(comparison: Comparison) -> Figure:
     panels = {"Clean": ["clean"]}
     for norm, eps in shared.eps.items():
         columns = [name for name, info in shared.columns.items() if info.norm == norm]
-        is_weak = any(shared.columns[name].strength == "weak" for name in columns)
-        panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + " (weak attack)" * is_weak] = columns
-    panels["Worst case"] = ["worst_case"]
+        is_weak = norm in weak_norms(shared.columns)
+        panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + ", at most" * is_weak] = columns
+    panels["Worst case" + ", at most" * shared.is_upper_bound] = ["worst_case"]
     figure = Figure(figsize=(WIDTH, 1.2 + 0.26 * len(rows)))
     for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         for place, row in enumerate(rows):

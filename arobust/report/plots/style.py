@@ -11,6 +11,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from arobust.report.privacy import without_paths
+
 P = ParamSpec("P")
 
 WIDTH = 11  # inches, for a figure that spans the page
@@ -58,5 +60,5 @@ def as_percent(axes: Axes, axis: str = "y") -> None:
 
 def shorten(label: str, most: int = 34) -> str:
     """Cuts the middle out of a label that is longer than `most` characters, and blanks what cannot be printed."""
-    label = "".join(character if character.isprintable() else " " for character in label)
+    label = "".join(character if character.isprintable() else " " for character in without_paths(label))
     return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"

@@ -1,11 +1,11 @@
 """Fills in the HTML pages for one run and for many. A page needs no other file and no network."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jinja2
 
-from arobust.report import captions, tables, transfer_report
+from arobust.config import keys
+from arobust.report import captions, privacy, tables, transfer_report
 from arobust.report.comparison import Comparison
 from arobust.report.plots import comparison_plots, gallery, heat_maps, run_plots
 from arobust.report.stored_run import read_run
@@ -19,8 +19,9 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    finalize=privacy.without_paths,
 )
-_TEMPLATES.globals |= {"gallery": gallery, "captions": captions, "tables": tables}
+_TEMPLATES.globals |= {"gallery": gallery, "privacy": privacy, "captions": captions, "tables": tables}
 
 
 def write_run_page(directory: RunDirectory) -> None:
@@ -30,16 +31,21 @@ def write_run_page(directory: RunDirectory) -> None:
     page = _TEMPLATES.get_template("run.html").render(
         run=run,
         evaluations=zip(titles, run.evaluations, strict=True),
-        config=dataclasses.asdict(run.training.settings) if run.training else {},
+        config=keys.nested(run.training.settings) if run.training else {},
         plots=run_plots,
     )
     files.write_atomically(directory.report, page)
 
 
-def comparison_page(comparisons: Sequence[Comparison], left_out: Sequence[str]) -> str:
-    """Returns the joint report's page. `left_out` has a sentence for each run or file that could not be shown."""
+def comparison_page(comparisons: Sequence[Comparison], left_out: Sequence[str], *, pictures: bool) -> str:
+    """Returns the joint report's page. `left_out` has a sentence for each run or file that could not be shown.
+
+    Adversarial examples of a user's own data are shown only with `pictures`.
+    """
     template = _TEMPLATES.get_template("comparison.html")
-    return template.render(comparisons=comparisons, left_out=left_out, plots=comparison_plots, heat_maps=heat_maps)
+    return template.render(
+        comparisons=comparisons, left_out=left_out, pictures=pictures, plots=comparison_plots, heat_maps=heat_maps
+    )
 
 
 def transfer_page(found: Transfer) -> str:

@@ -8,22 +8,23 @@ from rich.table import Table
 
 from arobust.report import captions, tables
 from arobust.report.comparison import Comparison
+from arobust.report.stored_run import StoredRun
 from arobust.runs.analysis import Analysis
-from arobust.runs.provenance import Training
 from arobust.runs.results import Results
 
 
-def print_results(results: Results, training: Training, checkpoint: str, alarms: Iterable[str]) -> None:
-    """Prints a run's accuracies. `checkpoint` says in words which weights they are of, or is empty."""
+def print_results(run: StoredRun, results: Results) -> None:
+    """Prints the accuracies of one of a run's evaluations."""
     rows = [
-        (line.title, line.radius, f"{line.accuracy:.1%}", f"{100 * line.low:.1f} to {100 * line.high:.1f}")
+        (line.title, line.radius, f"{line.bound}{line.accuracy:.1%}", f"{100 * line.low:.1f} to {100 * line.high:.1f}")
         for line in captions.accuracy_lines(results)
     ]
-    about = "; ".join(filter(None, [captions.method_key(training) or "not trained here", checkpoint]))
-    title = f"{results.model} ({about}) on {results.examples} test images of {results.dataset}"
+    about = "; ".join(filter(None, [captions.method_key(run.training) or "not trained here", run.checkpoint(results)]))
+    images = captions.count_images(results.examples, results.test_examples)
+    title = f"{results.model} ({about}) on {images} of {results.dataset}"
     notes = [captions.describe_corruptions(results.corruptions)] if results.corruptions else []
-    notes += captions.upper_bound_notes(results)
-    notes += [f"Warning: {warning}" for warning in (*alarms, *results.all_warnings, *results.data_notes)]
+    notes += captions.strength_notes(results)
+    notes += [f"Warning: {warning}" for warning in (*run.warnings(results), *results.data_notes)]
     _print(title, ("Attack", "Radius", "Accuracy", "95% interval"), rows, notes)
 
 
@@ -34,13 +35,14 @@ def print_analysis(analysis: Analysis) -> None:
 
 
 def print_comparison(comparison: Comparison) -> None:
+    shown = 4 if comparison.is_ranked else 3
     rows = [
-        (line[0].text, row.label, line[-len(comparison.columns)].text, line[-1].text)
+        (line[0].text, row.label, line[-len(comparison.columns)].text, line[-1].text)[:shown]
         for row, line in zip(comparison.rows, tables.ranking(comparison).rows, strict=True)
     ]
-    notes = [tables.finding(comparison), *captions.upper_bound_notes(comparison.first_results)]
-    notes += [f"Warning: {warning}" for warning in tables.warnings(comparison)]
-    _print(comparison.title, ("Rank", "Run", "Clean, %", "Worst case, %"), rows, notes, text_columns=2)
+    notes = [tables.finding(comparison), *captions.strength_notes(comparison.first_results) * comparison.is_ranked]
+    notes += [f"Warning: {warning}" for warning in (*tables.warnings(comparison), *tables.data_notes(comparison))]
+    _print(comparison.title, ("Rank", "Run", "Clean, %", "Worst case, %")[:shown], rows, notes, text_columns=2)
 
 
 def print_table(table: tables.Table, warnings: Iterable[str]) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from arobust.report import statistics, tables, varied_keys
-from arobust.report.captions import method_key
+from arobust.report.captions import bound, method_key
 from arobust.report.comparison import Comparison, Member, Row
+from arobust.report.privacy import without_paths
 from arobust.report.tables import Cell, Table
 from arobust.runs.records import as_fields
 
@@ -19,21 +20,22 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
-    | {"±": r"$\pm$", "†": r"\dag{}", "\N{EN DASH}": "--"}
+    | {"±": r"$\pm$", "†": r"\dag{}", "…": r"\dots{}", "\N{EN DASH}": "--"}
 )
 
 
 def markdown_text(text: str) -> str:
-    escaped = re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+    escaped = re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", html.escape(" ".join(without_paths(text).split()), quote=False))
     return re.sub(r"^(\d*)([-+=]|[.)](?= ))", r"\1\\\2", escaped)  # which would start a list
 
 
 def latex_text(text: str) -> str:
-    return re.sub(r"-(?=-)", "-\0", " ".join(text.split())).translate(_LATEX).replace("\0", "{}")
+    return re.sub(r"-(?=-)", "-\0", " ".join(without_paths(text).split())).translate(_LATEX).replace("\0", "{}")
 
 
 def csv_value(value: Any) -> Any:
     """Puts an apostrophe before text that starts like a formula, which a spreadsheet would otherwise run."""
+    value = without_paths(value)
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
 
@@ -86,11 +88,11 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
     """Returns a CSV line for each accuracy of each row, unrounded, with its data set and radius."""
     header = "table dataset examples suite run model family method seeds best_rank worst_rank column eps accuracy low"
     keys = list(dict.fromkeys(key for comparison in comparisons for key in comparison.keys))
-    lines: list[list[Any]] = [[*f"{header} high seed_deviation paper departures warnings".split(), *keys]]
+    lines: list[list[Any]] = [[*f"{header} high seed_deviation paper departures warnings at_most".split(), *keys]]
     for number, comparison in enumerate(comparisons, start=1):
         shared = comparison.first_results
         for index, row in enumerate(comparison.rows):
-            run, ranks = row.run, statistics.possible_ranks(comparison.p_values, index)
+            run, ranks = row.run, comparison.ranks(index) or (None, None)
             start = [number, shared.dataset, shared.examples, shared.suite, row.label, run.model_name, run.family]
             start += [method_key(run.training) or "untrained here", len(row.members), *ranks]
             remarks = "; ".join(row.departures or row.members[0].results.data_notes), " ".join(row.warnings)
@@ -98,7 +100,17 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
                 eps, paper = shared.radius(column), row.published(column)
                 figures = [*statistics.accuracy(correct), statistics.seed_deviation(correct)]
                 figures += [paper and round(paper / 100, 4)]
-                lines.append([*start, column, eps, *figures, *remarks, *(_csv_cell(row, key) for key in keys)])
+                lines.append(
+                    [
+                        *start,
+                        column,
+                        eps,
+                        *figures,
+                        *remarks,
+                        bool(bound(column, shared)),
+                        *(_csv_cell(row, key) for key in keys),
+                    ]
+                )
     return as_csv(lines)
 
 
@@ -132,7 +144,7 @@ def tests_csv(comparisons: Sequence[Comparison]) -> str:
     """Returns a CSV line for each pair of rows, with their difference and its adjusted p-value."""
     lines: list[list[Any]] = [["table", "first", "second", "worst_case_difference", "adjusted_p", "significant"]]
     for number, comparison in enumerate(comparisons, start=1):
-        for (i, first), (j, second) in itertools.combinations(enumerate(comparison.rows), 2):
+        for (i, first), (j, second) in itertools.combinations(enumerate(comparison.rows * comparison.is_ranked), 2):
             lead, p = first.worst_case - second.worst_case, float(comparison.p_values[i, j])
             lines.append([number, first.label, second.label, lead, p, p < statistics.LEVEL])
     return as_csv(lines)

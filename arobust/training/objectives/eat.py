@@ -1,7 +1,8 @@
 """E-AT: Croce and Hein, "Adversarial Robustness against Multiple and Single lp-Threat Models via Quick Fine-Tuning of
 Robust Classifiers" (2022).
 
-In the authors' code the schedule misses norms and biases, which train at a constant rate of 1. Here all share one rate.
+When the authors' code trains from scratch, its schedule misses norms and biases, which keep a rate of 1. Here all share
+one rate, as they do there in fine-tuning.
 """
 
 from functools import partial

@@ -1,23 +1,16 @@
 """What the objectives for several norms share: their options, their usual radii and their attack."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from arobust.attacks.threats import THREATS, threat_model
 from arobust.attacks.training_apgd import Strongest
+from arobust.config.recipes import usual_radii
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
 from arobust.training.attacker import Attacker
 from arobust.training.objectives.base import Objective
-
-# By image size. Those at 32 and 224 px are Croce and Hein's (2022), at which Linf and L1 together also cover L2.
-USUAL_RADII = {
-    8: {"linf": 0.2, "l2": 1.0, "l1": 4.0},
-    32: {"linf": 8 / 255, "l2": 0.5, "l1": 12.0},
-    224: {"linf": 4 / 255, "l2": 2.0, "l1": 255.0},
-}
 
 
 @dataclass(eq=False)
@@ -37,7 +30,7 @@ class SeveralNorms(Objective):
     is_for_a_pair: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        usual = USUAL_RADII[min(USUAL_RADII, key=lambda size: abs(math.log(size / self.image_size)))]
+        usual = usual_radii(self.image_size)
         radii = usual | {norm: eps for norm in usual if (eps := getattr(self, norm)) is not None}
         self.radii = {
             norm: threat_model(norm, radii[norm], called=f"train.options.{norm}").eps
