@@ -29,4 +29,6 @@ def get_config() -> Any:
     config.optimizer.drops = (1 / 3, 2 / 3)
     config.attack.steps = 10
     config.eval.suite = "autoattack"
+    config.eval.eps.l2 = 0.5
+    config.eval.eps.l1 = 12.0
     return config

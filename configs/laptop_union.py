@@ -22,5 +22,7 @@ def get_config() -> Any:
     config.attack.mode = "train"  # In evaluation mode, `mirror` would double the attack's cost.
     config.attack.steps = 5
     config.eval.suite = "fast"
+    config.eval.eps.l2 = 0.5
+    config.eval.eps.l1 = 12.0
     config.eval.examples = 1000
     return config

@@ -59,10 +59,9 @@ def test_a_users_own_objective_trains_resumes_and_is_reported(tmp_path, monkeypa
     assert main(command) == 0
     whole = final_state(run)
     shutil.rmtree(run / "checkpoints/6")
-    (tmp_path / "alp.py").write_text(f"{source}# edited")
+    (tmp_path / "alp.py").write_text(f"{source}# A comment is no edit.")
     assert main(command) == 0
-    log = capsys.readouterr().err
-    assert "Resuming from step 3" in log and log.count("The file of train.method has changed") == 1
+    assert "Resuming from step 3" in capsys.readouterr().err
     np.testing.assert_equal(final_state(run), whole)
 
     (tmp_path / "alp.py").unlink()  # What was trained can be evaluated and reported without its objective.

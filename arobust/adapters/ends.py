@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -17,7 +17,7 @@ class Ends:
 
     size: int | None = None  # the side to which square images are enlarged for the model
     interpolation: str = "bilinear"
-    gives_probabilities: bool = False  # whether the model ends in a softmax, which a logarithm undoes
+    last_layer: Literal["softmax", "sigmoid"] | None = None  # what turns its logits into probabilities, and is undone
 
     def before(self, images: Any, xp: Any) -> Any:
         """Returns what the model is given for these NHWC images."""
@@ -31,7 +31,10 @@ class Ends:
 
     def after(self, output: Any, xp: Any) -> Any:
         """Returns the logits for the model's output."""
-        return xp.log(output.clip(LEAST_PROBABILITY, None)) if self.gives_probabilities else output
+        if self.last_layer is None:
+            return output
+        logits = xp.log(output.clip(LEAST_PROBABILITY, None))
+        return logits if self.last_layer == "softmax" else logits - xp.log((1 - output).clip(LEAST_PROBABILITY, None))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from arobust.errors import UserError
 from arobust.report import captions
+from arobust.report.stored_run import StoredRun, read_run
 from arobust.runs import checkpoint_files, trust
 from arobust.runs.directory import RunDirectory
 from arobust.weights import networks
@@ -37,17 +38,24 @@ def main(workdir: str, all: bool, trust_code: bool, overrides: Mapping[str, str]
         more = [f"... and {len(problems) - _MOST_PROBLEMS_SHOWN} more."] * (len(problems) > _MOST_PROBLEMS_SHOWN)
         headline = "Verification failed. Restore the run's files, or evaluate it afresh."
         raise UserError("\n".join([headline, *problems[:_MOST_PROBLEMS_SHOWN], *more]))
-    if not any(each.coverage or not each.doubt for each in evaluations.values()):
-        reasons = (f"{name}: {each.doubt}." for name, each in evaluations.items())
-        raise UserError("\n".join(["No evaluation could be confirmed, for these reasons:", *reasons]))
-    print(*(line for name, each in checked.items() for line in _lines(name, each)), _NEVER_CHECKED, sep="\n")
+    # The headline must be among those that were attacked again, though another evaluation may refute it.
+    standing = [name for name, each in evaluations.items() if each.coverage or not each.doubt]
+    main_results = run.evaluations.read_main()
+    if not standing or (main_results and main_results.evaluation not in standing):
+        reasons = (f"{name}: {each.doubt}." for name, each in evaluations.items() if name not in standing)
+        what = "The top results.json could not" if standing else "No evaluation could"
+        raise UserError("\n".join([f"{what} be confirmed, for these reasons:", *reasons]))
+    stored = read_run(run, "")
+    print(*(line for name, each in checked.items() for line in _lines(stored, name, each)), _NEVER_CHECKED, sep="\n")
 
 
-def _lines(name: str, checked: verifying.Checked) -> Iterator[str]:
+def _lines(run: StoredRun, name: str, checked: verifying.Checked) -> Iterator[str]:
     if checked.doubt or (results := checked.results) is None:
         yield f"{name}: not confirmed, since {checked.doubt}." if checked.doubt else f"{name}: verified."
         return
-    yield f"{name}: verified, on {captions.count_images(results.examples, results.test_examples)}."
+    weights = f" ({checkpoint})" if (checkpoint := run.checkpoint(results)) else ""
+    yield f"{name}: verified, on {captions.count_images(results.examples, results.test_examples)}{weights}."
     for line in captions.accuracy_lines(results):
         about = f"{line.title}{f' at {line.radius}' * bool(line.radius)}"
         yield f"  {about}: {line.bound}{line.accuracy:.1%}. {checked.coverage.get(line.column, '')}".rstrip()
+    yield from (f"  Warning: {text}" for text in (*results.all_warnings, *results.data_notes))

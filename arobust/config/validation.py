@@ -7,12 +7,14 @@ from arobust.attacks.threats import threat_model
 from arobust.config import keys
 from arobust.config.schema import Settings
 from arobust.errors import UserError
+from arobust.runtime import urls
 
 
 def check_ranges(settings: Settings) -> None:
     """Raises for a value outside the range that the schema gives its key, an unknown name or an impossible radius."""
     for key in ("data.dir", "data.extra", "data.test_list", "eval.corruptions_dir"):
-        data.refuse_url(key, keys.values(settings)[key])
+        urls.refuse_url(key, keys.values(settings)[key])
+    urls.refuse_url("model.weights", settings.model.weights.removeprefix("gs://"))
     data.check_name(settings.data.name)
     data.check_augmentations(settings.data.augmentation)
     for key, value in keys.values(settings).items():

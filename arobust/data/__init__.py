@@ -16,4 +16,3 @@ from arobust.data.pipeline import EvaluationImages, training_batches
 from arobust.data.split import Split
 from arobust.data.transforms.augmentation import AUGMENTATIONS, check_augmentations
 from arobust.data.transforms.resize_and_crop import INTERPOLATIONS, Interpolation
-from arobust.data.urls import refuse_url

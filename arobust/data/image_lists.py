@@ -8,9 +8,9 @@ import numpy as np
 
 from arobust.data.formats.image_index import StreamedImages, canonical
 from arobust.data.split import Split, some_of
-from arobust.data.urls import refuse_url
 from arobust.errors import UserError
 from arobust.runtime import text_files
+from arobust.runtime.urls import refuse_url
 
 _FORM = "Write one image on each line, as CLASS/FILE: n09468604/ILSVRC2012_val_00015253.JPEG."
 

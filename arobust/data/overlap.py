@@ -1,5 +1,6 @@
 """Refuses test images that a network would be trained on. Only exact copies are found, not resized or edited ones."""
 
+import itertools
 from collections.abc import Hashable, Iterable
 
 import numpy as np
@@ -30,21 +31,26 @@ def check_no_overlap(test: Split, train: Split | None, extra: ExtraImages | None
             keys = _file_keys(test.images, train.images)
         else:
             keys = _pixel_keys(test.images), _pixel_keys(train.images)
-        _refuse_shared(*keys, "training images", "Remove them from one of the two splits in data.dir.")
+        _refuse_shared(test.images, *keys, "training images", "Remove them from one of the two splits in data.dir.")
     if extra is not None:
         # The shapes come first, so that photographs are not decoded to be compared with arrays of another size.
         shapes = {test.images[row].shape for row in evenly_spaced(len(test), _SAMPLE_FOR_SHAPES)}
         if shapes & extra.shapes:
             others = map(_pixel_key, extra.sample(_EXTRA_BYTES))
-            _refuse_shared(_pixel_keys(test.images), others, "extra images", "Remove them from data.extra.")
+            _refuse_shared(
+                test.images, _pixel_keys(test.images), others, "extra images", "Remove them from data.extra."
+            )
 
 
-def _refuse_shared(test: list[Hashable], others: Iterable[Hashable], what: str, cure: str) -> None:
+def _refuse_shared(images: Images, test: list[Hashable], others: Iterable[Hashable], what: str, cure: str) -> None:
     in_both = set(test).intersection(others)
-    count = sum(key in in_both for key in test)
-    if count > max(1, _TOLERATED_SHARE * len(test)):
+    shared = [row for row, key in zip(evenly_spaced(len(images), len(test)), test, strict=True) if key in in_both]
+    # Images of one colour, such as blank frames, are equal by chance.
+    telling = (row for row in shared if np.ptp(images[row], axis=(0, 1)).any())
+    tolerated = int(max(1, _TOLERATED_SHARE * len(test)))
+    if len(shared) > tolerated and list(itertools.islice(telling, tolerated, tolerated + 1)):
         raise UserError(
-            f"{count:,} of the {len(test):,} test images that were compared are among the {what}, "
+            f"{len(shared):,} of the {len(test):,} test images that were compared are among the {what}, "
             f"so the test accuracy would be too high.\n{cure}"
         )
 

@@ -29,7 +29,7 @@ from arobust.runtime.rendezvous import Rendezvous, StoppedTogether
 logger = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 30.0
-_THROUGH_LOGARITHM = "The model returns probabilities, so it is attacked through their logarithm."
+_THROUGH_LOGITS = "The model returns probabilities, so the attacks undo its final %s."
 
 
 @dataclasses.dataclass
@@ -83,9 +83,9 @@ class Evaluator:
         inputs.check_labels(labels, classifier.classes)
         driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed)
         clean, answers, constant_logits, summary = _judge_clean(driver, saves_on_stop)
-        if model_checks.gives_probabilities(summary, driver.labels, classifier.classes):
-            logger.log(logging.INFO if show_progress else logging.DEBUG, _THROUGH_LOGARITHM)
-            classifier = dataclasses.replace(classifier, ends=dataclasses.replace(ends, gives_probabilities=True))
+        if last_layer := model_checks.find_last_layer(summary, driver.labels, classifier.classes):
+            logger.log(logging.INFO if show_progress else logging.DEBUG, _THROUGH_LOGITS, last_layer)
+            classifier = dataclasses.replace(classifier, ends=dataclasses.replace(ends, last_layer=last_layer))
             driver = Driver(classifier, images, driver.labels, batch_size, seed)
             clean, answers, constant_logits, _ = _judge_clean(driver, saves_on_stop)
         warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})

@@ -1,5 +1,7 @@
 """Refuses a model for which an evaluation's figures would not be valid."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -62,30 +64,33 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def summarise(outputs: np.ndarray) -> np.ndarray:
-    """Returns what `gives_probabilities` needs of each image's outputs: the least, the first, and their sum."""
+    """Returns what `find_last_layer` needs of each image's outputs: the least, the largest, the first, the sum."""
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.stack([outputs.min(-1), outputs[:, 0], outputs.sum(-1)])
+        return np.stack([outputs.min(-1), outputs.max(-1), outputs[:, 0], outputs.sum(-1)])
 
 
-def gives_probabilities(summary: np.ndarray, labels: np.ndarray, classes: int) -> bool:
-    """Returns whether the model ends in a softmax that a logarithm can undo. It raises for other probabilities."""
-    least, first, total = summary
-    if not (least >= 0).all():
-        return False
-    if (np.abs(total - 1) < 1e-2).all():
-        if saturated := int((least < LEAST_PROBABILITY).sum()):
+def find_last_layer(summary: np.ndarray, labels: np.ndarray, classes: int) -> Literal["softmax", "sigmoid"] | None:
+    """Returns the layer by which the model turns its logits into probabilities, if any. It raises if that saturates."""
+    least, largest, first, total = summary
+    if not ((least >= 0) & (largest <= 1)).all():
+        return None
+    is_softmax = (np.abs(total - 1) < 1e-2).all()
+    if not is_softmax and classes == 2 and not first.any():  # One output z has become the logits (0, z).
+        if total.min() < 0.5 < total.max() and not labels.all():
             raise UnfitModelError(
-                f"The model returns probabilities, and for {saturated} of the images some are 0 or nearly so. Those "
-                "have no gradient, so it would look robust.\nRemove the final softmax, and return the logits."
+                "The model's single output lies in [0, 1] for every image, as a probability does. Read as a logit, it "
+                "always means class 1.\nRemove the final sigmoid, and return the logit."
             )
-        return True
-    is_single = classes == 2 and not first.any()  # One output z has become the logits (0, z).
-    if is_single and total.min() < 0.5 < total.max() <= 1 and not labels.all():
+        return None
+    if not (is_softmax or (least.min() < 0.01 and largest.max() > 0.99)):
+        return None
+    layer: Literal["softmax", "sigmoid"] = "softmax" if is_softmax else "sigmoid"
+    if saturated := int(((least < LEAST_PROBABILITY) | ((largest == 1) & ~is_softmax)).sum()):
         raise UnfitModelError(
-            "The model's single output lies in [0, 1] for every image, as a probability does. Read as a logit, it "
-            "always means class 1.\nRemove the final sigmoid, and return the logit."
+            f"The model returns probabilities, and for {saturated} of the images they are saturated. Those have no "
+            f"gradient, so it would look robust.\nRemove the final {layer}, and return the logits."
         )
-    return False
+    return layer
 
 
 def of_classes(answers: np.ndarray, labels: np.ndarray, classes: int) -> list[str]:

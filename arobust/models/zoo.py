@@ -157,6 +157,7 @@ class Normalized(nnx.Module):
         self.std = nnx.Variable(jax.device_put(np.full(3, std, np.float32)))
         self.name, self.network = name, network
         self.dtype, self.fused_attention = jnp.dtype(dtype), False
+        self.options: tuple[tuple[str, Any], ...] = ()  # those that `create_model` built the network with
 
     def __call__(self, images: Array | np.ndarray) -> Float[Array, "batch classes"]:
         """Returns float32 logits for images of shape (batch, height, width, 3), with pixels in [0, 1]."""
@@ -268,5 +269,6 @@ def create_model(
     usual_mean, usual_std = default_statistics(name, num_classes)
     network = entry.build(num_classes=num_classes, image_size=image_size, rngs=nnx.Rngs(seed), **options)
     model = Normalized(name, network, usual_mean if mean is None else mean, usual_std if std is None else std, dtype)
+    model.options = tuple(options.items())
     model.eval()
     return model

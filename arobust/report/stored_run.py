@@ -2,7 +2,11 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from arobust.analysis import training_alarms
 from arobust.config import keys, paper
@@ -10,6 +14,7 @@ from arobust.errors import DamagedError
 from arobust.models import zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.analysis import Analysis
+from arobust.runs.columns import norm_title
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
 from arobust.runs.provenance import OWN_MODEL, Training
@@ -22,6 +27,11 @@ class StoredEvaluation(NamedTuple):
     folder: EvaluationFolder
     results: Results
     verdicts: Verdicts
+
+    def survivors(self, norm: str) -> np.ndarray:
+        """Returns, by example, whether it withstood every attack in this norm."""
+        names = [name for name, info in self.results.columns.items() if info.norm == norm]
+        return np.logical_and.reduce([self.verdicts.correct[name] for name in names])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,16 +90,17 @@ class StoredRun:
     def warnings(self, results: Results) -> list[str]:
         """Returns the reasons to doubt an evaluation: the alarms of training, its own warnings, and a lower figure."""
         alarms = training_alarms.at_step(self.metrics, results.step, self.training.settings) if self.training else {}
-        found, lead = (
-            [*alarms.values(), *results.all_warnings],
-            strongest((each.results for each in self.evaluations), results),
-        )
-        if lead.accuracy.get("worst_case", 0) < results.accuracy.get("worst_case", 0):
-            found.append(
-                f"The suite {lead.suite} leaves only {lead.accuracy['worst_case']:.1%} in the worst case, with the "
-                "same weights, images and radii."
-            )
-        return found
+        return [*alarms.values(), *results.all_warnings, *self._lower_figures(results)]
+
+    def _lower_figures(self, results: Results) -> Iterator[str]:
+        """Names each norm in which another evaluation of these weights leaves fewer images, at no larger radius."""
+        alike = [each for each in self.evaluations if each.results.is_of_same_subject(results)]
+        for own in (each for each in alike if each.results.evaluation == results.evaluation):
+            for norm, eps in results.eps.items():
+                others = (each for each in alike if each.results.eps.get(norm, math.inf) <= eps)
+                least, suite = min((each.survivors(norm).mean(), each.results.suite) for each in others)
+                if least < own.survivors(norm).mean():
+                    yield f"The suite {suite} leaves only {least:.1%} of the same images in {norm_title(norm)}."
 
 
 def read_run(run: RunDirectory, name: str) -> StoredRun:

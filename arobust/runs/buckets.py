@@ -21,7 +21,7 @@ from typing import Self
 import fsspec
 
 from arobust.errors import UserError
-from arobust.runtime import failures
+from arobust.runtime import failures, urls
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,10 @@ def is_bucket(place: str | os.PathLike[str]) -> bool:
 
 
 def refuse_bucket(place: str | os.PathLike[str] | None, what: str) -> None:
-    """Raises if `place` is a `gs://` path. `what` names the flag in the message."""
+    """Raises if `place` is a `gs://` path, or any other URL. `what` names the flag in the message."""
     if place is not None and is_bucket(place):
         raise UserError(f"{what} must be a local path, not {place}. `gcloud storage rsync -r` copies either way.")
+    urls.refuse_url(what, place or "")
 
 
 class LocalCopy:

@@ -17,7 +17,7 @@ from arobust.runs import buckets, checkpoint_files, migrations, records
 from arobust.runs.analysis import Analysis
 from arobust.runs.evaluation_store import EvaluationStore
 from arobust.runs.provenance import RunMetadata, Training
-from arobust.runtime import files, hosts, rendezvous
+from arobust.runtime import files, hosts, rendezvous, urls
 
 REPORT_NAME = "report.html"
 _PUBLISH_PROGRESS_SECONDS = 600
@@ -71,6 +71,7 @@ class RunDirectory:
     @classmethod
     def _at(cls, place: str | os.PathLike[str]) -> Self:
         if not buckets.is_bucket(place):
+            urls.refuse_url("The run or the source of weights", place)
             return cls(Path(place).expanduser())
         bucket = buckets.LocalCopy.create(os.fspath(place))
         return cls(bucket.path, bucket)

@@ -138,6 +138,8 @@ def _results_1(fields: Fields, run: Path) -> Fields:
     if not columns:
         for name in ("accuracy", "intervals"):
             fields[name] = {"clean": fields[name]["clean"]}
+    is_named = fields["dataset"] != "custom" and ":" not in fields["dataset"] and fields["data_dir"] is not None
+    fields["is_public"] = is_named and not any("official" in note for note in fields["data_notes"])
     warned = " ".join(fields["warnings"])
     fields["invalid"] = next((why for words, why in _INVALID_1.items() if words in warned), "")
     return fields | {"columns": columns, "stored": stored, "method": method, "parameters": parameters}

@@ -78,8 +78,8 @@ class Provenance(Record, frozen=True, kw_only=True):
         return not any(self._differs(other, name) for name in {*_PARTS["images"], *_PARTS["attacks"]} - {"seed"})
 
     def is_of_same_subject(self, other: "Provenance") -> bool:
-        """Returns whether both are of the same weights, images and radii, under whatever attacks."""
-        return self.eps == other.eps and not {"weights", "images"} & set(self.differences(other))
+        """Returns whether both are of the same weights and images, under whatever attacks."""
+        return not {"weights", "images"} & set(self.differences(other))
 
     @property
     def folder_name(self) -> str:

@@ -65,6 +65,7 @@ class Results(Provenance, frozen=True, kw_only=True):
     curves: dict[str, RadiusCurve] | None = None  # if asked for, the curve of each norm
     corruptions: CorruptionScores | None = None  # if asked for, the scores on the common corruptions
     test_examples: int | None = None  # the size of the whole test set, of which `examples` were evaluated
+    is_public: bool = False  # whether the test images are those of a published data set, which reports may show
     invalid: str = ""  # for figures that an earlier release gave where this one refuses, why they are not shown
 
     def __post_init__(self) -> None:
@@ -98,7 +99,8 @@ def strongest(among: Iterable[Results], like: Results) -> Results:
         handicap = each.is_upper_bound * max(_CLEARLY_FEWER, 1.5 / each.examples)
         return each.accuracy.get("worst_case", 0) + handicap, -each.forward_passes
 
-    return min([like, *(each for each in among if each.is_of_same_subject(like) and not each.invalid)], key=order)
+    alike = (each for each in among if each.eps == like.eps and each.is_of_same_subject(like) and not each.invalid)
+    return min([like, *alike], key=order)
 
 
 class Transfer(NamedTuple):

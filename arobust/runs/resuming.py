@@ -9,6 +9,7 @@ from arobust.errors import UserError
 from arobust.runs import checkpoint_choice, migrations, provenance
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import RunMetadata
+from arobust.runtime import user_code
 
 # What a new run takes from `model.weights`, unless the user has chosen it.
 KEYS_FROM_WEIGHTS = ("data.image_size", "data.test_crop_fraction", "data.interpolation")
@@ -43,7 +44,9 @@ def _kept_values(stored: Settings, settings: Settings) -> dict[str, Any]:
     before, asked, kept = keys.values(stored), keys.values(settings), list[str]()
     if settings.model.weights:
         kept += KEYS_FROM_WEIGHTS * (not settings.train.epochs)
-        kept += ["model.options"] * (settings.model.options.items() <= stored.model.options.items())
+        # A factory is never handed an option that only the run names.
+        may_inherit = not user_code.is_import_path(settings.model.name)
+        kept += ["model.options"] * (may_inherit and settings.model.options.items() <= stored.model.options.items())
     if stored.is_from_format_1:
         kept += [key for key in asked if key.startswith("eval.eps.")]
         for former, current in migrations.DEFAULTS_CHANGED_SINCE_1:

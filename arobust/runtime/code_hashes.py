@@ -2,7 +2,8 @@
 
 import ast
 import hashlib
-import inspect
+import importlib.util
+import symtable
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -23,43 +24,57 @@ def of_code(name: str) -> str | None:
     Comments, docstrings, layout, and the file's other functions and classes do not count.
     """
     module, _, attribute = name.partition(":")
-    parts = list(_sources(module, {attribute}, {module}))
+    parts = list(_sources(module, frozenset([attribute]), set()))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest() if parts else None
 
 
-def _sources(module: str, names: set[str] | None, seen: set[str]) -> Iterator[str]:
-    """Yields the statements of `module` that these names need, or all for None, and then the modules that those use."""
-    if not (path := _file(module)) or path.suffix != ".py":
+def _sources(module: str, names: frozenset[str] | None, seen: set) -> Iterator[str]:
+    """Yields the statements of `module` that these names need, or all for None, and then those that they import."""
+    if (module, names) in seen or not (path := _file(module)) or path.suffix != ".py":
         return
-    body = ast.parse(path.read_bytes()).body
-    needed, used = [], names
+    seen.add((module, names))
+    needed = body = [each for each in ast.parse(path.read_bytes()).body if not (_is_text(each) or _is_main(each))]
+    used = set(names or ())
     for _ in body if names else ():  # Each round follows the names one definition further.
-        needed = [each for each in body if _defines(each) & (used or set())]
-        used = (names or set()) | _names_in(needed)
-    needed = needed if names else body
-    yield from (ast.unparse(_without_docstrings(each)) for each in needed if not _is_text(each))
-    for value in (vars(sys.modules[module]).get(each) for each in sorted(_names_in(needed) | (names or set()))):
-        other = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-        if isinstance(other, str) and other not in seen and _is_users(other):
-            seen.add(other)
-            yield from _sources(other, None, seen)
+        needed = [each for each in body if _defines(each) & {*used, "*"}]
+        used.update(*map(_reads, needed))
+    yield from (ast.unparse(_without_docstrings(each)) for each in needed)
+    for other, wanted in (pair for each in needed for node in ast.walk(each) for pair in _imports(node, module)):
+        if _is_users(other):
+            yield from _sources(other, wanted, seen)
+
+
+def _imports(node: ast.AST, module: str) -> Iterator[tuple[str, frozenset[str] | None]]:
+    """Yields each module that a statement imports from, and the names that it takes, or None for all."""
+    if isinstance(node, ast.Import):
+        yield from ((each.name, None) for each in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        source = importlib.util.resolve_name("." * node.level + (node.module or ""), sys.modules[module].__package__)
+        names = frozenset(each.name for each in node.names)
+        yield source, None if "*" in names else names
+        yield from ((f"{source}.{name}", None) for name in sorted(names))
 
 
 def _defines(statement: ast.stmt) -> set[str]:
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
-    imported = {each.asname or each.name for each in ast.walk(statement) if isinstance(each, ast.alias)}
-    return {name.partition(".")[0] for name in imported} | {
-        each.id
-        for target in ast.walk(statement)
-        if isinstance(getattr(target, "ctx", None), ast.Store)
-        for each in ast.walk(target)
-        if isinstance(each, ast.Name)
-    }
+    nodes = list(ast.walk(statement))
+    imported = {(each.asname or each.name).partition(".")[0] for each in nodes if isinstance(each, ast.alias)}
+    targets = [each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store)]
+    return imported | {each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)}
 
 
-def _names_in(statements: list[ast.stmt]) -> set[str]:
-    return {each.id for statement in statements for each in ast.walk(statement) if isinstance(each, ast.Name)}
+def _reads(statement: ast.stmt) -> set[str]:
+    """Returns the module's names that a statement uses, which leaves out a function's own variables."""
+    tables, found = [symtable.symtable(ast.unparse(statement), "", "exec")], set()
+    for table in tables:
+        tables += table.get_children()
+        found |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
+    return found
+
+
+def _is_main(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
 def _is_text(statement: ast.stmt) -> bool:

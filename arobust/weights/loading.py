@@ -76,6 +76,9 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
     match = _match(model, source)
     if not new_head:
         _check_architecture(model, match)
+    elif not _has_head(match):
+        raise UserError("new_head needs a layer named `head`, and the network has none. Give its last layer that name.")
+    _check_options(model, match)
     _assign(model, match, new_head=new_head)
     for note in preprocessing.assumptions(model, match.stored, match.family):
         logger.warning("%s", note)
@@ -93,10 +96,14 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
     _check_fit(model, match, new_head=True)  # Another network's head would be mistaken for one for other classes.
     if not will_train and not settings.is_from_format_1:
         _check_architecture(model, match)
-    stored, sha256, notes = match.stored, _fingerprint(match.stored), list(match.stored.notes)
+    stored, sha256, notes = (
+        match.stored,
+        _fingerprint(match.stored),
+        [*match.stored.notes, *match.stored.about.get("notes", ())],
+    )
     head = match.names.get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
-    same_classes = classes == len(class_names) and stored.class_names in (None, list(class_names))
+    same_classes = classes == len(class_names) and stored.about.get("class_names") in (None, list(class_names))
     if not same_classes and not will_train:
         if classes != 1000 or tuple(class_names) != IMAGENETTE.class_names():
             raise UserError(
@@ -109,7 +116,12 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
             if path.startswith(_HEAD):
                 stored.tensors[name] = stored.tensors[name][..., kept]
     elif not same_classes:
-        logger.info("%s was trained on other classes, so its layer `head` is left out.", source)
+        done = (
+            "its layer `head` is left out"
+            if _has_head(match)
+            else "its last layer, not being named `head`, is retrained"
+        )
+        logger.info("%s was trained on other classes, so %s.", source, done)
     _assign(model, match, new_head=(is_new := will_train and not same_classes))
     has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
     kept_notes = tuple(note for note in notes if not (will_train and note == sources.CUT_HEAD))
@@ -127,6 +139,23 @@ def _check_architecture(model: nnx.Module, match: _Match) -> None:
         raise UserError(
             f"{match.source} is of timm's architecture {theirs!r}, which {name} does not compute.\n{advice}"
         )
+
+
+def _has_head(match: _Match) -> bool:
+    return any(path.startswith((_HEAD, "head.")) for path in match.names)
+
+
+def _check_options(model: nnx.Module, match: _Match) -> None:
+    """Raises if our own weights were trained with another value of an option that the tensors do not show."""
+    about = match.stored.about
+    if isinstance(model, zoo.Normalized) and about.get("model") == model.name and "options" in about:
+        theirs = zoo.resolve_options(model.name, about["options"])
+        for option, value in model.options:
+            if option in ("activation", "mixer") and theirs[option] != value:
+                raise UserError(
+                    f"{match.source} was trained with {option}={theirs[option]}, and this network has {value}.\n"
+                    "Create it with the same option, or use arobust.load_model."
+                )
 
 
 def _fingerprint(stored: weight_files.StoredWeights) -> str:
@@ -149,10 +178,11 @@ def _read(source: Source, offline: bool) -> weight_files.StoredWeights:
     place, checkpoint = checkpoint_choice.split_source(os.fspath(source))
     run = RunDirectory.open(place, weights_only=True)
     if run.looks_like_a_run():
-        tensors, names = networks.read_weights(run, checkpoint)[0], run.known_class_names()
-        return weight_files.StoredWeights(
-            tensors, True, names, notes=tuple(sources.about_run(run)["notes"]) if names else ()
-        )
+        try:
+            tensors = networks.read_weights(run, checkpoint)[0]
+        except UserError as error:
+            raise weight_files.MissingWeightsError(str(error)) from error
+        return weight_files.StoredWeights(tensors, True, sources.about_run(run) if run.known_class_names() else {})
     return weight_files.read(source, offline=offline)
 
 
@@ -196,11 +226,6 @@ def _check_fit(model: nnx.Module, match: _Match, *, new_head: bool) -> dict[str,
 
 
 def _assign(model: nnx.Module, match: _Match, *, new_head: bool) -> None:
-    if new_head and not any(path.startswith((_HEAD, "head.")) for path in match.names):
-        raise UserError(
-            "A new head is needed, but the network has no layer named `head`, so its old last layer would be loaded.\n"
-            "Give that layer this name, or load all of the weights, for the same classes."
-        )
     names, current, stored = _check_fit(model, match, new_head=new_head), modules.get_weights(model), match.stored
     values: dict[str, Any] = {path: stored.tensors[name] for path, name in names.items()}
     if statistics := stored.normalisation or stored.timm:

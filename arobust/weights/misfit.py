@@ -9,7 +9,7 @@ from flax import nnx
 
 from arobust.adapters import modules
 from arobust.errors import UserError
-from arobust.models import options, pytorch, wideresnet, zoo
+from arobust.models import options, pytorch, zoo
 
 _NAMES_SHOWN = 3
 _TRANSFORMERS = re.compile(r"(^|\.)(embeddings|embedder|encoder\.(layer|stages))\.")
@@ -75,7 +75,7 @@ def _fitting_network(tensors: Mapping[str, np.ndarray]) -> str | None:
 def _guess_options(entry: zoo.Entry, tensors: Mapping[str, np.ndarray], features: int) -> dict[str, Any]:
     """Returns the only options with which `entry` could fit `tensors`, whose head reads `features` channels."""
     kernels = [tensor for name, tensor in tensors.items() if tensor.ndim == 4 and "shortcut" not in name.lower()]
-    if entry.options == wideresnet.OPTIONS:  # Its depth counts the three shortcuts, and not the head.
+    if entry.family == "wideresnet":  # Its depth counts the three shortcuts, and not the head.
         return {"depth": len(kernels) + 3, "width": features // 64}
     width = next((len(kernel) for kernel in kernels if kernel.shape[1] == 3), 0) / 64
     guess: dict[str, Any] = {"depth": len(kernels) + 1, "width": int(width) if width.is_integer() else width}

@@ -95,7 +95,7 @@ def resizing_notes(settings: Settings, test: data.Split) -> list[str]:
 
 def assumptions(model: nnx.Module, stored: StoredWeights, family: robustbench.Family | None) -> list[str]:
     """Returns what `load_weights` cannot confirm of the network that its caller has built, and any other notes."""
-    found = list(stored.notes)
+    found = [*stored.notes, *stored.about.get("notes", ())]
     if not (stored.is_ours or stored.normalisation or stored.timm):
         mean, std = (
             ", ".join(f"{x:.4g}" for x in np.asarray(modules.get_weights(model)[name])) for name in ("mean", "std")

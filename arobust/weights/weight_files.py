@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from arobust.errors import UserError
-from arobust.runtime import failures, files
+from arobust.runtime import failures, files, urls
 from arobust.weights import state_dicts, torch_files
 
 _HUB_FILE = "model.safetensors"
@@ -37,7 +39,7 @@ class StoredWeights(NamedTuple):
 
     tensors: dict[str, np.ndarray]  # under the names that their source gives them
     is_ours: bool  # If arobust did not write them, they are in PyTorch's layouts.
-    class_names: list[str] | None = None  # Only arobust's own weights record their classes.
+    about: Mapping[str, Any] = MappingProxyType({})  # what arobust's own weights record; see `sources.about_run`
     timm: TimmPreprocessing | None = None  # from timm's config.json, if that lies beside them
     normalisation: state_dicts.Normalisation | None = None  # from a PyTorch network's buffers, if it has them
     notes: tuple[str, ...] = ()  # what users should know of how they were read
@@ -82,7 +84,7 @@ def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeig
         return StoredWeights(tensors, is_ours=False, timm=timm_preprocessing(path), normalisation=normalisation)
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
-    return StoredWeights(tensors, is_ours=True, class_names=about["class_names"], notes=tuple(about.get("notes", ())))
+    return StoredWeights(tensors, is_ours=True, about=about)
 
 
 def from_checkpoint(checkpoint: object, source: object) -> StoredWeights:
@@ -112,6 +114,7 @@ def _is_torch_file(path: Path) -> bool:
 
 
 def locate(source: str, offline: bool) -> Path:
+    urls.refuse_url("The source of the weights", source)
     path, name = Path(source).expanduser(), re.sub(r"^hf[-_]hub:", "", source)
     if path.exists():
         return path / _HUB_FILE if path.is_dir() else path

@@ -18,6 +18,7 @@ from arobust.adapters import modules, output_fingerprint
 from arobust.adapters.kinds import adapt
 from arobust.config import datasets, keys, parsing, recipes, unused, validation
 from arobust.config.schema import Settings
+from arobust.data.split import Note
 from arobust.errors import UserError
 from arobust.runs import checkpoint_files, records, resuming, trust
 from arobust.runs.directory import RunDirectory
@@ -136,7 +137,7 @@ def _load(
     networks.check_output(model, settings, classes)
     start = starting_weights.start(model, run, settings, test) if hosts.is_leader() else loading.Origin()
     job = Job(run, settings, model, train, test, start, held_out, extra)
-    _check_no_overlap(job)
+    job = job._replace(test=_apart_from_training(job))
     jobs.check_suite(job)
     checks.try_own_objective(model, make_plan(job), _mesh(settings))
 
@@ -151,14 +152,16 @@ def _load(
     return job
 
 
-def _check_no_overlap(job: Job) -> None:
-    """Raises if test images would be trained on. A run that an earlier release began must still resume."""
+def _apart_from_training(job: Job) -> data.Split:
+    """Returns the test set, or raises if it would be trained on. A run of format 1 must resume, and so gets a note."""
     try:
         data.check_no_overlap(job.test, job.train, job.extra)
     except UserError as error:
         if not job.settings.is_from_format_1:
             raise
-        logger.warning("%s", str(error).splitlines()[0])
+        logger.warning("%s", text := str(error).splitlines()[0])
+        return job.test.with_notes(Note("content", text))
+    return job.test
 
 
 def make_plan(job: Job) -> TrainingPlan:

@@ -19,6 +19,7 @@ from arobust.evaluation.model_checks import UnfitModelError
 from arobust.evaluation.stored import outdated, second_attack, verification
 from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suite_runner import threat_models
+from arobust.report.stored_run import StoredEvaluation
 from arobust.runs import records
 from arobust.runs.columns import norm_title
 from arobust.runs.evaluation_folder import EvaluationFolder
@@ -79,6 +80,8 @@ def _check(job: Job, subject: Subject, folder: EvaluationFolder, everything: boo
         "method": subject.method,
         "step": its_subject.step,
     }
+    if results.data_dir is not None and not (results.test_examples is None and job.settings.is_from_format_1):
+        expected["test_examples"] = len(job.test)
     problems = [
         f"the results' {field} is {getattr(results, field)!r}, and the run's is {value!r}"
         for field, value in expected.items()
@@ -109,12 +112,14 @@ def _attack_again(
         return Checked([f"the columns are not those of the suite {results.suite}"])
     here = devices.describe(evaluator.driver.mesh), records.library_versions()
     is_exact = is_same and devices.is_cpu(evaluator.driver.mesh) and here == (results.devices, results.versions)
-    problems, coverage = [], {}
+    problems, coverage, turned = [], {}, []
     for column in columns:
         robust, unstored = second_attack.repeat(evaluator, column, folder, results, everything=everything)
         coverage[column.name] = second_attack.describe(
             results.stored[column.name].images, robust, unstored, results.examples
         )
+        if robust.otherwise or unstored.otherwise:
+            turned.append(f"{column.name} {100 * (unstored.otherwise - robust.otherwise) / results.examples:+.1f}")
         if not robust.holds(is_exact=is_exact):
             problems.append(
                 f"{column.name} breaks {robust.otherwise} of {robust.tried} images that the results count as robust"
@@ -126,7 +131,8 @@ def _attack_again(
             )
     if problems and not is_same:
         return Checked([], f"the suite has changed, and today {problems[0]}. Evaluate it again", results)
-    return Checked(problems, "", results, coverage)
+    doubt = f"some verdicts came out otherwise, if no more than rounding can explain (in points: {', '.join(turned)})"
+    return Checked(problems, doubt * bool(turned), results, coverage)
 
 
 def _refutation(job: Job, ours: Results, theirs: Results) -> str:
@@ -138,9 +144,8 @@ def _refutation(job: Job, ours: Results, theirs: Results) -> str:
     shared, *rows = np.intersect1d(places[0], places[1], return_indices=True)
 
     def survivors(results: Results, rows: np.ndarray, norm: str) -> int:
-        correct = job.run.evaluations.folder(results.evaluation).read_verdicts(results).correct
-        in_norm = [correct[name][rows] for name, info in results.columns.items() if info.norm == norm]
-        return int(np.logical_and.reduce(in_norm).sum())
+        folder = job.run.evaluations.folder(results.evaluation)
+        return int(StoredEvaluation(folder, results, folder.read_verdicts(results)).survivors(norm)[rows].sum())
 
     for norm in (norm for norm, eps in ours.eps.items() if theirs.eps.get(norm, math.inf) <= eps):
         if (fewer := survivors(theirs, rows[1], norm)) < (more := survivors(ours, rows[0], norm)):

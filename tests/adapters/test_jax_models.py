@@ -69,7 +69,7 @@ class Awkward(nnx.Module):
 def test_an_awkward_module_trains_in_training_mode(tmp_path):
     images, labels = arobust.load_data("digits", "train", examples=48)
     images, labels = np.uint8(255 * images), np.int32(labels < 5)
-    np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    np.savez(tmp_path / "d.npz", x_train=images, y_train=labels, x_test=255 - images, y_test=labels)
     config = tiny_config(**QUICK, data__name="custom", data__dir=tmp_path / "d.npz")
     model = arobust.train(config, tmp_path / "run", model=Awkward())
     assert model.passes[...] == 18 and losses(tmp_path / "run")[-1] < 0.85 * losses(tmp_path / "run")[0]

@@ -105,12 +105,13 @@ def test_a_model_that_fails_is_explained(case, model, message):
 
 
 @pytest.mark.slow
-def test_a_noisy_module_is_flagged_and_breaks_at_its_radius_under_rand():
+def test_a_noisy_module_needs_rand_and_breaks_at_its_radius():
     model = Function(lambda x: (x + 0.001 * torch.randn_like(x)).mean((1, 2, 3)) - 0.5)
     task, state = (torch.tensor([0.55, 0.7]).reshape(2, 1, 1, 1).expand(2, 3, 6, 6), [1, 1]), torch.get_rng_state()
     found = arobust.evaluate(model, *task, eps={"linf": 0.1}, suite="rand")
     assert (found.robust.tolist(), found.warnings) == ([False, True], []) and torch.equal(state, torch.get_rng_state())
-    assert "use the suite 'rand'" in arobust.evaluate(model, *task, eps={"linf": 0.1}, suite="pgd").warnings[0]
+    with pytest.raises(arobust.UserError, match="use the suite 'rand'"):
+        arobust.evaluate(model, *task, eps={"linf": 0.1}, suite="pgd")
 
 
 def nearest_mean():

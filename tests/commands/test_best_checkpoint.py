@@ -88,7 +88,7 @@ def test_the_best_is_kept_evaluated_verified_and_named(run, tmp_path, capsys):
     assert before == {name: (run / name).read_text() for name in before}
 
     assert main(["verify", f"--workdir={run}"]) == 0
-    assert capsys.readouterr().out.count(": verified. ") == 3
+    assert capsys.readouterr().out.count(": verified, on ") == 3
     assert all(f"({name} checkpoint, step" in (run / "report.html").read_text() for name in ("best", "last"))
     page = arobust.write_report([run], tmp_path / "joint").read_text()
     assert "run (best)" in page and "run (last)" in page

@@ -66,7 +66,7 @@ def test_no_more_images_are_stored_than_allowed(trained, tmp_path, capsys):
     assert main(["eval", f"--workdir={run}", "--config.eval.store_megabytes=0.002"]) == 0
     assert np.load(results_and_folder(run)[1] / "adversarial/fast_linf.npy").shape == (2, 8, 8, 3)
     assert main(["verify", f"--workdir={run}"]) == 0
-    assert "could not be checked" in capsys.readouterr().out
+    assert "others were found again" in capsys.readouterr().out
 
 
 def test_curves_are_added_to_a_finished_evaluation(evaluated, tmp_path):

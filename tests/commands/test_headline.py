@@ -58,7 +58,7 @@ def test_a_stronger_evaluation_takes_the_lead_and_keeps_it(tmp_path, monkeypatch
     assert output.count(f"at most {weak:.1%}") == 2 and "32 of the 500 test images" in output
     assert main(["eval", f"--workdir={run}", "--config.eval.suite=fast"]) == run_untrained(run) == 0
     assert read(run / "results.json")["accuracy"]["worst_case"] == exactly_robust(0.1) < weak
-    assert f"The suite fast leaves only {exactly_robust(0.1):.1%}" in capsys.readouterr().out
+    assert f"The suite fast leaves only {exactly_robust(0.1):.1%} of the same images in Linf" in capsys.readouterr().out
     page = (run / "report.html").read_text()
     assert page.index("the fast suite") < page.index("the pgd suite")
 

@@ -19,13 +19,13 @@ pytestmark = pytest.mark.usefixtures("one_device")
 
 OBJECTIVE = """
 import arobust
-from stand_in_helper import sign
+from stand_in_helper import SIGN
 
 WEIGHT = 1
 
 
 def scaled(loss):
-    return WEIGHT * sign() * loss
+    return WEIGHT * SIGN * loss
 
 
 class Mine(arobust.Objective):
@@ -42,10 +42,10 @@ class Stop(Exception):
 
 
 def config(**changes):
-    # The rate keeps rising, and undoes the network's good start, so the first epoch is the best.
-    worsening = {"optimizer__warmup_fraction": 0.9, "optimizer__learning_rate": 3, "data__validation_examples": 64}
+    # The network starts well and hardly moves, so all epochs tie, and the first is the best.
+    level = {"optimizer__learning_rate": 1e-5, "data__validation_examples": 64}
     usual = {"train__method": "vanilla", "train__epochs": 5, "train__checkpoint_every_epochs": 1}
-    return tiny_config(model__name="tests.commands.helpers:NearestMean", **worsening | usual | changes)
+    return tiny_config(model__name="tests.commands.helpers:NearestMean", **level | usual | changes)
 
 
 def train_until(epoch, config, workdir):
@@ -133,7 +133,7 @@ def write_objective(tmp_path, monkeypatch):
 
     def write(source=OBJECTIVE, sign=1):
         (tmp_path / "stand_in.py").write_text(source)
-        (tmp_path / "stand_in_helper.py").write_text(f"def sign():\n    return {sign}\n")
+        (tmp_path / "stand_in_helper.py").write_text(f"SIGN = {sign}\n")
         for name in ("stand_in", "stand_in_helper"):
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
@@ -146,7 +146,8 @@ def write_objective(tmp_path, monkeypatch):
 def test_only_an_edit_of_what_the_objective_runs_counts(write_objective):
     first = write_objective()
     harmless = (
-        OBJECTIVE.replace("    radii", '    """Docs."""\n\n    # A comment.\n    radii') + "\nclass Other: ...\nX = 2\n"
+        OBJECTIVE.replace("    radii", '    """Docs."""\n\n    # A comment.\n    radii')
+        + "\nclass Other: ...\nlogits = 2\nif __name__ == '__main__': WEIGHT = 3\n"
     )
     assert write_objective(f'"""Docs."""\nimport os{harmless}') == first
     edits = [OBJECTIVE.replace(old, new) for old, new in (("= 1", "= 2"), ("* loss", "/ loss"), (".mean()", ".sum()"))]

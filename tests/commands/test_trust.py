@@ -75,3 +75,27 @@ def test_an_attack_that_the_config_or_the_results_name_is_not_imported(finished,
     edit(results_and_folder(finished)[1] / "results.json", suite="payload:Attack")
     assert main(["verify", f"--workdir={finished}"]) == 2
     assert capsys.readouterr().err.count("payload.py") == 2 and not (tmp_path / "ran").exists()
+
+
+def test_the_users_own_command_takes_no_option_of_a_factory_from_the_run(finished, tmp_path, capsys):
+    flag, run = f"--config.model.weights={finished}", tmp_path / "run"
+    assert run_untrained(run, flag, "--config.eval.norms=") == 0
+    rewrite(run, "model", options={"path": "elsewhere"})
+    assert run_untrained(run, flag, "--config.eval.norms=") == 2
+    assert "belongs to another config" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--config=quickstart --config.model.weights={}",
+        "--config=quickstart --workdir={}",
+        "eval --workdir={}",
+        "report {}",
+    ],
+)
+def test_a_url_in_place_of_a_path_is_not_repeated(command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.format("https://me:SECRET@127.0.0.1/w.pt?token=SECRET").split()) == 2
+    message = capsys.readouterr().err
+    assert "is a URL" in message and "SECRET" not in message

@@ -77,6 +77,7 @@ EDITS = {
         "columns", pgd_linf={"attack": "pgd", "norm": "linf", "title": "Fast", "strength": "standard"}
     ),
     "model is 'resnet50'": change_results(model="resnet50"),
+    "test_examples is 32": change_results(test_examples=32),
     "step is 5": change_results(step=5),
     "weights of its step have changed": change_results(weights_sha256="0"),
     "signature.npz is missing or damaged": lambda folder: (folder / "signature.npz").write_text("x"),
@@ -158,3 +159,15 @@ def test_a_figure_that_another_evaluation_refutes_is_not_called_verified(tmp_pat
     [strong, weak] = (line for line in capsys.readouterr().out.splitlines() if line.startswith(("fast-", "pgd-")))
     assert "verified, on 24 of the 500" in strong and "verified" not in weak
     assert f"in Linf it leaves {round(24 * exactly_robust(0.1, 24))} of the same 24 images" in weak
+
+
+def test_a_verdict_that_other_hardware_could_explain_is_still_not_called_verified(tmp_path, one_device, capsys):
+    assert run_untrained(tmp_path, "--config.eval.store_megabytes=0") == 0
+    found = verdicts(tmp_path)
+    forge(tmp_path, "pgd_linf", np.flatnonzero(found["clean"] & ~found["pgd_linf"])[-1], robust=True)
+    for path in (results_and_folder(tmp_path)[1] / "results.json", tmp_path / "results.json"):
+        edit(path, devices="1 x H100")
+    capsys.readouterr()
+    assert main(["verify", f"--workdir={tmp_path}"]) == 0
+    line = capsys.readouterr().out.splitlines()[0]
+    assert "verified" not in line and f"pgd_linf {-100 / 32:+.1f}" in line

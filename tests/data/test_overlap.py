@@ -63,7 +63,12 @@ def test_files_are_compared_by_content_without_decoding(tmp_path, monkeypatch):
     leaky = load("train", range(5))
     with pytest.raises(UserError, match=r"20 of the 20 .* extra"):
         check_no_overlap(test, apart, extra_of(tmp_path / "extra.npz", PIXELS))
-    monkeypatch.delattr(image_decoding, "decode")
-    check_no_overlap(test, apart, None)
     with pytest.raises(UserError, match=r"6 of the 20 .* training"):
         check_no_overlap(test, leaky, None)
+    monkeypatch.delattr(image_decoding, "decode")
+    check_no_overlap(test, apart, None)
+
+
+def test_blank_images_are_no_leak():
+    blank = Split(np.full((20, 8, 8, 3), (9, 200, 9), np.uint8), np.zeros(20, np.int32), ("a",))
+    assert check_no_overlap(blank, blank) is None

@@ -34,6 +34,7 @@ REFUSED = {
     "a fixed key": (lambda x: linear(x + 0.05 * jax.random.normal(jax.random.key(0), x.shape)), "place in the batch"),
     "batch mates": (lambda x: linear(x - x.mean(axis=0) + 0.5), "batch mates"),
     "saturated softmax": (lambda x: jax.nn.softmax(20 * linear(x)), "Remove the final softmax"),
+    "saturated sigmoids": (lambda x: jax.nn.sigmoid(100 * linear(x)), "Remove the final sigmoid"),
     "one-hot answers": (lambda x: jax.nn.one_hot(linear(x).argmax(-1), 4), "Remove the final softmax"),
 }
 
@@ -82,6 +83,14 @@ def test_probabilities_give_the_figure_of_their_logits(framework):
         model, images = Model(), torch.tensor(images).permute(0, 3, 1, 2)
     found = arobust.evaluate(model, images, labels, eps={"linf": eps}, suite="fast")
     assert found.robust.tolist() == (radii > eps).tolist() and not found.warnings
+
+
+def test_a_sigmoid_for_each_class_is_undone():
+    def model(images):
+        return jax.nn.sigmoid(linear(images) * jnp.array([20, 1, 1, 1]))
+
+    found = Evaluator.start(model, GRAY, ZERO, batch_size=8, seed=0).driver.predict(GRAY)
+    np.testing.assert_allclose(found, [[7, 0, -10, -11]], atol=1e-3)
 
 
 def test_outputs_for_other_classes_are_named_at_any_number_of_images():

@@ -92,7 +92,7 @@ class FailsAtStepFive(TinyNet):
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(arobust.UserError, match=r"step 5: the loss is nan.*step 4 is kept"):
         arobust.train(tiny_config(**EVERY_STEP), tmp_path, model=FailsAtStepFive())
-    model = arobust.load_model(tmp_path, into=FailsAtStepFive())
+    model = arobust.load_model(f"{tmp_path}:4", into=FailsAtStepFive())
     assert model.updates[...] == 4
     assert all(np.isfinite(value).all() for value in modules.get_weights(model).values())
 

@@ -16,6 +16,7 @@ from arobust.models import pytorch, zoo
 from arobust.weights import starting_weights
 from arobust.workflows import training
 from tests.commands.helpers import read
+from tests.helpers import tiny_config
 from tests.weights.test_weights import IMAGENETTE
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -156,3 +157,14 @@ def test_numbered_class_folders_need_their_order_for_weights_from_outside(tmp_pa
         if order
         else "class_order" in capsys.readouterr().err
     )
+
+
+def test_our_weights_bring_their_options_and_refuse_a_network_with_others(tmp_path):
+    config = tiny_config(model__name="metaformer", model__options={"mixer": "pooling", "depth": 1}, train__epochs=0)
+    arobust.train(config, tmp_path / "a")
+    again = tiny_config(model__name="metaformer", model__weights=tmp_path / "a", train__epochs=0)
+    assert dict(arobust.train(again, tmp_path / "b").options)["mixer"] == "pooling"
+    with pytest.raises(arobust.UserError, match="trained with mixer=pooling"):
+        arobust.load_weights(
+            arobust.create_model("metaformer", num_classes=10, image_size=8, depth=1, mixer="identity"), tmp_path / "a"
+        )

@@ -15,8 +15,8 @@ from arobust.data.formats import class_folders
 from arobust.data.formats.image_index import labelled
 from arobust.data.split import Images, Split
 from arobust.data.transforms.resize_and_crop import Interpolation, central_square
-from arobust.data.urls import refuse_url
 from arobust.errors import UserError
+from arobust.runtime.urls import refuse_url
 
 OFFICIAL_FILES, REGENERATED = "official files", "regenerated"
 _TITLES = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C", "imagenet": "ImageNet-C"}

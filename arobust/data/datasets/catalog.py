@@ -18,8 +18,8 @@ from arobust.data.formats.class_order import ClassOrder
 from arobust.data.formats.image_index import StreamedImages, relabelled
 from arobust.data.plausibility import content_notes
 from arobust.data.split import Split, SplitName, some_of
-from arobust.data.urls import refuse_url
 from arobust.errors import UserError, unknown
+from arobust.runtime.urls import refuse_url
 
 _SPLITS: tuple[SplitName, ...] = ("train", "test")
 

@@ -21,8 +21,8 @@ from numpy.lib import format as npy
 
 from arobust.data.formats import index_cache
 from arobust.data.split import evenly_spaced
-from arobust.data.urls import refuse_url
 from arobust.errors import UserError
+from arobust.runtime.urls import refuse_url
 
 _FORM = "Save them with numpy.savez, as `image` (uint8, n x height x width x 3) and `label` (n integers)."
 _LABELS_AT_A_TIME = 2**18

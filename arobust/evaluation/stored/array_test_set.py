@@ -15,6 +15,7 @@ class ArrayTestSet:
     """Holds float images and their labels, with the part of `data.Split`'s interface that evaluating a run uses."""
 
     warnings: tuple[str, ...] = ()
+    is_official = False
 
     def __init__(self, images: Any, labels: np.ndarray) -> None:
         self.images, self.labels = images, labels

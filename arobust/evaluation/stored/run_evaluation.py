@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arobust import data
 from arobust.adapters import output_fingerprint
 from arobust.config.schema import EvalSettings
 from arobust.data.corruptions import Corrupted
@@ -71,6 +72,8 @@ def evaluate(
     folder = run.evaluations.folder(hosts.from_leader(open_folder))
     if hosts.from_leader(folder.is_finished):
         results = records.from_leader(folder.read_results, Results)
+        if subject.data_dir is not None and results.test_examples not in (None, len(subject.test)):
+            results = store(records.replace(results, test_examples=len(subject.test)))  # It began on part of them.
     else:
         results = store(_attack(run, folder, subject, evaluator(), columns, options.store_megabytes))
     if options.curves and not _has_current_curves(results):
@@ -154,6 +157,7 @@ def _attack(
         devices=devices.describe(evaluator.driver.mesh),
         columns={column.name: evaluator.info(column) for column in columns},
         test_examples=len(subject.test),
+        is_public=subject.test.is_official and subject.options.name in data.DATASETS,
     )
 
 

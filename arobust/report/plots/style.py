@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from arobust.report.privacy import without_paths
+from arobust.report.paths import without_paths
 
 P = ParamSpec("P")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jinja2
 
 from arobust.config import keys
-from arobust.report import captions, privacy, tables, transfer_report
+from arobust.report import captions, paths, tables, transfer_report
 from arobust.report.comparison import Comparison
 from arobust.report.plots import comparison_plots, gallery, heat_maps, run_plots
 from arobust.report.stored_run import read_run
@@ -19,9 +19,9 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
-    finalize=privacy.without_paths,
+    finalize=paths.without_paths,
 )
-_TEMPLATES.globals |= {"gallery": gallery, "privacy": privacy, "captions": captions, "tables": tables}
+_TEMPLATES.globals |= {"gallery": gallery, "captions": captions, "tables": tables}
 
 
 def write_run_page(directory: RunDirectory) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import bound, method_key
 from arobust.report.comparison import Comparison, Member, Row
-from arobust.report.privacy import without_paths
+from arobust.report.paths import without_paths
 from arobust.report.tables import Cell, Table
 from arobust.runs.records import as_fields
 

@@ -11,6 +11,6 @@ _URL = re.compile(r"(?:^|/)[A-Za-z][A-Za-z0-9+.-]+:/")
 
 
 def refuse_url(key: str, value: str | os.PathLike[str]) -> None:
-    """Raises UserError if `value`, which is that of the config's `key`, is a URL rather than an existing path."""
+    """Raises UserError if `value`, which `key` names in the message, is a URL rather than an existing path."""
     if _URL.search(Path(value).as_posix()) and not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (Path's may raise)
-        raise UserError(f"{key} is a URL, but must be a local path.\nDownload or mount the data, and give its path.")
+        raise UserError(f"{key} is a URL, but must be a local path.\nDownload or mount it, and give its path.")
