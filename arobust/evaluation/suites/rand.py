@@ -2,6 +2,10 @@
 
 It runs APGD on the cross-entropy and on the untargeted DLR loss, with each gradient a mean over EOT samples. Unlike
 the authors' code, it steers by the mean loss too, and takes its verdict on a fresh draw, which no attack has seen.
+
+The cross-entropy is replaced by the log-odds of a wrong answer, as in all our attacks, since its float32 gradient
+vanishes on a confident model. For one draw the two gradients point the same way, but their means differ. The authors'
+mean weighs each draw's gradient by that draw's probability of a wrong answer, and ours weighs all draws alike.
 """
 
 from typing import Any
@@ -22,7 +26,7 @@ STEPS = 100
 
 
 def _either_loss(attack: Any, logits: losses.Logits, trial: Trial) -> jax.Array:
-    """Returns the cross-entropy for a trial whose target is its label, and the untargeted DLR loss for any other."""
+    """Returns the log-odds for a trial whose target is its label, and the untargeted DLR loss for any other."""
     return jnp.where(
         trial.target == trial.label, losses.log_odds(logits, trial.label), losses.untargeted_dlr(logits, trial.label)
     )
