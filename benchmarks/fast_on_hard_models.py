@@ -42,7 +42,7 @@ def main() -> None:
     )
     for shuffle in flags.shuffles:
         for norm in flags.norms:
-            for name, flaws in (hard_models.HONEST | hard_models.HARD).items():
+            for name, flaws in (hard_models.HONEST | hard_models.HARD | hard_models.DEAD_ZONES).items():
                 full, fast, warned, cost = compare(flaws, norm, shuffle)
                 row = name, norm, shuffle, full, fast, "yes" if warned else "no", f"{cost:.2f}"
                 print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -25,6 +25,9 @@ class Flaws(NamedTuple):
         steepness: Multiplies the input of tanh.
         levels: Rounds pixels to this many steps, with the gradient passed straight through. 0 leaves them alone.
         ripple: The height of a fine zigzag that is added to each pixel value.
+        floor: Darker pixel values are raised to this one, and so have no gradient.
+        ceiling: Brighter ones are lowered to this one.
+        clamped_rows: How many rows, from the top, the floor and the ceiling apply to.
         visible_units: Only this many hidden units pass any gradient back.
         true_gradient: Multiplies the gradient.
         false_gradient: Adds this much of an unrelated linear model's gradient.
@@ -34,6 +37,9 @@ class Flaws(NamedTuple):
     steepness: float = 1
     levels: float = 0
     ripple: float = 0
+    floor: float = -1
+    ceiling: float = 2
+    clamped_rows: float = 8
     visible_units: float = _HIDDEN_UNITS
     true_gradient: float = 1
     false_gradient: float = 0
@@ -57,6 +63,12 @@ HARD = {
     "ripple": Flaws(ripple=0.02),
     "gradient of a quarter of the units": Flaws(visible_units=_HIDDEN_UNITS / 4),
 }
+DEAD_ZONES = {
+    "floor at 0.07": Flaws(floor=0.07),
+    "floor at 0.07 in half of the rows": Flaws(floor=0.07, clamped_rows=4),
+    "ceiling at 0.93": Flaws(ceiling=0.93),
+    "floor at 0.2, ceiling at 0.8": Flaws(floor=0.2, ceiling=0.8),
+}
 
 
 def _network(weights: list[jax.Array], flaws: Flaws, images: jax.Array) -> jax.Array:
@@ -65,6 +77,8 @@ def _network(weights: list[jax.Array], flaws: Flaws, images: jax.Array) -> jax.A
     is_flawed = images[:, :, 0].mean(axis=(1, 2))[:, None] > 0.5
     own = jax.tree.map(functools.partial(jnp.where, is_flawed), flaws, Flaws())
     pixels = images[:, :, 1:].reshape(len(images), -1)
+    rows = jnp.arange(8).repeat(7)
+    pixels = jnp.where(rows < own.clamped_rows, jnp.clip(pixels, own.floor, own.ceiling), pixels)
     rounded = jnp.where(own.levels > 0, jnp.round(pixels * own.levels) / jnp.maximum(own.levels, 1), pixels)
     seen = _with_gradient_of(pixels, rounded) + own.ripple * jnp.abs(pixels * 333 - jnp.round(pixels * 333))
     hidden = jnp.tanh(own.steepness * (seen @ kernel + bias))

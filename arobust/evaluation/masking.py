@@ -1,8 +1,9 @@
 """Finds the images whose gradient cannot be trusted (gradient masking), from a column's progress.
 
-It reads two stages of the `fast` suite. `CHECK` measures each image's gradient (see `attacks/gradient_check.py`).
+It reads three stages of the `fast` suite. `CHECK` measures each image's gradient (see `attacks/gradient_check.py`).
 `PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Both
 give an image a single trial, which nothing cuts short, so no answer depends on the batch size or on resuming.
+`WAKE` attacks the pixels that the check found hidden (see `attacks/dead_zones.py`). Only a success cuts it short.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from arobust.evaluation.engine.progress import SKIP, Progress
 
 CHECK = "gradient check"
 PROBE = "square probe"
+WAKE = "wake"
 
 # An image fails the check if its gradient leaves more than these shares of the loss's change unexplained, on random
 # moves or on moves up the gradient. Networks without masking stay below both; docs/evaluation.md has the figures.
@@ -22,6 +24,13 @@ DOUBTFUL_ERROR = 0.1
 GROSS_ERROR = 0.9
 # The probe has beaten the gradients if it came closer than they did on more than this share of its images.
 MOST_BLACK_BOX_WINS = 0.1
+# An image gets the attack on dead zones if over this share of its gradient is hidden.
+MOST_HIDDEN = 0.02
+# That attack has found a dead zone if it closes over this share of the gap that the others left.
+LEAST_WAKING_GAIN = 0.05
+# Any second attack is lucky now and then. With the first of these shares hidden it is no luck if it is common, and
+# with the second not even on a single image.
+MUCH_HIDDEN, GROSSLY_HIDDEN = 0.1, 0.25
 
 
 def masked_examples(progress: Progress) -> np.ndarray:
@@ -55,16 +64,41 @@ def black_box_wins(progress: Progress) -> np.ndarray:
     """Returns, by example, whether Square got nearer to breaking it than gradients did. All false if that is rare."""
     if PROBE not in progress.stages:
         return np.zeros_like(progress.unbroken)
-    names = list(progress.stages)
-    by_gradient = np.fmax.reduce(np.concatenate([progress.stages[n].best_margin for n in names[: names.index(CHECK)]]))
     by_search = progress.stages[PROBE].best_margin[0]
-    closer = by_search > 0.99 * by_gradient  # both margins are negative while an example is unbroken
+    closer = by_search > 0.99 * _margin_before_check(progress)  # both margins are negative while an example is unbroken
     return closer & (closer.sum() > MOST_BLACK_BOX_WINS * (~np.isnan(by_search)).sum())
 
 
+def partly_blind(progress: Progress) -> np.ndarray:
+    """Returns, by example, whether pixels that have no gradient at the image have one when it is brighter or darker."""
+    return progress.hidden_share > MOST_HIDDEN
+
+
+def woken(progress: Progress) -> np.ndarray:
+    """Returns, by example, whether the attack on dead zones broke it, or came clearly nearer than the others did."""
+    record = progress.stages[WAKE]
+    nearer = np.fmax.reduce(record.best_margin) > (1 - LEAST_WAKING_GAIN) * _margin_before_check(progress)
+    return nearer | record.broken
+
+
+def in_dead_zone(progress: Progress) -> np.ndarray:
+    """Returns, by example, whether a dead zone so clearly held the ordinary attacks back that the user must be told."""
+    if WAKE not in progress.stages:
+        return np.zeros_like(progress.unbroken)
+    hidden = np.where(woken(progress), progress.hidden_share, 0)
+    return (hidden > MUCH_HIDDEN) & (_is_common(hidden > MUCH_HIDDEN, progress) or (hidden > GROSSLY_HIDDEN).any())
+
+
 def distrusted(progress: Progress) -> np.ndarray:
-    """Returns the masked_examples, or every example if the probe beat the gradients on images that passed the check."""
-    return masked_examples(progress) | black_box_wins(progress).any() | progress.stages[PROBE].broken.any()
+    """Returns the masked and the woken examples, or all if the probe beat the gradients where they passed the check."""
+    beaten = black_box_wins(progress).any() | progress.stages[PROBE].broken.any()
+    return masked_examples(progress) | woken(progress) | beaten
+
+
+def _margin_before_check(progress: Progress) -> np.ndarray:
+    """Returns, by example, the highest margin that the ordinary gradient attacks reached."""
+    names = list(progress.stages)
+    return np.fmax.reduce(np.concatenate([progress.stages[n].best_margin for n in names[: names.index(CHECK)]]))
 
 
 def _exceed(errors: np.ndarray, limits: np.ndarray | float) -> np.ndarray:

@@ -4,8 +4,11 @@ import dataclasses
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import arobust
 from arobust.attacks.threats import THREATS, Linf
@@ -18,7 +21,7 @@ from arobust.evaluation.suites import fast
 from arobust.runtime import devices
 from benchmarks import hard_models
 from benchmarks.fast_on_hard_models import compare
-from tests.helpers import GRAY, ZERO, Linear
+from tests.helpers import GRAY, ZERO, Linear, W
 from tests.rotation import in_rotation
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -106,6 +109,107 @@ def test_fast_matches_autoattack_and_warns_of_the_hard_models_only(name, norm):
     found = compare(MODELS[name], norm, shuffle=1)
     assert found.fast <= found.autoattack + hard_models.EXAMPLES // 100
     assert found.warned == (name in hard_models.HARD)
+
+
+def before_autoattack(model, images, threat, labels):
+    """Returns the progress of `fast` without AutoAttack's stages and the probe, which take long to compile."""
+    evaluator = Evaluator.start(model, images, labels, batch_size=len(images), seed=0)
+    [column] = fast.columns(threat, evaluator.classes)
+    stages = tuple(stage for stage in column.stages[:-4] if stage.name != masking.PROBE)
+    return evaluator.attack(dataclasses.replace(column, stages=stages))
+
+
+def behind_dead_zone(kernel, zone, images):
+    """A linear model that sees only how far values lie outside the `zone`, and a tenth of its first pixel."""
+    outside = images - jnp.clip(images, *zone)
+    return 0.35 - (kernel * outside).sum((1, 2, 3)) - 0.1 * (images[:, 0, 0, 0] - 0.5)
+
+
+# The pixels of W lie 0.3 from the edge. In Linf all of them must cross it, and otherwise only the heaviest does best.
+DEAD_ZONE_RADII = {"linf": 2.45 / 7.1, "l2": 1.25 / 9.01**0.5, "l1": 1.25 / 3}
+
+
+@pytest.mark.parametrize("norm", ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))])
+def test_a_dead_zone_is_crossed_at_its_closed_form_radius(norm):
+    for level, sign, zone in (0.0, 1, (-1, 0.3)), (1.0, -1, (0.7, 2)), (0.5, -1, (0.2, 0.6)):
+        model = jax.tree_util.Partial(behind_dead_zone, sign * W, np.float32(zone))
+        image = np.where(W > 0, np.float32(level), GRAY)
+        for share in (0.99, 1.01):
+            threat = THREATS[norm](share * DEAD_ZONE_RADII[norm])
+            progress = before_autoattack(model, image, threat, ZERO + 1)
+            assert progress.unbroken[0] == (share < 1)
+            if share < 1 and level != 0.5:  # In the middle, the gradient of the far side may show APGD the way.
+                assert masking.in_dead_zone(progress)[0]
+
+
+def trained_behind(threshold):
+    """Returns a small MLP that was trained on `relu(digits - threshold)`."""
+
+    def network(weights, images):
+        pixels = jax.nn.relu(images - threshold).reshape(len(images), -1) - 0.3
+        return jax.nn.relu(pixels @ weights[0] + weights[1]) @ weights[2] + weights[3]
+
+    def loss(weights):
+        return optax.softmax_cross_entropy_with_integer_labels(network(weights, images[:600]), labels[:600]).mean()
+
+    def step(_, carry):
+        updates, state = adam.update(jax.grad(loss)(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), state
+
+    (images, labels), adam = arobust.load_data("digits", "train"), optax.adam(1e-2)
+    first, second = map(jax.random.normal, jax.random.split(jax.random.key(0)), [(192, 64), (64, 10)])
+    weights = [0.03 * first, jnp.zeros(64), 0.1 * second, jnp.zeros(10)]
+    return jax.tree_util.Partial(network, jax.lax.fori_loop(0, 60, step, (weights, adam.init(weights)))[0])
+
+
+@pytest.mark.slow
+def test_behind_a_threshold_the_survivors_are_those_of_an_adaptive_attack():
+    """Of these 256 digits that attack leaves 192, and AutoAttack 196."""
+    floor, eps = 0.07, 0.08
+    model, (images, labels) = trained_behind(floor), arobust.load_data("digits", examples=256)
+    progress = before_autoattack(model, images, Linf(eps), labels)
+
+    @jax.jit
+    def adaptive_step(points, target):
+        """Takes a step of PGD in which no pixel ever falls to the floor."""
+        gradient = jax.grad(lambda x: (model(x)[:, target] - model(x)[np.arange(len(x)), labels]).sum())(points)
+        low, high = np.maximum(images - eps, floor + 1e-6), np.minimum(images + eps, 1)
+        return jnp.clip(points + 0.02 * jnp.sign(gradient), low, high)
+
+    survives = model(images).argmax(1) == labels
+    for target in range(10):
+        points = images
+        for _ in range(30):
+            points = adaptive_step(points, target)
+        survives &= model(points).argmax(1) == labels
+    assert progress.unbroken.tolist() == survives.tolist()
+    assert progress.stages[masking.WAKE].broken.any() and masking.in_dead_zone(progress).any()
+
+
+def blind_but_sound(images):
+    """Has zero gradients from a crop, a stride, max-pooling, and ReLUs after convolutions."""
+    rng = np.random.default_rng(0)
+    pooled = nnx.max_pool(images[:, :4, 1:7], (2, 2), (2, 2))
+    stem = jax.nn.relu(images[:, 4::2, ::2] @ rng.standard_normal((1, 16)) + rng.standard_normal(16))
+    features = jnp.hstack([part.reshape(len(images), -1) for part in (pooled, stem)])
+    return features @ rng.standard_normal((features.shape[1], 10))
+
+
+@pytest.mark.parametrize("norm", ["linf", pytest.param("l1", marks=pytest.mark.slow)])
+def test_pixels_that_rightly_have_no_gradient_are_not_taken_for_a_dead_zone(norm):
+    images = hard_models.build(hard_models.Flaws())[1][:32]
+    evaluator = Evaluator.start(blind_but_sound, images, blind_but_sound(images).argmax(1), batch_size=32, seed=0)
+    [column] = fast.columns(THREATS[norm]({"linf": 0.01, "l1": 0.2}[norm]), evaluator.classes)
+    stages = tuple(stage for stage in column.stages if stage.name == masking.CHECK)
+    progress = evaluator.attack(dataclasses.replace(column, stages=stages))
+    assert progress.unbroken.sum() > 16 and not masking.partly_blind(progress).any()
+
+
+@pytest.mark.parametrize(("name", "norm"), in_rotation(itertools.product(hard_models.DEAD_ZONES, hard_models.RADII), 1))
+@pytest.mark.usefixtures("optimised")
+def test_fast_leaves_no_more_than_autoattack_behind_a_dead_zone(name, norm):
+    found = compare(hard_models.DEAD_ZONES[name], norm, shuffle=1)
+    assert found.fast <= found.autoattack
 
 
 def mixed_evaluation(batch_size=8, device_count=1, storage=None):

@@ -63,6 +63,7 @@ class Progress:
     # For each name in `DIAGNOSTICS`, by example, whether any of its trials showed it.
     diagnostics: dict[str, np.ndarray]
     gradient_errors: np.ndarray  # by example, the two errors that a `GradientCheck` measured, or NaN
+    hidden_share: np.ndarray  # by example, the share of the gradient that it found hidden in a dead zone
     passes: np.ndarray  # the numbers of forward and of backward passes so far
     stages: dict[str, StageRecord]  # the record of each stage that has begun, by name, in order
     store: ImageStore  # the adversarial images
@@ -79,15 +80,17 @@ class Progress:
         else:
             store = ImageStore.open(image_shape, most_bytes=0 if storage else math.inf)
         kept = storage if hosts.is_leader() else None
+        hidden = saved.get("hidden_share", np.zeros(len(examples), np.float32))  # Earlier releases did not save it.
         if not saved:
             errors, seen = np.full((len(examples), 2), np.nan, np.float32), np.zeros_like(examples)
             diagnostics = {name: seen.copy() for name in DIAGNOSTICS}
-            return cls(examples.copy(), diagnostics, errors, np.zeros(2, np.int64), {}, store, kept)
+            return cls(examples.copy(), diagnostics, errors, hidden, np.zeros(2, np.int64), {}, store, kept)
         stages = {
             name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields)) for name in saved["stages"]
         }
         diagnostics = {name: saved[name] for name in DIAGNOSTICS}
-        return cls(saved["unbroken"], diagnostics, saved["gradient_errors"], saved["passes"], stages, store, kept)
+        errors = saved["gradient_errors"]
+        return cls(saved["unbroken"], diagnostics, errors, hidden, saved["passes"], stages, store, kept)
 
     def begin(self, stage: str, targets: np.ndarray) -> None:
         """Adds a stage with these targets, by (variant, example). Examples that are already broken get no trials."""
@@ -108,6 +111,7 @@ class Progress:
         for name, seen in self.diagnostics.items():
             seen[example] |= getattr(status, name)
         self.gradient_errors[example] = np.fmax(self.gradient_errors[example], status.gradient_errors)
+        self.hidden_share[example] = max(self.hidden_share[example], status.hidden_share)
         if image is not None and self.unbroken[example]:
             self.store.add(example, image)
             self.unbroken[example], record.broken[example] = False, True
@@ -121,7 +125,7 @@ class Progress:
             }
             arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
             arrays |= self.diagnostics | {"unbroken": self.unbroken, "passes": self.passes}
-            arrays["gradient_errors"] = self.gradient_errors
+            arrays |= {"gradient_errors": self.gradient_errors, "hidden_share": self.hidden_share}
             self.storage.arrays.parent.mkdir(parents=True, exist_ok=True)
             files.write_arrays(self.storage.arrays, arrays)
             self.storage.after_save()

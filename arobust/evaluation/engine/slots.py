@@ -39,6 +39,7 @@ class Status(NamedTuple):
     nonfinite_logits: Any  # whether the logits at any feasible point were no answer (see `is_answer`)
     infeasible_point: Any  # whether a user's attack proposed a point outside the ball or the box
     gradient_errors: Any  # The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
+    hidden_share: Any  # the share of the gradient that it found hidden in a dead zone, or 0 under any other attack
 
 
 class Slots(NamedTuple):
@@ -85,7 +86,7 @@ def _fresh(attack: Attack, assignment: Assignments, image: jax.Array) -> Slots:
     """Returns one slot at the start of the trial that `assignment` describes."""
     trial = Trial(image, assignment.label, assignment.target, jax.random.fold_in(assignment.key, assignment.example))
     no, worst, errors = jnp.bool_(False), jnp.float32(-jnp.inf), jnp.full(2, jnp.nan, jnp.float32)
-    status = Status(assignment.load, assignment.load, no, worst, worst, worst, no, no, no, no, errors)
+    status = Status(assignment.load, assignment.load, no, worst, worst, worst, no, no, no, no, errors, jnp.float32(0))
     return Slots(trial, attack.init(trial), image, status)
 
 
@@ -155,5 +156,5 @@ def _judge_and_update(goal: Goal, attack: Attack, slot: Slots, feedback: Feedbac
     found = jnp.where(old.open & is_kept, state.point, found)
     state = attack.update(state, trial, feedback)
     if isinstance(attack, GradientCheck):
-        new = new._replace(gradient_errors=attack.errors(state))
+        new = new._replace(gradient_errors=attack.errors(state), hidden_share=state.hidden)
     return Slots(trial, state, found, choose(old.open, new, old))
