@@ -39,7 +39,7 @@ def masked_examples(progress: Progress) -> np.ndarray:
     failed = _exceed(errors, FAILING_ERRORS)
     if _is_common(failed, progress):
         failed = _exceed(errors, DOUBTFUL_ERROR)
-    flat = np.isnan(errors).all(axis=1)
+    flat = np.isnan(errors).all(axis=1) & progress.unbroken  # An image that broke at once has no errors either.
     return _checked(progress) & (
         failed | flat | progress.diagnostics["zero_gradient"] | progress.diagnostics["nonfinite_gradient"]
     )

@@ -31,7 +31,8 @@ MISLED = "the loss did not move as the gradient predicted"
 
 
 # It breaks at the same radius as the usual kernel, but has too many entries for a random corner to get there.
-DENSE = np.pad(np.full((6, 6, 3), 7 / 108, np.float32), [(1, 1), (1, 1), (0, 0)])
+# It has no zeros, or the check would try a brighter copy, which breaks it too.
+DENSE = np.pad(np.full((6, 6, 3), 7 / 108, np.float32), [(1, 1), (1, 1), (0, 0)], constant_values=1e-6)
 
 
 def evaluate(model, images=GRAY, eps=0.072):
@@ -40,7 +41,7 @@ def evaluate(model, images=GRAY, eps=0.072):
 
 def honest_then_masked(honest, masked):
     """Images for `Linear`. The honest ones break at a radius of 0.15, and the masked ones at 0.05."""
-    far = GRAY - np.float32(0.1) * (DENSE > 0)
+    far = GRAY - np.float32(0.1) * (DENSE > 1e-3)
     far[0, 0, 0, 0] = 0
     return np.concatenate([far.repeat(honest, 0), GRAY.repeat(masked, 0)])
 
