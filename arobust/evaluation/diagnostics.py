@@ -54,6 +54,11 @@ _DIAGNOSTICS = {
         "they got the whole of AutoAttack, and even so the accuracy may be too high. Look for rounding, a very steep "
         "activation or a stop_gradient, and smooth it or attack it adaptively."
     ),
+    "dead_zone": (
+        "for {count} images, pixels with a zero gradient mattered once they were moved far enough. Such a dead zone "
+        "masks the gradient, so those images got an attack past its edge and the whole of AutoAttack, and even so the "
+        "accuracy may be too high. Look for a threshold or a clamp on the pixels, and attack it adaptively."
+    ),
     "black_box": (
         "the black-box Square attack beat the white-box attacks on {count} images. That is a sign of gradient "
         "masking, so the accuracy may be too high. Remove or smooth the model's non-differentiable parts, or attack it "
@@ -116,7 +121,8 @@ def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[s
     # In L1, APGD often stops short of the worst point, so Square can come closer without any masking.
     black_box_wins = masking.black_box_wins(progress) & (column.threat.name != "l1")
     black_box = (by_search | black_box_wins) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or black_box_wins.any())
-    return progress.diagnostics | {"black_box": black_box, "misleading_gradient": masking.misled(progress)}
+    masked = {"misleading_gradient": masking.misled(progress), "dead_zone": masking.in_dead_zone(progress)}
+    return progress.diagnostics | {"black_box": black_box} | masked
 
 
 def describe(subject: str, found: Mapping[str, np.ndarray]) -> list[str]:

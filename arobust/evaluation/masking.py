@@ -15,7 +15,7 @@ PROBE = "square probe"
 WAKE = "wake"
 
 # An image fails the check if its gradient leaves more than these shares of the loss's change unexplained, on random
-# moves or on moves up the gradient. Networks without masking stay below both; docs/evaluation.md has the figures.
+# moves or on moves up the gradient. Networks without masking stay below both.
 FAILING_ERRORS = np.array([0.5, 0.4])
 # Once failures are too common to be chance, the model has a flaw, and a much smaller error may be a sign of it.
 COMMON = 0.02

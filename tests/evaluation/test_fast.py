@@ -12,7 +12,7 @@ from flax import nnx
 
 import arobust
 from arobust.attacks.threats import THREATS, Linf
-from arobust.evaluation import masking
+from arobust.evaluation import diagnostics, masking
 from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.evaluator import Evaluator
@@ -184,7 +184,9 @@ def test_behind_a_threshold_the_survivors_are_those_of_an_adaptive_attack():
             points = adaptive_step(points, target)
         survives &= model(points).argmax(1) == labels
     assert progress.unbroken.tolist() == survives.tolist()
-    assert progress.stages[masking.WAKE].broken.any() and masking.in_dead_zone(progress).any()
+    assert progress.stages[masking.WAKE].broken.any()
+    [column] = fast.columns(Linf(eps), 10)
+    assert any("dead zone" in text for text in diagnostics.of_column(column, progress, [column], collapsed=False))
 
 
 def blind_but_sound(images):
