@@ -15,8 +15,9 @@ import arobust
 from arobust.adapters import modules
 from arobust.cli import main
 from arobust.config import config_files, keys, parsing
-from arobust.evaluation import transfer
+from arobust.evaluation import suites, transfer
 from arobust.evaluation.engine.progress import Progress
+from arobust.evaluation.suites import fast
 from arobust.runs import resuming
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
@@ -36,6 +37,14 @@ def stored(request, tmp_path):
 @pytest.fixture
 def oldest(tmp_path):
     return shutil.copytree(HERE / "format1", tmp_path / "run")
+
+
+@pytest.fixture
+def stored_revision(stored, monkeypatch):
+    """A later revision of `fast` runs anew. This one passes for the fixture's, so that its files are gone on from."""
+    [path] = stored.glob("interrupted/evaluations/*/settings.json")
+    monkeypatch.setattr(fast, "REVISION", revision := files.read_json(path)["suite_revision"])
+    monkeypatch.setitem(suites.SUITES, "fast", suites.SUITES["fast"]._replace(revision=revision))
 
 
 def read_csv(path):
@@ -88,7 +97,7 @@ def test_everything_reports_and_verifies_without_a_changed_byte(stored, tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_resumes_from_its_best_checkpoint_and_reuses_its_figures(stored, capsys):
+def test_a_run_resumes_from_its_best_checkpoint_and_reuses_its_figures(stored, stored_revision, capsys):
     run = stored / "run"
     results, weights = results_and_folder(run)[0], final_state(run)["weights"]
     assert main(["--config=quickstart", *make_fixture.flags(make_fixture.RUN), f"--workdir={run}"]) == 0
@@ -99,7 +108,7 @@ def test_a_run_resumes_from_its_best_checkpoint_and_reuses_its_figures(stored, c
 
 
 @pytest.mark.slow
-def test_an_interrupted_evaluation_goes_on_where_it_stopped(stored, tmp_path, monkeypatch):
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(stored, stored_revision, tmp_path, monkeypatch):
     run, record, stages = stored / "interrupted", Progress.record, set()
     shutil.rmtree((afresh := shutil.copytree(run, tmp_path / "afresh")) / "evaluations")
     assert main(["eval", "--trust_code", f"--workdir={afresh}"]) == 0
