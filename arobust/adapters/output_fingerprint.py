@@ -30,10 +30,11 @@ class OutputFingerprint(NamedTuple):
     logits: np.ndarray
     gradients: np.ndarray
 
-    def matches(self, classifier: Classifier) -> bool:
-        """Returns whether the classifier computes what it did when this was taken."""
+    def matches(self, classifier: Classifier, *, exactly: bool = False) -> bool:
+        """Returns whether the classifier computes what it did when this was taken; `exactly` includes its rounding."""
         _, logits, gradients = take(classifier, self.images, len(self.gradients) > 0)
-        return agree(logits, self.logits, LOGIT_TOLERANCE) and agree(gradients, self.gradients, GRADIENT_TOLERANCE)
+        tolerances = (0, 0) if exactly else (LOGIT_TOLERANCE, GRADIENT_TOLERANCE)
+        return all(map(agree, (logits, gradients), (self.logits, self.gradients), tolerances))
 
 
 def choose_images(images: Any) -> np.ndarray:

@@ -129,6 +129,8 @@ def at_training_radii(settings: Settings) -> Settings:
         return settings
     given = {name: value for name, value in settings.train.options.items() if value is not None}
     radii = {f"eval.eps.{norm}": given.get(norm, eps) for norm, eps in usual_radii(settings.data.image_size).items()}
-    # A radius that is no number is left for the objective to refuse, under the name that the user gave it.
-    valid = {key: eps for key, eps in radii.items() if math.isfinite(parsing.number(eps))}
+    # An impossible radius is left for the objective to refuse, under the name that the user gave it.
+    valid = {
+        key: eps for key, eps in radii.items() if 0 <= parsing.number(eps) < (1 if key.endswith("linf") else math.inf)
+    }
     return parsing.override(settings, {key: eps for key, eps in valid.items() if key not in settings.chosen})

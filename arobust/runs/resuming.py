@@ -68,7 +68,7 @@ def check_same_training(run: RunDirectory, stored: RunMetadata, now: RunMetadata
             "Check data.dir, or choose another --workdir."
         )
     is_same = {
-        "objective (train.method)": stored.objective_sha256 == now.objective_sha256,
+        "objective (train.method)": stored.objective_sha256 == now.objective_sha256 or not now.total_steps,
         "network": provenance.may_be_same(stored.architecture, now.architecture),
     }
     for what in (what for what, holds in is_same.items() if not holds):

@@ -101,6 +101,10 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
         _fingerprint(match.stored),
         [*match.stored.notes, *match.stored.about.get("notes", ())],
     )
+    if not will_train and stored.timm and stored.timm.crop_mode not in (None, "center"):
+        notes.append(
+            f"timm makes these weights' test images square by {stored.timm.crop_mode!r}, and these are centre-cropped."
+        )
     head = match.names.get(f"{_HEAD}kernel")
     classes = stored.tensors[head].shape[-1] if head in stored.tensors else len(class_names)
     same_classes = classes == len(class_names) and stored.about.get("class_names") in (None, list(class_names))

@@ -31,7 +31,8 @@ class TimmPreprocessing(NamedTuple):
     image_size: int
     interpolation: str
     crop_fraction: float
-    architecture: str | None = None
+    architecture: str | None
+    crop_mode: str | None  # "center", or a way to make images square that arobust does not have
 
 
 class StoredWeights(NamedTuple):
@@ -151,7 +152,13 @@ def timm_preprocessing(path: Path) -> TimmPreprocessing | None:
         # What is left out takes timm's defaults.
         size, crop = config.get("input_size", [224])[-1], config.get("crop_pct") or 0.875
         found = TimmPreprocessing(
-            config["mean"], config["std"], size, config.get("interpolation", "bicubic"), crop, whole.get("architecture")
+            config["mean"],
+            config["std"],
+            size,
+            config.get("interpolation", "bicubic"),
+            crop,
+            whole.get("architecture"),
+            config.get("crop_mode"),
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -111,28 +111,31 @@ def _attack_again(
     if {each.name: evaluator.info(each) for each in columns} != results.columns:
         return Checked([f"the columns are not those of the suite {results.suite}"])
     here = devices.describe(evaluator.driver.mesh), records.library_versions()
-    is_exact = is_same and devices.is_cpu(evaluator.driver.mesh) and here == (results.devices, results.versions)
-    problems, coverage, turned = [], {}, []
+    is_exact = (
+        is_same
+        and bool(results.computation)
+        and devices.is_cpu(evaluator.driver.mesh)
+        and here == (results.devices, results.versions)
+    )
+    # Two models of CPU may round differently too.
+    is_exact = is_exact and folder.read_fingerprint(results).matches(subject.classifier, exactly=True)
+    problems, coverage, turned = list[str](), {}, list[str]()
     for column in columns:
         robust, unstored = second_attack.repeat(evaluator, column, folder, results, everything=everything)
         coverage[column.name] = second_attack.describe(
             results.stored[column.name].images, robust, unstored, results.examples
         )
-        if robust.otherwise or unstored.otherwise:
-            turned.append(f"{column.name} {100 * (unstored.otherwise - robust.otherwise) / results.examples:+.1f}")
-        if not robust.holds(is_exact=is_exact):
-            problems.append(
-                f"{column.name} breaks {robust.otherwise} of {robust.tried} images that the results count as robust"
-            )
-        if not unstored.holds(is_exact=is_exact):
-            advice = "" if everything else " (--all repeats the whole evaluation, which may)"
-            problems.append(
-                f"{column.name} does not find {unstored.otherwise} of {unstored.tried} unstored images again{advice}"
-            )
+        advice = "" if everything else " (--all repeats the whole evaluation, which may)"
+        for sample, text in (
+            (robust, f"breaks {robust.otherwise} of {robust.tried} images that the results count as robust"),
+            (unstored, f"does not find {unstored.otherwise} of {unstored.tried} unstored images again{advice}"),
+        ):
+            if sample.otherwise:
+                (turned if sample.holds(is_exact=is_exact) else problems).append(f"{column.name} {text}")
     if problems and not is_same:
         return Checked([], f"the suite has changed, and today {problems[0]}. Evaluate it again", results)
-    doubt = f"some verdicts came out otherwise, if no more than rounding can explain (in points: {', '.join(turned)})"
-    return Checked(problems, doubt * bool(turned), results, coverage)
+    doubt = f"{'; '.join(turned)}. That is no more than other hardware or versions can explain" if turned else ""
+    return Checked(problems, doubt, results, coverage)
 
 
 def _refutation(job: Job, ours: Results, theirs: Results) -> str:

@@ -170,4 +170,4 @@ def test_a_verdict_that_other_hardware_could_explain_is_still_not_called_verifie
     capsys.readouterr()
     assert main(["verify", f"--workdir={tmp_path}"]) == 0
     line = capsys.readouterr().out.splitlines()[0]
-    assert "verified" not in line and f"pgd_linf {-100 / 32:+.1f}" in line
+    assert "verified" not in line and "pgd_linf breaks 1 of" in line
