@@ -52,12 +52,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_readers_fall_back_from_a_damaged_checkpoint_and_change_nothing(run, kind, caplog):
+def test_readers_refuse_a_damaged_checkpoint_and_change_nothing(run, kind):
     expected = checkpoint_files.read(run / "checkpoints", 3, ["weights"])["weights"]["head.kernel"]
     DAMAGE[kind](run / "checkpoints/6")
     before = snapshot(run)
-    np.testing.assert_array_equal(arobust.load_model(run).head.kernel[...], expected)
-    assert "is damaged" in caplog.text and "Falling back to step 3" in caplog.text
+    with pytest.raises(arobust.UserError, match=r"is damaged(?s:.*)--checkpoint=3"):
+        arobust.load_model(run)
+    np.testing.assert_array_equal(arobust.load_model(f"{run}:3").head.kernel[...], expected)
     assert snapshot(run) == before
 
 
@@ -65,7 +66,8 @@ def test_readers_fall_back_from_a_damaged_checkpoint_and_change_nothing(run, kin
 def test_training_falls_back_and_keeps_the_damaged_checkpoint(run, trained, capsys):
     flip_a_bit(run / "checkpoints/6")
     damaged = sorted(snapshot(run / "checkpoints/6").values())
-    assert main(["eval", f"--workdir={run}"]) == 0
+    assert main(["eval", f"--workdir={run}"]) == 2
+    assert main(["eval", "--checkpoint=3", f"--workdir={run}"]) == 0
     assert [json.loads(path.read_text())["step"] for path in run.glob("**/results.json")] == [3]
     assert main([*TRAIN, f"--workdir={run}"]) == 0
     assert "Resuming from step 3" in capsys.readouterr().err
