@@ -42,7 +42,7 @@ def test_tfds_takes_a_list_where_it_has_names(tmp_path):
     for name in ("imagenet", "tfds:imagenet2012"):
         data = load(name, tmp_path, f"{TWO}\n{THREE}")
         assert (shades(data), data.labels.tolist()) == ([2, 3], [970, 230])
-    prepare_with_tfds(tmp_path, "mnist", {"test": [{"image": Image.new("L", (28, 28)), "label": 0}]})
+    prepare_with_tfds(tmp_path, "mnist", {"test": [{"image": Image.new("L", (28, 28), 200), "label": 0}]})
     with pytest.raises(UserError, match="no file names"):
         load("tfds:mnist", tmp_path, ONE)
 
