@@ -101,10 +101,9 @@ def test_at_radius_zero_the_images_come_back_untouched(suite):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["autoattack", "fast"])
-def test_a_softmax_is_broken_and_named(suite):
+def test_a_softmax_is_undone(suite):
     found = arobust.evaluate(lambda x: jax.nn.softmax(linear(x)), GRAY, ZERO, eps={"linf": 0.051}, suite=suite)
-    assert not found.robust[0]
-    assert "probabilities" in found.warnings[0]
+    assert not found.robust[0] and not found.warnings
 
 
 @pytest.mark.parametrize("norm", BY_NORM)
