@@ -15,7 +15,7 @@ from arobust.runs import checkpoint_files
 from arobust.runtime import files
 
 ROOT = Path(__file__).resolve().parents[1]
-ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 
 # A linear model that, on a gray image, is 0.35 from its boundary. It breaks at 0.35 over the dual norm of w.
 GRAY = np.full((1, 8, 8, 3), 0.5, np.float32)

@@ -53,6 +53,24 @@ def check_labels(labels: np.ndarray, classes: int) -> None:
         raise UserError(f"The model has {classes} classes, so labels run from 0 to {classes - 1}. Found {wrong[0]}.")
 
 
+def checked_targets(targets: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Returns a target class for each image, or raises. A single one stands for all images."""
+    targets = flat_labels(targets)
+    if targets.shape not in ((), labels.shape) or not np.issubdtype(targets.dtype, np.integer):
+        raise UserError(
+            f"targets must be one integer class for each of the {len(labels)} images. They are {targets.dtype}, of "
+            f"shape {targets.shape}."
+        )
+    if ((targets < 0) | (targets >= classes)).any():
+        raise UserError(f"The model has {classes} classes, so targets must lie from 0 to {classes - 1}.")
+    if (same := np.flatnonzero(targets == labels)).size:
+        raise UserError(
+            f"For {len(same)} of the images, the first being number {same[0]}, the target is the label, so there is "
+            "nothing to attack.\nGive them another target, or leave them out."
+        )
+    return np.broadcast_to(targets, labels.shape).astype(np.int32)
+
+
 def count_classes(classifier: jax.tree_util.Partial, shape: tuple[int, ...]) -> int:
     """Returns how many logits the model gives for an image, or raises if its output is not logits. It only traces."""
     with mistakes.explained_first_call(shape):

@@ -10,7 +10,7 @@ from flax import nnx
 from arobust import data
 from arobust.adapters import modules
 from arobust.analysis import sparsity, theorem
-from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
+from arobust.attacks.threats.base import with_slack
 from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.models.two_block import TwoBlock
@@ -73,6 +73,6 @@ def certify(settings: Settings, model: nnx.Module, class_names: list[str]) -> Ce
         examples=len(test),
         complexity=theorem.complexity(blocks, examples=sum(map(len, trained_on)), data_norm=data_norm, eps=eps),
         # Attacks may overstep the radius by this much, and a certified image must never be reported as broken.
-        certified_accuracy=float((radii > eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK).mean()),
+        certified_accuracy=float((radii > with_slack(eps)).mean()),
         certified_radii=radii.tolist(),
     )

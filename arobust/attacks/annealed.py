@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses, noise
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel
+from arobust.attacks.threats import L1, Image, Linf, NormBall
 
 FIRST_STEP, LAST_STEP = 3.0, 0.15  # in radii; in L1, the steepest pixel's move as a share of the most that it can move
 MOMENTUM = 0.4
@@ -37,8 +37,7 @@ class AnnealedPgd(Attack):
         return AnnealedState(point, jnp.int32(0), jnp.zeros_like(trial.image))
 
     def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
-        lead = losses.lead(logits, trial.label, trial.target)
-        return jnp.where(trial.target == trial.label, losses.log_odds(logits, trial.label), lead)
+        return losses.lead_or_log_odds(logits, trial.label, trial.target)
 
     def update(self, state: Any, trial: Trial, feedback: Feedback) -> Any:
         state, ball = self._climb(state, trial, feedback.gradient, trial.image > 0, trial.image < 1)
@@ -46,7 +45,7 @@ class AnnealedPgd(Attack):
 
     def _climb(
         self, state: AnnealedState, trial: Trial, gradient: Image, can_fall: jax.Array, can_rise: jax.Array
-    ) -> tuple[AnnealedState, ThreatModel]:
+    ) -> tuple[AnnealedState, NormBall]:
         """Returns the state after one step, and the ball onto which its point has yet to be projected."""
         ball, time = self.threat, state.step / jnp.float32(self.steps)
         # A pixel that is held at a wall must not set the length of the others' steps.

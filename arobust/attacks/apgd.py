@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial, choose
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
+from arobust.attacks.threats import CONVEX_BALLS, L1, L2, Image, Linf, Threat, displace, require_norm
 
 
 class Visit(NamedTuple):
@@ -61,7 +61,7 @@ class ApgdState(NamedTuple):
 class Apgd(_AutoPgd):
     """Takes steps with momentum in Linf or L2, and halves their size whenever the loss stops rising."""
 
-    norms: ClassVar = ("linf", "l2")
+    norms: ClassVar = (Linf.name, L2.name)
 
     def _share(self, percent: int) -> jax.Array:
         """Returns that percentage of the steps, and at least 1."""
@@ -121,7 +121,7 @@ class L1Apgd(_AutoPgd):
     The wide phases find which pixels matter. Their points lie outside the ball, so the driver does not count them.
     """
 
-    norms: ClassVar = ("l1",)
+    norms: ClassVar = (L1.name,)
 
     def _steps_in(self, phase: jax.Array) -> jax.Array:
         wide = -(-3 * self.steps // 10)
@@ -163,8 +163,7 @@ class L1Apgd(_AutoPgd):
         return self.steps + 3
 
 
-def apgd(threat: ThreatModel, steps: int, *, relative: bool = True) -> Attack:
+def apgd(threat: Threat, steps: int, *, relative: bool = True) -> Attack:
     """Returns the APGD for this norm. Its targeted loss is DLR, or without `relative` the plain logit difference."""
-    kinds = {"linf": Apgd, "l2": Apgd, "l1": L1Apgd}
-    require_norm(threat, kinds, "APGD")
-    return kinds[threat.name](threat, steps, relative)
+    require_norm(threat, CONVEX_BALLS, "APGD")
+    return (L1Apgd if isinstance(threat, L1) else Apgd)(threat, steps, relative)

@@ -14,9 +14,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from arobust.adapters.feedback import Feedback, query
-from arobust.attacks.losses import without_infinity
+from arobust.attacks.losses import against_the_rest, without_infinity
 from arobust.attacks.pytrees import pytree
-from arobust.attacks.threats import Image, ThreatModel, require_norm
+from arobust.attacks.threats import BALLS, Image, require_norm
 
 T = TypeVar("T")
 
@@ -31,12 +31,18 @@ class Trial(NamedTuple):
         label: Its class.
         target: Whatever else the loss needs, such as a class to reach. The label itself means an untargeted trial.
         key: The source of all of the trial's randomness.
+        required: Under `evaluate(targets=...)`, the only class that counts as a success. `target` is that class too.
+        nearest: In a search for the nearest point, the least distance that earlier attacks found, or infinity.
+        partner: For an attack that asks for one, another test image that the model does not give this label.
     """
 
     image: Image
     label: jax.Array
     target: jax.Array
     key: jax.Array
+    required: Any = None
+    nearest: Any = None
+    partner: Any = None
 
 
 @dataclass_transform(frozen_default=True)
@@ -57,8 +63,8 @@ class Attack(abc.ABC):
         steps: The number of steps in a full trial.
         queries: For each model query in one round of the attack, whether it needs the gradient. `update` is called
             after each query. Most attacks make one query a round.
-        norms: The names of the norms that the attack has a rule for; it refuses others. None means any norm, and suits
-            an attack that uses only the threat model's own methods.
+        norms: The names of the norms that the attack has a rule for; it refuses others. None means any norm ball, and
+            suits an attack that uses only the threat model's own methods.
 
     Example:
         >>> import arobust, numpy as np
@@ -79,18 +85,18 @@ class Attack(abc.ABC):
         {'clean': 1.0, 'fgsm_linf': 0.5, 'worst_case': 0.5}
     """
 
-    threat: ThreatModel
+    threat: Any
     steps: Any
     queries: ClassVar[tuple[bool, ...]] = (True,)
     norms: ClassVar[tuple[str, ...] | None] = None
     _is_users: ClassVar[bool] = False  # A user is told of points outside the ball. FAB and APGD in L1 mean to try some.
+    _needs_partner: ClassVar[bool] = False  # whether its trials get a `partner`
 
     def __init_subclass__(cls) -> None:
         pytree(cls)
 
     def __post_init__(self) -> None:
-        if self.norms is not None:
-            require_norm(self.threat, self.norms, f"The attack {type(self).__name__}")
+        require_norm(self.threat, BALLS if self.norms is None else self.norms, f"The attack {type(self).__name__}")
 
     @abc.abstractmethod
     def init(self, trial: Trial) -> Any:
@@ -113,6 +119,10 @@ class Attack(abc.ABC):
         """Counts the rounds in a full trial: one for the start, and one for each step."""
         return self.steps + 1
 
+    def _findings(self, state: Any) -> dict[str, jax.Array]:
+        """Returns what the attack itself has measured, as fields of the driver's `Status`."""
+        return {}
+
 
 def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
     """Selects one of two pytrees of the same structure, by a traced condition."""
@@ -125,7 +135,14 @@ def batch_loss(attack: Attack, trials: Trial) -> Partial:
 
 
 def _batch_loss(attack: Attack, trials: Trial, logits: jax.Array) -> jax.Array:
-    return jax.vmap(attack.loss)(without_infinity(logits), trials)
+    return jax.vmap(attack.loss)(jax.vmap(as_seen, (None, 0, 0))(attack, without_infinity(logits), trials), trials)
+
+
+def as_seen(attack: Attack, logits: jax.Array, trial: Trial) -> jax.Array:
+    """Returns the logits that the attack works with. A user's attack always gets the model's own."""
+    if trial.required is None or attack._is_users:
+        return logits
+    return against_the_rest(logits, trial.label, trial.required)
 
 
 def run_steps(classifier: Callable[[jax.Array], jax.Array], attack: Attack, trials: Trial) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from arobust.attacks.annealed import AnnealedPgd, AnnealedState
 from arobust.attacks.base import Feedback, Trial, choose
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace
+from arobust.attacks.threats import L1, Image, Linf, NormBall, displace
 from arobust.attacks.thresholds import least_float
 
 SHIFTS = 8  # how many brighter and darker copies of an image are searched for a gradient
@@ -94,7 +94,7 @@ class Waking(AnnealedPgd):
         return SEARCH_ROUNDS + self.steps + 1
 
 
-def _project(point: Image, image: Image, low: Image, high: Image, ball: ThreatModel) -> tuple[Image, jax.Array]:
+def _project(point: Image, image: Image, low: Image, high: Image, ball: NormBall) -> tuple[Image, jax.Array]:
     """Returns values near `point` within the live ranges, and which pixels wait so that the others fit in the ball."""
     if isinstance(ball, Linf):
         return ball.project(jnp.clip(point, low, high), image), jnp.zeros(image.shape, bool)

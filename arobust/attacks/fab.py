@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.threats import L1, L2, Image, ThreatModel, require_norm
+from arobust.attacks.threats import CONVEX_BALLS, L1, L2, Image, NormBall, require_norm
 from arobust.attacks.thresholds import least_float
 
 OVERSHOOT = 1.05  # steps go this far past the linearised boundary, so as to cross the real one
@@ -30,7 +30,7 @@ class Fab(Attack):
     """Each round steps to the linearised boundary with the target, then backs towards the image if it has crossed."""
 
     queries: ClassVar = (True, False)
-    norms: ClassVar = ("linf", "l2", "l1")
+    norms: ClassVar = CONVEX_BALLS
 
     def init(self, trial: Trial) -> FabState:
         return FabState(trial.image, jnp.int32(0))
@@ -55,7 +55,7 @@ class Fab(Attack):
         return self.steps
 
 
-def step_to_plane(threat: ThreatModel, point: Image, normal: Image, height: jax.Array) -> Image:
+def step_to_plane(threat: NormBall, point: Image, normal: Image, height: jax.Array) -> Image:
     """Returns the step of least norm with `height + normal . step = 0` that keeps `point` in the box.
 
     If the plane is out of reach, it goes as far towards it as the box allows.

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from arobust.attacks import dead_zones, losses, noise
 from arobust.attacks.apgd import Visit
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.threats import Image, ThreatModel
+from arobust.attacks.threats import Image, Threat
 
 RANDOM_MOVES = 7
 GRADIENT_MOVES = 5
@@ -87,14 +87,15 @@ class GradientCheck(Attack):
     def is_last(self, state: GradientCheckState) -> jax.Array:
         return state.step >= jnp.where(state.blind.any(), self.steps, LAST_MOVE)
 
-    def errors(self, state: GradientCheckState) -> ByMove:
-        """Returns the share of the loss's change that the gradient did not explain, or NaN if the loss was flat.
+    def _findings(self, state: GradientCheckState) -> dict[str, jax.Array]:
+        """An error is the share of the loss's change that the gradient did not explain, or NaN if the loss was flat.
 
         It is near 0 for a true gradient, near 1 for an unrelated or vanishing one, and near 2 for a reversed one.
         """
-        return jnp.where(state.change > state.rounding, state.unexplained / state.change, jnp.nan)
+        errors = jnp.where(state.change > state.rounding, state.unexplained / state.change, jnp.nan)
+        return {"gradient_errors": errors, "hidden_share": state.hidden}
 
 
-def gradient_check(threat: ThreatModel) -> GradientCheck:
+def gradient_check(threat: Threat) -> GradientCheck:
     """Returns the check with its full number of moves. Its trials need a target class."""
     return GradientCheck(threat, LAST_MOVE + dead_zones.SHIFTS)

@@ -38,6 +38,20 @@ def lead(logits: Logits, label: jax.Array, target: jax.Array) -> jax.Array:
     return pick(logits, target) - pick(logits, label)
 
 
+def against_the_rest(logits: Logits, label: jax.Array, target: jax.Array) -> Logits:
+    """Gives the label the best logit but the target's, and rules out all other classes.
+
+    Any attack that makes these logits wrong has made the target win, so it needs no targeted version.
+    """
+    classes = jnp.arange(len(logits))
+    return jnp.where(classes == target, logits, jnp.where(classes == label, without(logits, target).max(), RULED_OUT))
+
+
+def lead_or_log_odds(logits: Logits, label: jax.Array, target: jax.Array) -> jax.Array:
+    """Returns the target's lead over the label, or the log-odds of a wrong answer if the target is the label."""
+    return jnp.where(target == label, log_odds(logits, label), lead(logits, label, target))
+
+
 def spread(logits: Logits) -> jax.Array:
     """Returns the denominator of the targeted DLR loss (Croce and Hein, 2020, equation 7), or 1 under 4 classes."""
     if len(logits) < 4:

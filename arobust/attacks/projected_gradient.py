@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.threats import L2, Image
+from arobust.attacks.threats import CONVEX_BALLS, L1, L2, Image, Linf
 
 
 class PgdState(NamedTuple):
@@ -45,7 +45,7 @@ class DenseL1Pgd(Pgd):
     It spreads the radius over all pixels, where the optimum puts it on a few, and so it is weak.
     """
 
-    norms: ClassVar = ("l1",)
+    norms: ClassVar = (L1.name,)
 
     def move(self, state: PgdState, trial: Trial, gradient: Image) -> Image:
         point = jnp.clip(state.point + self.step_size * self.threat.unit(gradient), 0, 1)
@@ -72,7 +72,7 @@ class TradesPgd(NearbyPgd):
     A trial's `target` must be its clean logits. It cannot start at the image, where the divergence has no gradient.
     """
 
-    norms: ClassVar = ("linf", "l2", "l1")
+    norms: ClassVar = CONVEX_BALLS
 
     def loss(self, logits: losses.Logits, trial: Trial) -> jax.Array:
         return losses.kl_divergence(trial.target, logits)
@@ -100,7 +100,7 @@ class MomentumFgsm(Attack):
     """
 
     step_size: Any
-    norms: ClassVar = ("linf",)
+    norms: ClassVar = (Linf.name,)
 
     def init(self, trial: Trial) -> MomentumState:
         return MomentumState(trial.image, jnp.int32(0), jnp.zeros_like(trial.image))

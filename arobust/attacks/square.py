@@ -13,7 +13,7 @@ import numpy as np
 
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, Feedback, Trial
-from arobust.attacks.threats import L1, Image, Linf, ThreatModel, displace, require_norm
+from arobust.attacks.threats import CONVEX_BALLS, L1, L2, Image, Linf, Threat, displace, require_norm
 
 FIRST_AREA = 0.8  # the share of the image that the first window covers
 # The window's area halves after each of these queries, whatever the budget, as in AutoAttack.
@@ -42,7 +42,7 @@ class Square(Attack):
     """Starts from vertical stripes in Linf, then sets random windows to +eps or -eps and keeps what helps."""
 
     queries: ClassVar = (False,)
-    norms: ClassVar[tuple[str, ...]] = ("linf",)
+    norms: ClassVar[tuple[str, ...]] = (Linf.name,)
 
     def init(self, trial: Trial) -> SquareState:
         point = self.start(jax.random.fold_in(trial.key, self.steps + 1), trial.image)
@@ -93,12 +93,7 @@ class Square(Attack):
 class MassSquare(Square):
     """Starts from a grid of bumps in L2 or L1, then moves the perturbation's mass between random windows."""
 
-    norms: ClassVar = ("l2", "l1")
-
-    @property
-    def order(self) -> int:
-        """Gives the p of the Lp norm."""
-        return 1 if isinstance(self.threat, L1) else 2
+    norms: ClassVar = (L2.name, L1.name)
 
     def start(self, key: jax.Array, image: Image) -> Image:
         # The authors' code fails where the tiles overrun the image, or it has under 5 rows. These are cropped.
@@ -106,7 +101,8 @@ class MassSquare(Square):
         side = max(height // 5, 2)
         offset, rows, columns = max((height - 5 * side) // 2, 0), max(height // side, 1), max(width // side, 1)
         heads = jax.random.bernoulli(key, np.float32(0.5), shape=(rows, 1, columns, 1, 1 + channels))
-        tile = _pattern(side, self.order)[:, None, :, None], _pattern(side, self.order).T[:, None, :, None]
+        pattern = _pattern(side, self.threat.order)
+        tile = pattern[:, None, :, None], pattern.T[:, None, :, None]
         tiles = (jnp.where(heads[..., :1], *tile) * jnp.where(heads[..., 1:], 1, -1)).reshape(rows * side, -1, channels)
         delta = jnp.pad(tiles, [(offset, height), (offset, width), (0, 0)])[:height, :width]
         return self._onto_sphere(delta, image)
@@ -117,7 +113,7 @@ class MassSquare(Square):
         shape = draw.signs * self._pattern_at(draw, *image.shape[:2]) + self._unit_channels(jnp.where(target, delta, 0))
         freed = self._channel_norms(jnp.where(target | source, delta, 0))
         channels, used = image.shape[2], self.threat.norm(delta)
-        if self.order == 2:
+        if self.threat.order == 2:
             mass = jnp.sqrt(jnp.maximum(eps**2 - used**2, 0) / channels + freed**2)
         else:
             mass = jnp.maximum(eps - used, 0) + channels * freed
@@ -125,14 +121,14 @@ class MassSquare(Square):
         return self._onto_sphere(moved, image)
 
     def _onto_sphere(self, delta: Image, image: Image) -> Image:
-        if self.order == 1:
+        if self.threat.order == 1:
             return self.threat.project(image + delta, image)
         return displace(image, self.threat.eps * delta / (self.threat.norm(delta) + 1e-12))
 
     def _channel_norms(self, delta: Image) -> jax.Array:
         # Over rows first, which XLA can vectorise, as it cannot a sum that keeps three channels.
-        totals = (jnp.abs(delta) ** self.order).reshape(len(delta), -1).sum(0).reshape(delta.shape[1:]).sum(0)
-        return totals if self.order == 1 else jnp.sqrt(totals)
+        totals = (jnp.abs(delta) ** self.threat.order).reshape(len(delta), -1).sum(0).reshape(delta.shape[1:]).sum(0)
+        return totals if self.threat.order == 1 else jnp.sqrt(totals)
 
     def _unit_channels(self, delta: Image) -> Image:
         return delta / (self._channel_norms(delta) + 1e-12)
@@ -142,7 +138,7 @@ class MassSquare(Square):
         # The side is traced, so the pattern of every side is laid out beforehand.
         sheets = np.zeros((len(HALVINGS) + 1, 2, 2 * height, 2 * width), np.float32)
         for sheet, side in zip(sheets, self.sides(height, width), strict=True):
-            pattern = _pattern(side, self.order)
+            pattern = _pattern(side, self.threat.order)
             sheet[:, height : height + side, width : width + side] = pattern, pattern.T
         sheet_index = draw.halvings, draw.transposed.astype(jnp.int32)
         corner = *sheet_index, height - draw.corners[0, 0], width - draw.corners[0, 1]
@@ -166,8 +162,7 @@ def _unit(array: np.ndarray, order: int) -> np.ndarray:
     return (array / np.linalg.norm(array.ravel(), order)).astype(np.float32)
 
 
-def square(threat: ThreatModel, budget: int) -> Attack:
+def square(threat: Threat, budget: int) -> Attack:
     """Returns the Square attack for this norm, which makes `budget` queries after its start."""
-    kinds = {"linf": Square, "l2": MassSquare, "l1": MassSquare}
-    require_norm(threat, kinds, "Square")
-    return kinds[threat.name](threat, budget)
+    require_norm(threat, CONVEX_BALLS, "Square")
+    return (Square if isinstance(threat, Linf) else MassSquare)(threat, budget)

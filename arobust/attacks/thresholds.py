@@ -1,6 +1,7 @@
 """Finds exact thresholds by bisection, since sorting is slow on every backend."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,3 +34,11 @@ def least_float(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
 def kth_largest(magnitudes: jax.Array, k: jax.Array) -> jax.Array:
     """Returns the k-th largest of these non-negative values, counting from 1, or 0 if fewer than k are positive."""
     return least_float(lambda threshold: jnp.where(magnitudes > threshold, jnp.float32(1), 0).sum() < k)
+
+
+def largest(magnitudes: jax.Array, k: Any) -> jax.Array:
+    """Returns a mask of the k largest of these non-negative values. It never has more, and leaves out zeros."""
+    # Places differ in their last bits, which decides between equal values.
+    places = jnp.arange(magnitudes.size, dtype=jnp.float32).reshape(magnitudes.shape)
+    magnitudes *= 1 + places % 4096 * 2.0**-22
+    return magnitudes > kth_largest(magnitudes, jnp.floor(k) + 1)

@@ -14,7 +14,7 @@ from arobust.adapters.feedback import query
 from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, ApgdState, L1Apgd, L1ApgdState, no_visit
 from arobust.attacks.base import ITERATION_SCOPE, Attack, Trial, batch_loss, choose
-from arobust.attacks.threats import L1, ThreatModel
+from arobust.attacks.threats import L1, NormBall
 
 _FIRST_SHARE_IN_L1 = 0.05
 
@@ -51,7 +51,7 @@ class _Sparse(L1Apgd):
         return choose(first, (size, jnp.ceil(_FIRST_SHARE_IN_L1 * size)), super()._sparsity(state, support))
 
 
-def for_threat(threat: ThreatModel, steps: Any) -> Attack:
+def for_threat(threat: NormBall, steps: Any) -> Attack:
     """Returns the attack for this norm. A trial's target is its label, or a probability for each class."""
     return (_Sparse if isinstance(threat, L1) else _Dense)(threat, steps)
 

@@ -13,9 +13,10 @@ from arobust.workflows import verifying
 
 _MOST_PROBLEMS_SHOWN = 6
 _NEVER_CHECKED = (
-    "Errors are bounded with 95% confidence; --all leaves none to chance. Not checked: the warnings and notes, the "
-    "verdicts behind curves and corruption scores, the counts of passes, the versions and devices, the training log, "
-    "and that the weights were trained as config.json says. `arobust eval` writes report.html again from these files."
+    "Errors are bounded with 95% confidence; --all leaves none to chance. Not checked: the warnings and notes, curves "
+    "beyond their stored images, the verdicts behind corruption scores, the counts of passes, the versions and "
+    "devices, the training log, and that the weights were trained as config.json says. `arobust eval` writes "
+    "report.html again from these files."
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from arobust.attacks.threats import THREATS
 from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.errors import unknown
@@ -128,9 +129,7 @@ def at_training_radii(settings: Settings) -> Settings:
     if settings.train.method not in SEVERAL_NORMS or not settings.train.epochs:
         return settings
     given = {name: value for name, value in settings.train.options.items() if value is not None}
-    radii = {f"eval.eps.{norm}": given.get(norm, eps) for norm, eps in usual_radii(settings.data.image_size).items()}
+    radii = {norm: parsing.number(given.get(norm, eps)) for norm, eps in usual_radii(settings.data.image_size).items()}
     # An impossible radius is left for the objective to refuse, under the name that the user gave it.
-    valid = {
-        key: eps for key, eps in radii.items() if 0 <= parsing.number(eps) < (1 if key.endswith("linf") else math.inf)
-    }
+    valid = {f"eval.eps.{norm}": eps for norm, eps in radii.items() if eps >= 0 and not THREATS[norm].refusal(eps)}
     return parsing.override(settings, {key: eps for key, eps in valid.items() if key not in settings.chosen})

@@ -5,8 +5,10 @@ default must mean "as before". None, where a key allows it, is always in range.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, NewType
+from dataclasses import dataclass, field, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NewType
+
+from arobust.attacks.threats import CONVEX_BALLS, THREATS
 
 
 class Range(NamedTuple):
@@ -30,7 +32,14 @@ MAY_CHANGE = "may change"
 # Marks a field of `Settings` that tells where the values came from, and is no config key.
 NO_KEY = "no key"
 
-Norm = Literal["linf", "l2", "l1"]
+if TYPE_CHECKING:
+    Norm = str
+    ThreatName = str
+    Radii = Any
+else:
+    Norm, ThreatName = Literal[CONVEX_BALLS], Literal[tuple(THREATS)]
+    Radii = make_dataclass("Radii", [(name, float, kind.default_eps) for name, kind in THREATS.items()], frozen=True)
+    Radii.__module__ = __name__
 # One of our names, in any case, or a user's "package.module:name".
 Name = NewType("Name", str)
 Names = NewType("Names", str)
@@ -121,18 +130,12 @@ class AttackSettings:
 
 
 @dataclass(frozen=True)
-class Radii:
-    linf: float = 8 / 255
-    l2: float = 1.5
-    l1: float = 40.0
-
-
-@dataclass(frozen=True)
 class EvalSettings:
     # Names in evaluation/suites/, or users' attacks as "package.module:name", with commas between them.
     suite: Names = Names("paper,fast")
-    norms: tuple[Norm, ...] = ("linf", "l2", "l1")
-    eps: Radii = field(default_factory=Radii)
+    norms: tuple[ThreatName, ...] = CONVEX_BALLS
+    eps: Radii = field(default_factory=lambda: Radii())
+    targets: Literal["next", "random"] | None = None
     examples: Annotated[int | None, ABOVE_0] = None
     batch_size: Annotated[int | None, ABOVE_0] = None
     search_precision: Literal["default", "highest"] = "default"
@@ -143,7 +146,7 @@ class EvalSettings:
 
     @property
     def radii(self) -> dict[str, float]:
-        """The radius of each norm that is evaluated."""
+        """The radius of each threat that is evaluated."""
         return {norm: eps for norm, eps in vars(self.eps).items() if norm in self.norms}
 
 

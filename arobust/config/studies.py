@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from arobust.attacks.threats import BALLS
 from arobust.config import paper
 from arobust.errors import unknown
 
@@ -16,6 +17,8 @@ class Study(NamedTuple):
     seeds: tuple[int, ...] = ()  # Without any, each config keeps its own seed.
 
 
+_SMALLER_RADII = {"eval.eps.l2": 0.5, "eval.eps.l1": 12.0}
+
 STUDIES = {
     **{name: Study(experiments) for name, experiments in paper.EXPERIMENTS.items()},
     "table6": Study(paper.EXPERIMENTS["table6"], evaluations=({"eval.corruptions": True},)),
@@ -27,7 +30,9 @@ STUDIES = {
         ("laptop_mixers",),
         evaluations=(
             {},
-            {"eval.suite": "fast", "eval.eps.l2": 0.5, "eval.eps.l1": 12.0},
+            {"eval.suite": "fast", **_SMALLER_RADII},
+            {"eval.suite": "distance", "eval.norms": BALLS, "eval.examples": 200, **_SMALLER_RADII},
+            {"eval.suite": "fast", "eval.norms": ("l0", "rotation", "stadv", "recolor"), "eval.examples": 200},
         ),
         grid={"model.options.mixer": ("attention", "convolution", "pooling", "mlp", "identity")},
         seeds=(0, 1),

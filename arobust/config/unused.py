@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from arobust.attacks.threats import BALLS
 from arobust.config import keys, recipes
 from arobust.config.schema import Settings
 
@@ -64,7 +65,9 @@ def _reasons(settings: Settings) -> Iterator[tuple[tuple[str, ...], str]]:
     if settings.data.name == "digits":
         yield ("data.dir",), "the digits come with scikit-learn"
     if not options.norms:
-        yield ("eval.suite", "eval.curves", "eval.store_megabytes"), "eval.norms is empty"
+        yield ("eval.suite", "eval.curves", "eval.store_megabytes", "eval.targets"), "eval.norms is empty"
+    if not set(options.norms) & set(BALLS):
+        yield ("eval.curves",), f"distances are measured only in {', '.join(BALLS)}"
     for norm in vars(options.eps).keys() - set(options.norms):
         yield (f"eval.eps.{norm}",), f"{norm} is not in eval.norms. Add it there to attack in that norm"
     if not options.corruptions:

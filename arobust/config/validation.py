@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from arobust import data
-from arobust.attacks.threats import threat_model
+from arobust.attacks.threats import THREATS, threat_model
 from arobust.config import keys
 from arobust.config.schema import Settings
 from arobust.errors import UserError
@@ -12,12 +12,13 @@ from arobust.runtime import urls
 
 def check_ranges(settings: Settings) -> None:
     """Raises for a value outside the range that the schema gives its key, an unknown name or an impossible radius."""
+    values = keys.values(settings)
     for key in ("data.dir", "data.extra", "data.test_list", "eval.corruptions_dir"):
-        urls.refuse_url(key, keys.values(settings)[key])
+        urls.refuse_url(key, values[key])
     urls.refuse_url("model.weights", settings.model.weights.removeprefix("gs://"))
     data.check_name(settings.data.name)
     data.check_augmentations(settings.data.augmentation)
-    for key, value in keys.values(settings).items():
+    for key, value in values.items():
         for wanted, holds in keys.KEYS[key].ranges:
             if value is not None and not holds(value):
                 raise UserError(f"{key} must be {wanted}. It is {value}.")
@@ -25,7 +26,7 @@ def check_ranges(settings: Settings) -> None:
         raise UserError("data.extra is set, but no image of it would be used. Set data.extra_fraction, such as to 0.7.")
     threat_model(settings.attack.norm, settings.attack.eps, called="attack.eps")
     for norm, eps in vars(settings.eval.eps).items():
-        threat_model(norm, eps, called=f"eval.eps.{norm}")
+        threat_model(norm, eps, called=f"eval.eps.{norm}", among=THREATS)
 
 
 def check_overrides(overridden: Iterable[str], allowed: tuple[str, ...]) -> None:

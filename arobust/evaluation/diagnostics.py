@@ -1,14 +1,17 @@
 """Finds reasons to doubt an evaluation. A broken attack looks like a robust model, so each one is reported."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from arobust.attacks.threats import L1
 from arobust.evaluation import masking
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.slots import is_answer
 from arobust.evaluation.engine.stages import Column
+from arobust.evaluation.model_checks import noise_batch
 
 # AutoAttack warns if Square breaks more than this share of the images after the gradient attacks have had their turn.
 MOST_BROKEN_BY_SEARCH = 0.002
@@ -60,7 +63,7 @@ _DIAGNOSTICS = {
         "accuracy may be too high. Look for a threshold or a clamp on the pixels, and attack it adaptively."
     ),
     "black_box": (
-        "the black-box Square attack beat the white-box attacks on {count} images. That is a sign of gradient "
+        "a black-box search such as Square beat the white-box attacks on {count} images. That is a sign of gradient "
         "masking, so the accuracy may be too high. Remove or smooth the model's non-differentiable parts, or attack it "
         "adaptively."
     ),
@@ -79,12 +82,8 @@ def of_collapse(driver: Driver, answers: np.ndarray, constant_logits: np.ndarray
         answers: By example, the class that the model gave when clean, or -1 for NaN, +inf or all -inf logits.
         constant_logits: The logits that all clean images share, or None if they differ.
     """
-    if constant_logits is not None:
-        rng, shape = np.random.default_rng(0), (driver.batch_size, *driver.images.shape[1:])
-        # The powers range from dark images to light ones.
-        noise = rng.random(shape, np.float32) ** np.exp(rng.uniform(-3, 3, (shape[0], 1, 1, 1)))
-        if are_constant(driver.predict(noise.astype(np.float32)), constant_logits):
-            return [_IGNORES_INPUT]
+    if constant_logits is not None and are_constant(driver.predict(noise_batch(driver)), constant_logits):
+        return [_IGNORES_INPUT]
     if answers.min() == answers.max() >= 0 and (answers != driver.labels).sum() >= LEAST_MISTAKES:
         return [_ONE_CLASS.format(answer=answers[0])]
     return []
@@ -113,13 +112,14 @@ def by_example(column: Column, progress: Progress, *, collapsed: bool) -> dict[s
     of masking only if random search did find something.
     """
     by_search = np.zeros_like(progress.unbroken)
-    for stage in column.stages[1:]:  # A search that comes first has beaten no gradient attack.
+    # Only a search that follows a gradient attack can have beaten one.
+    for stage in itertools.dropwhile(lambda stage: not any(stage.attack.queries), column.stages):
         if not any(stage.attack.queries) and stage.name in progress.stages:
-            by_search |= progress.stages[stage.name].broken
+            by_search |= progress.stages[stage.name].broken | masking.came_nearer(progress, stage.name)
     if collapsed and not by_search.any():
         return {name: seen for name, seen in progress.diagnostics.items() if name != "zero_gradient"}
     # In L1, APGD often stops short of the worst point, so Square can come closer without any masking.
-    black_box_wins = masking.black_box_wins(progress) & (column.threat.name != "l1")
+    black_box_wins = masking.black_box_wins(progress) & (not isinstance(column.threat, L1))
     black_box = (by_search | black_box_wins) & (by_search.mean() > MOST_BROKEN_BY_SEARCH or black_box_wins.any())
     masked = {"misleading_gradient": masking.misled(progress), "dead_zone": masking.in_dead_zone(progress)}
     return progress.diagnostics | {"black_box": black_box} | masked
@@ -137,5 +137,7 @@ def of_column(column: Column, progress: Progress, others: Iterable[Column], *, c
     """
     has_strong = any(each.strength == "standard" and each.threat.name == column.threat.name for each in others)
     own = () if column.strength == "weak" and has_strong else column.notes
-    notes = [f"{column.name}: {note}" for note in (own if column.threat.eps > 0 else [_RADIUS_ZERO])]
+    notes = [
+        f"{column.name}: {note}" for note in (own if column.threat.eps > 0 or column.is_nearest else [_RADIUS_ZERO])
+    ]
     return notes + describe(column.name, by_example(column, progress, collapsed=collapsed))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from typing import Any, Self
@@ -17,10 +18,11 @@ from arobust.attacks import losses
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics, model_checks
 from arobust.evaluation.engine import batch_size as batch_sizes
-from arobust.evaluation.engine.driver import Driver
-from arobust.evaluation.engine.progress import Progress, Storage
+from arobust.evaluation.engine.driver import Driver, Search
+from arobust.evaluation.engine.progress import SKIP, Progress, Storage
 from arobust.evaluation.engine.slots import is_answer, is_correct
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage
+from arobust.runs import records
 from arobust.runs.columns import ColumnInfo
 from arobust.runtime import devices, stopping
 from arobust.runtime.progress import progress_bar
@@ -42,6 +44,7 @@ class Evaluator:
     clean_passes: np.ndarray  # the forward and backward passes that those answers and the checks took
     warnings: list[str]  # reasons to doubt any figure of this model, found before attacking it
     collapsed: bool  # whether the model ignores its input or always answers one class
+    is_not_random: bool  # whether it is attacked as a randomised model, but is none
     show_progress: bool  # whether to show progress bars, and log a line for each finished stage
     saves_on_stop: bool  # whether SIGTERM and Ctrl-C wait until all hosts have come to the same place and saved
     _saved_at: float = dataclasses.field(default_factory=time.monotonic)
@@ -61,6 +64,7 @@ class Evaluator:
         randomised: bool = False,
         search_precision: str = "default",
         ends: Ends = Ends(),  # noqa: B008 (it is frozen)
+        targets: Any = None,
     ) -> Self:
         """Checks the inputs and classifies the clean images. Every host must call it.
 
@@ -81,21 +85,23 @@ class Evaluator:
             model, shape, offered_mesh=mesh, randomised=randomised, seed=seed, searches_at_highest=is_highest, ends=ends
         )
         inputs.check_labels(labels, classifier.classes)
-        driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed)
+        required = None if targets is None else inputs.checked_targets(np.asarray(targets), labels, classifier.classes)
+        driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed, required)
         clean, answers, constant_logits, summary = _judge_clean(driver, saves_on_stop)
-        if last_layer := model_checks.find_last_layer(summary, driver.labels, classifier.classes):
+        if last_layer := model_checks.find_last_layer(summary, driver):
             logger.log(logging.INFO if show_progress else logging.DEBUG, _THROUGH_LOGITS, last_layer)
             classifier = dataclasses.replace(classifier, ends=dataclasses.replace(ends, last_layer=last_layer))
-            driver = Driver(classifier, images, driver.labels, batch_size, seed)
+            driver = Driver(classifier, images, driver.labels, batch_size, seed, required)
             clean, answers, constant_logits, _ = _judge_clean(driver, saves_on_stop)
         warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})
         if not randomised:
             model_checks.check_deterministic(driver)
-        elif not model_checks.is_random(driver):
+        if is_not_random := randomised and not model_checks.is_random(driver):
             warnings.append(diagnostics.NOT_RANDOM)
         collapse = diagnostics.of_collapse(driver, answers, constant_logits)
         warnings += collapse or diagnostics.of_accuracy(answers, driver.labels)
-        return cls(driver, clean, answers, driver.passes.copy(), warnings, bool(collapse), show_progress, saves_on_stop)
+        about = warnings, bool(collapse), is_not_random
+        return cls(driver, clean, answers, driver.passes.copy(), *about, show_progress, saves_on_stop)
 
     @property
     def classes(self) -> int:
@@ -103,8 +109,19 @@ class Evaluator:
 
     def info(self, column: Column) -> ColumnInfo:
         """Returns what the column's figure means for this model. `rand` is strong only against a randomised one."""
-        is_weak = diagnostics.NOT_RANDOM in self.warnings
-        return dataclasses.replace(column, strength="upper_bound").info if is_weak else column.info
+        strength = "upper_bound" if self.is_not_random else column.strength
+        return records.replace(column.info, strength=strength, is_targeted=self.driver.required is not None)
+
+    @functools.cached_property
+    def _partners(self) -> np.ndarray:
+        """By example, a test image with another answer, of its likeliest wrong class if possible, or else itself."""
+        first = np.full(self.classes + 1, -1)  # by class, the first image with that answer
+        first[self.answers[::-1]] = np.arange(len(self.answers))[::-1]
+        labels, partners = self.clean.labels, np.arange(len(self.answers))
+        others = np.unique(self.answers)[-2:] if self.driver.required is None else np.zeros(0, int)
+        for wanted in (*others, *self.clean.target_classes[::-1]):
+            partners = np.where((wanted != labels) & (first[wanted] >= 0), first[wanted], partners)
+        return partners
 
     def attack(self, column: Column, storage: Storage | None = None, unbroken: np.ndarray | None = None) -> Progress:
         """Runs the column's stages, or resumes them from `storage`, and returns its progress. Every host must call it.
@@ -114,17 +131,20 @@ class Evaluator:
         unbroken = self.clean.correct if unbroken is None else unbroken
         progress = Progress.open(unbroken, self.driver.images.shape[1:], storage)
         with stopping.deferred() if self.saves_on_stop else contextlib.nullcontext():
-            for stage in column.stages if column.threat.eps > 0 else ():
+            for stage in column.stages if column.threat.eps > 0 or column.is_nearest else ():
                 if stage.name not in progress.stages:
-                    progress.begin(stage.name, stage.choose_targets(self.clean, progress))
-                if progress.open_trials(stage.name).any():
-                    self._run(f"{column.name}: {stage.title or stage.name}", stage, progress, ~unbroken)
+                    targets, required = stage.choose_targets(self.clean, progress), self.driver.required
+                    targets = targets if required is None else np.where(targets == SKIP, SKIP, required)
+                    among = unbroken if stage.goal == "smallest" else progress.unbroken & (column.threat.eps > 0)
+                    progress.begin(stage.name, targets, among)
+                if progress.open_trials(stage.name, stage.goal).any():
+                    self._run(column, stage, progress, ~unbroken)
             progress.save()
             if self.saves_on_stop:
                 _stop_if_asked(Rendezvous(), progress)
         return progress
 
-    def _run(self, title: str, stage: Stage, progress: Progress, spared: np.ndarray) -> None:
+    def _run(self, column: Column, stage: Stage, progress: Progress, spared: np.ndarray) -> None:
         """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals.
 
         `spared` marks the examples that are not under attack. If correct, they count in the accuracy that is shown.
@@ -133,18 +153,19 @@ class Evaluator:
         def accuracy() -> str:
             return f"accuracy so far {(progress.unbroken | (spared & self.clean.correct)).mean():.1%}"
 
-        waiting, earlier_passes = progress.open_trials(stage.name), progress.passes - self.driver.passes
-        total = int(waiting.sum())
+        waiting, earlier_passes = progress.open_trials(stage.name, stage.goal), progress.passes - self.driver.passes
+        total, title = int(waiting.sum()), f"{column.name}: {stage.title or stage.name}"
+        search = Search(progress.distances(before=stage.name), self._partners) if column.is_nearest else None
         shown, rendezvous = time.monotonic(), Rendezvous()
         with progress_bar(title, total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
                 bar.set_postfix_str(accuracy(), refresh=False)
-                bar.update(total - int(progress.open_trials(stage.name).sum() - in_slots) - bar.n)
+                bar.update(total - int(progress.open_trials(stage.name, stage.goal).sum() - in_slots) - bar.n)
 
-            for ended, in_slots in self.driver.run(stage, progress.stages[stage.name].targets, waiting):
+            for ended, in_slots in self.driver.run(stage, progress.stages[stage.name].targets, waiting, search):
                 for outcome in ended:
-                    progress.record(stage.name, outcome)
+                    progress.record(stage.name, outcome, column.threat.eps)
                 progress.passes, now = earlier_passes + self.driver.passes, time.monotonic()
                 if now - shown > 0.2:
                     shown = now
@@ -191,6 +212,10 @@ def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray
         own = np.arange(classes) == labels[:, None]
         margins = np.where(own, -np.inf, usable - usable[own][:, None])
         nearest = np.argsort(-margins, kind="stable")[:, : min(classes - 1, MOST_TARGETS)]
+        if driver.required is not None:
+            nearest = driver.required[examples, None]
+            margins = usable - np.where(np.arange(classes) == nearest, -np.inf, usable).max(1, keepdims=True)
         parts.append((labels, is_correct(logits, labels), nearest.T, np.take_along_axis(margins, nearest, 1).T))
     clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
+    clean = clean._replace(is_targeted=driver.required is not None)
     return clean, np.concatenate(answers), constant_logits, np.concatenate(summaries, axis=1)

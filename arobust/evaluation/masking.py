@@ -4,6 +4,7 @@ It reads three stages of the `fast` suite. `CHECK` measures each image's gradien
 `PROBE` runs a short random search on a sample of the images that passed, in case the check itself was fooled. Both
 give an image a single trial, which nothing cuts short, so no answer depends on the batch size or on resuming.
 `WAKE` attacks the pixels that the check found hidden (see `attacks/dead_zones.py`). Only a success cuts it short.
+Outside Linf, L2 and L1 there is only the probe.
 """
 
 import numpy as np
@@ -31,18 +32,21 @@ LEAST_WAKING_GAIN = 0.05
 # Any second attack is lucky now and then. With the first of these shares hidden it is no luck if it is common, and
 # with the second not even on a single image.
 MUCH_HIDDEN, GROSSLY_HIDDEN = 0.1, 0.25
+# A search without gradients has beaten them if its distance is under this share of theirs.
+CLEARLY_NEARER = 0.9
 
 
 def masked_examples(progress: Progress) -> np.ndarray:
     """Returns, by example, whether its gradient is in doubt: zero, not finite, or not borne out by the check."""
+    broken_gradient = progress.diagnostics["zero_gradient"] | progress.diagnostics["nonfinite_gradient"]
+    if CHECK not in progress.stages:
+        return broken_gradient
     errors = progress.gradient_errors
     failed = _exceed(errors, FAILING_ERRORS)
     if _is_common(failed, progress):
         failed = _exceed(errors, DOUBTFUL_ERROR)
     flat = np.isnan(errors).all(axis=1) & progress.unbroken  # An image that broke at once has no errors either.
-    return _checked(progress) & (
-        failed | flat | progress.diagnostics["zero_gradient"] | progress.diagnostics["nonfinite_gradient"]
-    )
+    return _checked(progress) & (failed | flat | broken_gradient)
 
 
 def misled(progress: Progress) -> np.ndarray:
@@ -76,6 +80,8 @@ def partly_blind(progress: Progress) -> np.ndarray:
 
 def woken(progress: Progress) -> np.ndarray:
     """Returns, by example, whether the attack on dead zones broke it, or came clearly nearer than the others did."""
+    if WAKE not in progress.stages:
+        return np.zeros_like(progress.unbroken)
     record = progress.stages[WAKE]
     nearer = np.fmax.reduce(record.best_margin) > (1 - LEAST_WAKING_GAIN) * _margin_before_check(progress)
     return nearer | record.broken
@@ -83,10 +89,9 @@ def woken(progress: Progress) -> np.ndarray:
 
 def in_dead_zone(progress: Progress) -> np.ndarray:
     """Returns, by example, whether a dead zone so clearly held the ordinary attacks back that the user must be told."""
-    if WAKE not in progress.stages:
-        return np.zeros_like(progress.unbroken)
     hidden = np.where(woken(progress), progress.hidden_share, 0)
-    return (hidden > MUCH_HIDDEN) & (_is_common(hidden > MUCH_HIDDEN, progress) or (hidden > GROSSLY_HIDDEN).any())
+    much = hidden > MUCH_HIDDEN
+    return much & (much.any() and (_is_common(much, progress) or (hidden > GROSSLY_HIDDEN).any()))
 
 
 def distrusted(progress: Progress) -> np.ndarray:
@@ -95,10 +100,19 @@ def distrusted(progress: Progress) -> np.ndarray:
     return masked_examples(progress) | woken(progress) | beaten
 
 
+def came_nearer(progress: Progress, stage: str) -> np.ndarray:
+    """Returns, by example, whether that stage found a clearly nearer point than all the stages before it."""
+    return progress.stages[stage].distance.min(0) < CLEARLY_NEARER * progress.distances(before=stage)
+
+
 def _margin_before_check(progress: Progress) -> np.ndarray:
     """Returns, by example, the highest margin that the ordinary gradient attacks reached."""
     names = list(progress.stages)
-    return np.fmax.reduce(np.concatenate([progress.stages[n].best_margin for n in names[: names.index(CHECK)]]))
+    return np.fmax.reduce(
+        np.concatenate(
+            [progress.stages[n].best_margin for n in names[: names.index(CHECK if CHECK in names else PROBE)]]
+        )
+    )
 
 
 def _exceed(errors: np.ndarray, limits: np.ndarray | float) -> np.ndarray:

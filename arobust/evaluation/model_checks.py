@@ -69,12 +69,22 @@ def summarise(outputs: np.ndarray) -> np.ndarray:
         return np.stack([outputs.min(-1), outputs.max(-1), outputs[:, 0], outputs.sum(-1)])
 
 
-def find_last_layer(summary: np.ndarray, labels: np.ndarray, classes: int) -> Literal["softmax", "sigmoid"] | None:
+def noise_batch(driver: Driver) -> np.ndarray:
+    """Returns a batch of random images, from dark to light."""
+    rng, shape = np.random.default_rng(0), (driver.batch_size, *driver.images.shape[1:])
+    return (rng.random(shape, np.float32) ** np.exp(rng.uniform(-3, 3, (shape[0], 1, 1, 1)))).astype(np.float32)
+
+
+def find_last_layer(summary: np.ndarray, driver: Driver) -> Literal["softmax", "sigmoid"] | None:
     """Returns the layer by which the model turns its logits into probabilities, if any. It raises if that saturates."""
     least, largest, first, total = summary
     if not ((least >= 0) & (largest <= 1)).all():
         return None
-    is_softmax = (np.abs(total - 1) < 1e-2).all()
+    # On a few images, logits such as (1, 0) can look like probabilities by chance.
+    on_noise, labels, classes = driver.predict(noise_batch(driver)), driver.labels, driver.classifier.classes
+    if ((on_noise < 0) | (on_noise > 1)).any():
+        return None
+    is_softmax = (np.abs(total - 1) < 1e-2).all() and not (np.abs(on_noise.sum(-1) - 1) > 1e-2).any()
     if not is_softmax and classes == 2 and not first.any():  # One output z has become the logits (0, z).
         if total.min() < 0.5 < total.max() and not labels.all():
             raise UnfitModelError(

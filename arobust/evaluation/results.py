@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from arobust.attacks.threats import format_radius
 from arobust.errors import UserError
 from arobust.evaluation.engine.image_store import ImageStore
-from arobust.runs import columns
+from arobust.runs import columns, figures
 
 
 class StoredColumn(NamedTuple):
@@ -35,17 +34,30 @@ class StoredColumn(NamedTuple):
 
 
 class AdversarialImages(Mapping[str, np.ndarray]):
-    """Maps a column's name to the test images with its adversarial ones put in. It builds each array on demand."""
+    """Maps a name to the test images with its adversarial ones put in. It builds each array on demand.
+
+    The examples that `spared` marks under that name keep their originals.
+    """
 
     def __init__(
-        self, originals: Any, stores: Mapping[str, ImageStore | StoredColumn], as_given: Callable[[np.ndarray], Any]
+        self,
+        originals: Any,
+        stores: Mapping[str, ImageStore | StoredColumn],
+        as_given: Callable[[np.ndarray], Any],
+        spared: Mapping[str, np.ndarray] = {},
     ) -> None:
-        self._originals, self.stores, self._as_given = originals, stores, as_given
+        self._originals, self.stores, self._as_given, self._spared = originals, stores, as_given, spared
+
+    def renamed(self, names: Mapping[str, str]) -> "AdversarialImages":
+        """Returns all the stored images of the columns that are the values of `names`, under its keys."""
+        return AdversarialImages(self._originals, {new: self.stores[old] for new, old in names.items()}, self._as_given)
 
     def __getitem__(self, column: str) -> np.ndarray:
         store = self.stores[column]
         images = np.array(self._originals[:], np.float32)
-        images[store.examples] = store.read()
+        examples = np.asarray(store.examples, int)
+        is_shown = ~self._spared[column][examples] if column in self._spared else slice(None)
+        images[examples[is_shown]] = store.read()[is_shown]
         return self._as_given(images)
 
     def __contains__(self, column: object) -> bool:
@@ -62,8 +74,8 @@ class AdversarialImages(Mapping[str, np.ndarray]):
 class Evaluation:
     """Holds the verdicts of `evaluate`, and derives the accuracies from them. It prints as a table.
 
-    A column is one attack in one norm, such as "autoattack_linf". A `pgd_<norm>` or `dense_pgd_l1` column comes from
-    PGD alone, so its accuracy is only an upper bound on the robust accuracy.
+    A column is one attack under one threat, such as "autoattack_linf". A `pgd_<norm>` or `dense_pgd_l1` column comes
+    from PGD alone, so its accuracy is only an upper bound on the robust accuracy.
 
     Attributes:
         correct: For "clean" and each attack column, a bool per example. One that is wrong when clean is false in all.
@@ -71,6 +83,8 @@ class Evaluation:
         warnings: Reasons to doubt the figures, each with what to do next.
         forward_passes: Images put through the model, padding included.
         backward_passes: Those of them whose input gradient was taken.
+        distances: Under the suite "distance", for each norm, how far each image is from its nearest adversarial one: 0
+            if it is wrong when clean, and infinity if none was found. The accuracy at any radius is the share above it.
 
     >>> import arobust
     >>> def model(images):
@@ -96,6 +110,9 @@ class Evaluation:
     warnings: list[str]
     forward_passes: int
     backward_passes: int
+    distances: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    _labels: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    _classes: int = 0
     _columns: dict[str, columns.ColumnInfo] = dataclasses.field(default_factory=dict)
     _eps: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -112,9 +129,26 @@ class Evaluation:
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Gives each accuracy's 95% Wilson interval. It covers the choice of test images, not of the seed."""
+        from scipy import stats  # It takes a second to import.
+
         tests = {name: stats.binomtest(int(ok.sum()), len(ok)) for name, ok in self._with_worst_case().items()}
         bounds = {name: test.proportion_ci(0.95, method="wilson") for name, test in tests.items()}
         return {name: (float(low), float(high)) for name, (low, high) in bounds.items()}
+
+    @property
+    def nearest(self) -> AdversarialImages:
+        """Gives for each norm in `distances` the images at those distances, or the original where there is none."""
+        return self.adversarial.renamed({info.norm: name for name, info in self._columns.items() if info.is_nearest})
+
+    @property
+    def by_class(self) -> dict[str, np.ndarray]:
+        """Gives each of `accuracy` for each class, as an array. A class without images has NaN."""
+        return {name: figures.by_class(ok, self._labels, self._classes) for name, ok in self._with_worst_case().items()}
+
+    @property
+    def worst_class(self) -> int:
+        """Gives the class with the lowest worst case or, without an attack, clean accuracy."""
+        return int(np.nanargmin(figures.by_class(self.robust, self._labels, self._classes)))
 
     def _with_worst_case(self) -> dict[str, np.ndarray]:
         return self.correct | ({"worst_case": self.robust} if len(self.correct) > 1 else {})
@@ -145,4 +179,10 @@ class Evaluation:
         return rows
 
     def _notes(self) -> list[str]:
-        return columns.notes(self._columns) + [f"Warning: {warning}" for warning in self.warnings]
+        notes = columns.notes(self._columns)
+        notes += figures.describe_medians(
+            {norm: figures.median_distance(each) for norm, each in self.distances.items()}
+        )
+        if len(set(self._labels)) > 1:
+            notes.append(figures.describe_worst_class(self.robust, self._labels))
+        return notes + [f"Warning: {warning}" for warning in self.warnings]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from arobust.attacks.threats import ThreatModel, threat_model
+from arobust.attacks.threats import THREATS, Threat, threat_model
 from arobust.errors import UserError
 from arobust.evaluation import diagnostics
 from arobust.evaluation.engine.progress import Progress, Storage
@@ -14,11 +14,11 @@ from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import AdversarialImages, Evaluation
 
 
-def threat_models(eps: Mapping[str, float | str]) -> list[ThreatModel]:
-    """Returns a threat model for each norm and radius in `eps`, or raises if one is not valid."""
+def threat_models(eps: Mapping[str, float | str]) -> list[Threat]:
+    """Returns the threat of each name and radius in `eps`, or raises if one is not valid."""
     if not isinstance(eps, Mapping):
         raise UserError(f"eps maps norms to radii, as in {{'linf': 8 / 255}}. It is {eps!r}.")
-    return [threat_model(norm, radius, called=f"eps[{norm!r}]") for norm, radius in eps.items()]
+    return [threat_model(norm, radius, called=f"eps[{norm!r}]", among=THREATS) for norm, radius in eps.items()]
 
 
 def run_columns(
@@ -39,12 +39,20 @@ def run_columns(
         warnings += diagnostics.of_column(column, progress, columns, collapsed=evaluator.collapsed)
         passes += progress.passes
     stores = {name: progress.store for name, progress in by_column.items()}
+    correct = {"clean": evaluator.clean.correct} | {name: progress.unbroken for name, progress in by_column.items()}
     return Evaluation(
-        correct={"clean": evaluator.clean.correct, **{name: progress.unbroken for name, progress in by_column.items()}},
-        adversarial=AdversarialImages(evaluator.driver.images, stores, as_given),
+        correct=correct,
+        adversarial=AdversarialImages(evaluator.driver.images, stores, as_given, correct),
         warnings=warnings,
         forward_passes=int(passes[0]),
         backward_passes=int(passes[1]),
+        distances={
+            column.threat.name: np.where(correct["clean"], by_column[column.name].distances(), 0)
+            for column in columns
+            if column.is_nearest
+        },
+        _labels=evaluator.clean.labels,
+        _classes=evaluator.classes,
         _columns={column.name: evaluator.info(column) for column in columns},
         _eps={column.threat.name: column.threat.eps for column in columns},
     )

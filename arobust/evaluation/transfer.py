@@ -59,14 +59,15 @@ def classify(driver: Driver, images: Any) -> np.ndarray:
 
 def _attacked(name: str, driver: Driver, eps: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the attack's last points, in a temporary file, and whether each had a finite, non-zero gradient."""
-    stage = Stage("mi-fgsm", MomentumFgsm(Linf(eps), STEPS, eps * RELATIVE_STEP_SIZE), goal="last_point")
+    stage = Stage("mi-fgsm", MomentumFgsm(Linf(eps), STEPS, eps * RELATIVE_STEP_SIZE), goal="all_steps")
     with tempfile.TemporaryFile() as file:
         points = np.memmap(file, np.float32, "w+", shape=driver.images.shape)
     has_gradient = np.ones(len(points), bool)
     with progress_bar(f"attacking {name}", len(points), "image") as bar:
         for ended, _ in driver.run(stage, driver.labels[None], np.ones((1, len(points)), bool)):
-            for _, example, status, point in ended:
-                points[example], has_gradient[example] = point, not (status.zero_gradient or status.nonfinite_gradient)
+            for _, example, status, witness, _ in ended:
+                points[example] = witness.point
+                has_gradient[example] = not (status.zero_gradient or status.nonfinite_gradient)
             bar.update(len(ended))
     return points, has_gradient
 

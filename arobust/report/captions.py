@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from arobust.attacks.threats import format_radius
-from arobust.runs import columns
+import numpy as np
+
+from arobust.attacks.threats import format_radius, norm_title
+from arobust.report.stored_run import StoredEvaluation, StoredRun
+from arobust.runs import columns, figures
 from arobust.runs.analysis import Certificate, WeightMeasures
-from arobust.runs.columns import norm_title
 from arobust.runs.provenance import Training
 from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime.user_code import is_import_path
@@ -101,6 +103,7 @@ def distinct_titles(evaluations: Sequence[Results]) -> list[str]:
         lambda results: "EXIF rotation" if results.preprocessing.exif_rotation else "no EXIF rotation",
         lambda results: f"suite revision {results.suite_revision}",
         lambda results: f"{results.search_precision} search precision",
+        lambda results: f"targets {(results.targets_sha256 or '')[:8]}",
         lambda results: f"images {(results.full_data_sha256 or results.data_sha256)[:8]}",
     ]
     titles = []
@@ -116,12 +119,19 @@ def _title(results: Results) -> str:
     suite = (
         f"the suites {results.suite.replace(',', ' and ')}" if "," in results.suite else f"the {results.suite} suite"
     )
-    attacks = f"{suite} at {radii}" if radii else "no attack"
+    attacks = f"{suite} at {radii}{', towards target classes' * bool(results.targets_sha256)}" if radii else "no attack"
     return f"{results.dataset}, {count_images(results.examples, results.test_examples)}: {attacks}"
 
 
 def strength_notes(results: Results) -> list[str]:
     return columns.notes(results.columns)
+
+
+def findings(run: StoredRun, evaluation: StoredEvaluation) -> list[str]:
+    """Returns the sentences that go below a run's table: its median distances, and its worst class."""
+    curves, labels = evaluation.results.curves or {}, evaluation.verdicts.labels
+    medians = figures.describe_medians({norm: curve.median for norm, curve in curves.items() if curve.has_distances})
+    return medians + [figures.describe_worst_class(evaluation.robust, labels, run.class_names)] * bool(np.ptp(labels))
 
 
 def measures(name: str, of: WeightMeasures) -> list[str]:

@@ -71,6 +71,10 @@ class Row:
         return [member.analysis for member in self.members if member.analysis]
 
     @property
+    def with_curves(self) -> list[StoredEvaluation]:
+        return [member.evaluation for member in self.members if member.results.curves]
+
+    @property
     def worst_case(self) -> float:
         return float(self.correct["worst_case"].mean())
 
@@ -116,6 +120,8 @@ class Row:
     def published(self, column: str) -> float | None:
         """Returns the paper's figure in percent, if it has one for this attack at this radius."""
         results, paper = self.members[0].results, self.run.counterpart
+        if results.targets_sha256 and column != "clean":
+            return None
         if column.endswith("worst_case"):
             suites = [results.suite] if column == "worst_case" else results.suite.split(",")
             is_the_papers = results.eps == paper.radii and "paper" in suites

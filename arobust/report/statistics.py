@@ -5,7 +5,7 @@ Verdicts are always a bool array of (seed, example), true where that seed's netw
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +34,14 @@ class _Variance(NamedTuple):
 def accuracy(correct: np.ndarray) -> Estimate:
     """Returns the mean accuracy with Wilson's interval. Seeds share their test images, so they do not narrow it."""
     examples, mean = correct.shape[1], float(correct.mean())
-    low, high = stats.binomtest(round(mean * examples), examples).proportion_ci(1 - LEVEL, method="wilson")
+    [low], [high] = wilson([mean], examples)
     return Estimate(mean, min(float(low), mean), max(float(high), mean))
+
+
+def wilson(shares: Iterable[float], examples: int) -> np.ndarray:
+    """Returns the lower and the upper ends of each share's interval."""
+    tests = (stats.binomtest(round(share * examples), examples) for share in shares)
+    return np.array([test.proportion_ci(1 - LEVEL, method="wilson") for test in tests]).T
 
 
 def seed_deviation(correct: np.ndarray) -> float | None:

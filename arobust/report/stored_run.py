@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from arobust.analysis import training_alarms
+from arobust.attacks.threats import norm_title
 from arobust.config import keys, paper
 from arobust.errors import DamagedError
 from arobust.models import zoo
 from arobust.runs import checkpoint_choice
 from arobust.runs.analysis import Analysis
-from arobust.runs.columns import norm_title
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Verdicts
 from arobust.runs.provenance import OWN_MODEL, Training
@@ -27,6 +28,11 @@ class StoredEvaluation(NamedTuple):
     folder: EvaluationFolder
     results: Results
     verdicts: Verdicts
+
+    @property
+    def robust(self) -> np.ndarray:
+        """By example, whether it is correct when clean and withstood every attack."""
+        return np.logical_and.reduce(list(self.verdicts.correct.values()))
 
     def survivors(self, norm: str) -> np.ndarray:
         """Returns, by example, whether it withstood every attack in this norm."""
@@ -58,6 +64,13 @@ class StoredRun:
     @property
     def total_steps(self) -> int:
         return self.training.metadata.total_steps if self.training else 0
+
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each class, or its number if the run has no names."""
+        if self.training:
+            return self.training.metadata.class_names
+        return list(map(str, range(1 + max(each.verdicts.labels.max() for each in self.evaluations))))
 
     @property
     def family(self) -> str:
@@ -98,7 +111,11 @@ class StoredRun:
         for own in (each for each in alike if each.results.evaluation == results.evaluation):
             for norm, eps in results.eps.items():
                 others = (each for each in alike if each.results.eps.get(norm, math.inf) <= eps)
-                least, suite = min((each.survivors(norm).mean(), each.results.suite) for each in others)
+                found = [(each.survivors(norm).mean(), each.results.suite) for each in others]
+                distances = (each.verdicts.distances[norm] for each in alike if norm in each.verdicts.distances)
+                least, suite = min(
+                    [*found, *(((each > eps).mean(), "distance") for each in distances)], key=itemgetter(0)
+                )
                 if least < own.survivors(norm).mean():
                     yield f"The suite {suite} leaves only {least:.1%} of the same images in {norm_title(norm)}."
 

@@ -1,16 +1,19 @@
 """Builds a comparison's tables as cells of plain text, for `render` to write in any format."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from arobust.attacks.threats import norm_title
 from arobust.report import captions, published, statistics, varied_keys
 from arobust.report.captions import KINDS, describe_column, method_name, strength_notes
 from arobust.report.comparison import Comparison, Row
+from arobust.report.stored_run import StoredEvaluation, StoredRun
+from arobust.runs import figures
 
-_EPOCHS_SHOWN = 10
+_EPOCHS_SHOWN, _CLASSES_SHOWN = 10, 12
 
 
 class Cell(NamedTuple):
@@ -50,7 +53,13 @@ def finding(comparison: Comparison) -> str:
 
 
 def all_tables(comparison: Comparison) -> list[Table]:
-    found = [ranking(comparison), *corruptions(comparison), sparsity(comparison)]
+    found = [
+        ranking(comparison),
+        distances(comparison),
+        by_class(comparison),
+        *corruptions(comparison),
+        sparsity(comparison),
+    ]
     found += [by_epoch(comparison)] if comparison.is_first_sight else []
     return [table for table in found if table.rows]
 
@@ -96,6 +105,54 @@ def warnings(comparison: Comparison) -> list[str]:
 
 def data_notes(comparison: Comparison) -> list[str]:
     return _grouped(comparison, lambda row: row.members[0].results.data_notes)
+
+
+def distances(comparison: Comparison) -> Table:
+    """Returns each row's median distance to an adversarial image in each norm, over the images of all its seeds."""
+    found = {
+        row: [each.verdicts.distances for each in row.with_curves if each.verdicts.distances] for row in comparison.rows
+    }
+    norms = next((list(seeds[0]) for seeds in found.values() if seeds), [])
+
+    def median(seeds: list[Mapping[str, np.ndarray]], norm: str) -> Cell:
+        value = figures.median_distance(np.concatenate([each[norm] for each in seeds]))
+        return Cell(figures.format_distance(norm, value))
+
+    lines = [[_name(row), *(median(seeds, norm) for norm in norms)] for row, seeds in found.items() if seeds]
+    note = "Of the images that each network classifies correctly, so a less accurate one is judged on easier images."
+    return Table("Median distance", [Cell("Run"), *(Cell(norm_title(norm)) for norm in norms)], lines, [note])
+
+
+def by_class(comparison: Comparison) -> Table:
+    """Returns each row's worst class and, unless there are many, its accuracy on each."""
+    labels, names = comparison.rows[0].members[0].evaluation.verdicts.labels, comparison.rows[0].run.class_names
+    classes, lines = np.unique(labels), []
+    shown = classes if len(classes) <= _CLASSES_SHOWN else classes[:0]
+    for row in comparison.rows if len(classes) > 1 else ():
+        shares = figures.by_class(row.correct[comparison.columns[-1]].mean(0), labels, 0)
+        worst = Cell(names[np.nanargmin(shares)], _percent(np.nanmin(shares)))
+        lines.append([_name(row), worst, *(Cell(_percent(shares[each])) for each in shown)])
+    headers = [
+        Cell("Run"),
+        Cell("Worst class"),
+        *(Cell(names[each], f"{(labels == each).sum():,} images") for each in shown),
+    ]
+    note = f"{'The worst case' if comparison.is_ranked else 'Clean accuracy'}, in percent."
+    return Table("Accuracy by class", headers, lines, [note], text_columns=2)
+
+
+def of_each_class(run: StoredRun, evaluation: StoredEvaluation) -> Table:
+    """Returns one evaluation's accuracies, with a row for each class."""
+    results, (labels, correct, *_) = evaluation.results, evaluation.verdicts
+    columns = correct | ({"worst_case": evaluation.robust} if len(results.columns) > 1 else {})
+    shares, names = [figures.by_class(each, labels, 0) for each in columns.values()], run.class_names
+    lines = [
+        [Cell(names[label]), Cell(f"{count:,}"), *(Cell(_percent(each[label])) for each in shares)]
+        for label, count in zip(*np.unique(labels, return_counts=True), strict=True)
+    ]
+    return Table(
+        "", [Cell("Class"), Cell("Images"), *(Cell(*describe_column(name, results)) for name in columns)], lines, []
+    )
 
 
 def corruptions(comparison: Comparison) -> list[Table]:

@@ -1,8 +1,9 @@
 """Says what a column of results means. Tables and notes ask this record, and never read the column's name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from arobust.attacks.threats import norm_title
 from arobust.runs.records import Record
 
 Strength = Literal["standard", "upper_bound", "weak"]
@@ -13,16 +14,18 @@ class ColumnInfo(Record, frozen=True):
     """Describes the attack behind one accuracy."""
 
     attack: str  # its name, such as "pgd"
-    norm: str  # the threat model's name, such as "linf"
+    norm: str  # the threat's name, such as "linf"
     title: str  # what tables call the attack, such as "PGD-20"
     # "standard" if the accuracy is fit to publish, "upper_bound" if stronger attacks usually lower it, and "weak" if it
     # is known to be far too high.
     strength: Strength
+    is_nearest: bool = False  # whether its stored images are the nearest ones, and so may lie outside the radius
+    is_targeted: bool = False  # whether only an image's target class counts as a success
 
 
-def norm_title(norm: str) -> str:
-    """Returns a norm as text spells it, such as "Linf"."""
-    return norm.capitalize()
+def listed(words: Sequence[str]) -> str:
+    """Returns a phrase such as "Linf, L2 and L1"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def is_upper_bound(name: str, columns: Mapping[str, ColumnInfo]) -> bool:
@@ -39,13 +42,18 @@ def weak_norms(columns: Mapping[str, ColumnInfo]) -> list[str]:
 
 
 def notes(columns: Mapping[str, ColumnInfo]) -> list[str]:
-    """Returns a sentence that says why there is no worst case, or only an upper bound on it, or else nothing."""
+    """Returns sentences that say what the worst case is over, and why there is none or only an upper bound."""
     if not columns:
         return ["No attack was run, so there is no worst case. For one, name a norm in eps or eval.norms."]
-    if not (norms := list(map(norm_title, weak_norms(columns)))):
-        return []
-    listed = " and ".join(filter(None, [", ".join(norms[:-1]), norms[-1]]))
-    return [
-        f"No strong attack was run in {listed}, so the accuracy there and the worst case are upper bounds: the true "
-        "values may be much lower. The suites 'fast' and 'autoattack' are strong, unless the model is randomised."
-    ]
+    threats, found = list(dict.fromkeys(norm_title(each.norm) for each in columns.values())), []
+    if len(threats) > 1:
+        found.append(f"The worst case is over {listed(threats)}.")
+    if any(each.is_targeted for each in columns.values()):
+        found.append("Attacks count only if they reach an image's target class, so untargeted ones would leave fewer.")
+    if weak := list(map(norm_title, weak_norms(columns))):
+        found.append(
+            f"No strong attack was run in {listed(weak)}, so the accuracy there and the worst case are upper bounds: "
+            "the true values may be much lower. The suites 'fast' and 'autoattack' are strong, unless the model is "
+            "randomised."
+        )
+    return found

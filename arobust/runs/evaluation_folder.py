@@ -1,7 +1,8 @@
 """The files of one evaluation, in a folder under a run's evaluations/."""
 
 import shutil
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Verdicts(NamedTuple):
 
     labels: np.ndarray
     correct: dict[str, np.ndarray]
+    targets: np.ndarray | None = None  # each image's target class, if only that counts as a success
+    distances: Mapping[str, np.ndarray] = {}  # for each norm in which they were measured
 
 
 class Samples(NamedTuple):
@@ -42,6 +45,7 @@ class EvaluationFolder:
         self._verdicts = path / "verdicts.npz"
         self._samples = path / "samples.npz"
         self._curves = path / "curves.npz"
+        self._distances = path / "distances.npz"
         self._progress = path / "progress"
 
     def is_started(self) -> bool:
@@ -86,14 +90,21 @@ class EvaluationFolder:
         return records.read(self.results, Results)
 
     def write_verdicts(self, verdicts: Verdicts) -> None:
-        files.write_arrays(self._verdicts, {"label": verdicts.labels, **verdicts.correct})
+        targets = {} if verdicts.targets is None else {"target": verdicts.targets}
+        files.write_arrays(self._verdicts, {"label": verdicts.labels, **targets, **verdicts.correct})
 
     def read_verdicts(self, results: Results) -> Verdicts:
         """Returns the verdicts. Raises DamagedError unless there is one for each image and column of `results`."""
         arrays, names = files.read_arrays(self._verdicts), ["clean", *results.columns]
-        if set(arrays) != {"label", *names} or any(array.shape != (results.examples,) for array in arrays.values()):
-            raise DamagedError(f"{self._verdicts} does not hold the images and columns of the results beside it.")
-        return Verdicts(arrays["label"], {name: arrays[name] for name in names})
+        norms = [norm for norm, curve in (results.curves or {}).items() if curve.has_distances]
+        distances = files.read_arrays(self._distances) if norms else {}
+        for path, found, wanted in (
+            (self._verdicts, arrays, {"label", *names, *["target"] * bool(results.targets_sha256)}),
+            (self._distances, distances, set(norms)),
+        ):
+            if set(found) != wanted or any(array.shape != (results.examples,) for array in found.values()):
+                raise DamagedError(f"{path} does not hold the images and columns of the results beside it.")
+        return Verdicts(arrays["label"], {name: arrays[name] for name in names}, arrays.get("target"), distances)
 
     def write_samples(self, by_column: Mapping[str, Samples]) -> None:
         arrays = {
@@ -122,8 +133,23 @@ class EvaluationFolder:
         except (OSError, ValueError, EOFError) as error:
             raise DamagedError(f"the images of {column} are missing or damaged") from error
 
-    def write_curves(self, by_norm: dict[str, np.ndarray]) -> None:
-        files.write_arrays(self._curves, by_norm)
+    def write_parameters(self, column: str, by_example: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Stores the parameters of a column's adversarial images, one at a time, under their examples' indices."""
+        with zipfile.ZipFile(self._parameters(column), "w", zipfile.ZIP_DEFLATED) as archive:
+            for example, parameters in by_example:
+                with archive.open(f"{example}.npy", "w") as file:
+                    np.save(file, parameters)
+
+    def read_parameters(self, column: str, examples: np.ndarray) -> list[np.ndarray]:
+        try:
+            with np.load(self._parameters(column), allow_pickle=False) as archive:
+                return [archive[str(example)] for example in examples]
+        except (*files.ARRAY_ERRORS, KeyError) as error:
+            raise DamagedError(f"the parameters of {column} are missing or damaged") from error
+
+    def write_curves(self, verdicts: dict[str, np.ndarray], distances: dict[str, np.ndarray]) -> None:
+        files.write_arrays(self._curves, verdicts)
+        files.write_arrays(self._distances, distances)
 
     def read_curves(self) -> dict[str, np.ndarray]:
         """Returns each norm's verdicts, by (radius, image)."""
@@ -163,11 +189,14 @@ class EvaluationFolder:
 
     def clear_progress(self, *, keep_curves: bool) -> None:
         """Deletes what was saved for resuming, unless `keep_curves` is set and a curve is unfinished."""
-        if not (keep_curves and any(self._progress.glob("curve_*"))):
+        if not (keep_curves and any(self._progress.glob("distance_*"))):
             shutil.rmtree(self._progress, ignore_errors=True)
 
     def _examples(self, column: str) -> Path:
         return self.path / "adversarial" / f"{column}_examples.npy"
+
+    def _parameters(self, column: str) -> Path:
+        return self.path / "adversarial" / f"{column}_parameters.npz"
 
     def _corruptions(self, source: str) -> Path:
         return self.path / f"corruptions_{source.split()[0]}.npz"

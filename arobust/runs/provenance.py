@@ -10,6 +10,8 @@ import hashlib
 import json
 from typing import Literal
 
+import numpy as np
+
 from arobust.adapters import output_fingerprint
 from arobust.config import keys
 from arobust.config.schema import Settings, TrainSettings
@@ -24,7 +26,7 @@ _PARTS: dict[Part, tuple[str, ...]] = {
     "weights": ("weights_sha256",),
     "computation": ("computation",),
     "images": ("examples", "data_sha256", "full_data_sha256", "preprocessing"),
-    "attacks": ("suite", "suite_revision", "eps", "seed", "search_precision"),
+    "attacks": ("suite", "suite_revision", "eps", "seed", "search_precision", "targets_sha256"),
 }
 _MAY_BE_UNKNOWN = ("computation", "full_data_sha256")
 # Stored folders are named after these, so they cannot change.
@@ -56,7 +58,7 @@ class Provenance(Record, frozen=True, kw_only=True):
 
     suite: str
     suite_revision: int
-    eps: dict[str, float]  # the radius of each norm
+    eps: dict[str, float]  # the radius of each threat
     examples: int
     seed: int
     search_precision: str
@@ -68,6 +70,7 @@ class Provenance(Record, frozen=True, kw_only=True):
     # Where they were last read from, or None if they were passed as arrays. It is no part of what they are.
     data_dir: str | None
     preprocessing: Preprocessing
+    targets_sha256: str | None = None  # a hash of the images' target classes, if only those count as a success
 
     def differences(self, other: "Provenance") -> list[Part]:
         """Returns the parts in which the two differ. If there are none, they give the same figures."""
@@ -78,8 +81,8 @@ class Provenance(Record, frozen=True, kw_only=True):
         return not any(self._differs(other, name) for name in {*_PARTS["images"], *_PARTS["attacks"]} - {"seed"})
 
     def is_of_same_subject(self, other: "Provenance") -> bool:
-        """Returns whether both are of the same weights and images, under whatever attacks."""
-        return not {"weights", "images"} & set(self.differences(other))
+        """Returns whether both are of the same weights, images and target classes, under whatever attacks."""
+        return self.targets_sha256 == other.targets_sha256 and not {"weights", "images"} & set(self.differences(other))
 
     @property
     def folder_name(self) -> str:
@@ -147,6 +150,11 @@ def may_be_same(first: Architecture | None, second: Architecture | None) -> bool
         (first.logits, first.gradients), (second.logits, second.gradients), _ARCHITECTURE_TOLERANCES, strict=True
     )
     return all(output_fingerprint.agree([ours], [theirs], tolerance) for ours, theirs, tolerance in pairs)
+
+
+def hash_targets(targets: np.ndarray | None) -> str | None:
+    """Returns the `targets_sha256` of these target classes."""
+    return None if targets is None else hashlib.sha256(targets.astype("<i4").tobytes()).hexdigest()
 
 
 def training_method(train: TrainSettings) -> str:

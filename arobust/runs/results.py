@@ -29,6 +29,13 @@ class RadiusCurve(Record, frozen=True):
     suite: str
     suite_revision: int
     warnings: list[str] = msgspec.field(default_factory=list)
+    # The median distance of the correctly classified images, if it is finite. Each image's is in distances.npz.
+    median: float | None = None
+
+    @property
+    def has_distances(self) -> bool:
+        """Whether it follows from each image's distance. Earlier releases attacked at each radius instead."""
+        return self.suite == "distance"
 
 
 class CorruptionScores(Record, frozen=True):
@@ -62,10 +69,12 @@ class Results(Provenance, frozen=True, kw_only=True):
     versions: dict[str, str]
     devices: str
     columns: dict[str, ColumnInfo]  # what each column means
-    curves: dict[str, RadiusCurve] | None = None  # if asked for, the curve of each norm
+    curves: dict[str, RadiusCurve] | None = None  # under `eval.curves` or the suite "distance", that of each norm
     corruptions: CorruptionScores | None = None  # if asked for, the scores on the common corruptions
     test_examples: int | None = None  # the size of the whole test set, of which `examples` were evaluated
     is_public: bool = False  # whether the test images are those of a published data set, which reports may show
+    by_class: dict[str, list[float | None]] | None = None  # each accuracy, for each class that has test images
+    worst_class: int | None = None  # the class with the lowest worst case or, without an attack, clean accuracy
     invalid: str = ""  # for figures that an earlier release gave where this one refuses, why they are not shown
 
     def __post_init__(self) -> None:
@@ -86,7 +95,8 @@ class Results(Provenance, frozen=True, kw_only=True):
     @property
     def all_warnings(self) -> list[str]:
         """The warnings of the main figures, and then those of the curves."""
-        return [*self.warnings, *(text for curve in (self.curves or {}).values() for text in curve.warnings)]
+        of_curves = (text for curve in (self.curves or {}).values() for text in curve.warnings)
+        return list(dict.fromkeys([*self.warnings, *of_curves]))
 
 
 def strongest(among: Iterable[Results], like: Results) -> Results:

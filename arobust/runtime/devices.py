@@ -109,14 +109,22 @@ def describe(mesh: Mesh) -> str:
 
 
 def compile_for(
-    mesh: Mesh, function: Callable, *, at_highest: bool = True, built_in: bool = False, **options: Any
+    mesh: Mesh,
+    function: Callable,
+    *,
+    at_highest: bool = True,
+    built_in: bool = False,
+    is_minor: bool = False,
+    **options: Any,
 ) -> jax.stages.Wrapped:
     """Jits a function of batches. With `at_highest`, it multiplies at full float32 precision whatever is set.
 
-    Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster.
+    Without, a GPU multiplies in TF32 and a TPU in bfloat16, which is several times faster. A function that
+    `is_minor` takes little of the time, so a CPU optimises it less, and compiles it in half the time.
     """
     function = jax.default_matmul_precision("highest")(function) if at_highest else function
     for_xla = compiler_options(mesh, alone=True, built_in=built_in)
+    for_xla |= {"xla_backend_optimization_level": 1} if is_minor and is_cpu(mesh) else {}
     return jax.jit(function, out_shardings=batched(mesh), compiler_options=for_xla, **options)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from arobust.errors import DamagedError, UserError
 
 FORMAT_VERSION = 2  # `runs/migrations.py` upgrades what earlier ones stored.
+ARRAY_ERRORS = OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error  # of a damaged .npz file
 
 
 def cache_folder() -> Path:
@@ -81,7 +82,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+    except ARRAY_ERRORS as error:
         raise DamagedError(f"{path} is missing or damaged.") from error
 
 

@@ -14,7 +14,7 @@ from arobust.adapters.microbatches import in_microbatches
 from arobust.attacks import training_apgd
 from arobust.attacks.base import Attack, Trial, run_steps
 from arobust.attacks.projected_gradient import Pgd, SoftPgd
-from arobust.attacks.threats import ThreatModel, threat_model
+from arobust.attacks.threats import NormBall, threat_model
 from arobust.config.schema import AttackSettings
 from arobust.errors import UserError
 
@@ -51,7 +51,7 @@ class Attacker:
     _runs: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     @property
-    def threat(self) -> ThreatModel:
+    def threat(self) -> NormBall:
         """The config's threat model, at this step's radius."""
         return self._threat(None, None)
 
@@ -94,11 +94,11 @@ class Attacker:
         step_size = self._after_warm_up(norm, eps).eps * self.settings.relative_step_size
         return kind(self._threat(norm, eps), self.warm_up.steps(self.settings.steps), step_size)
 
-    def _threat(self, norm: str | None, eps: Any) -> ThreatModel:
+    def _threat(self, norm: str | None, eps: Any) -> NormBall:
         full = self._after_warm_up(norm, eps)
         return type(full)(self.warm_up.radius(full.eps))
 
-    def _after_warm_up(self, norm: str | None, eps: Any) -> ThreatModel:
+    def _after_warm_up(self, norm: str | None, eps: Any) -> NormBall:
         if eps is None and norm not in (None, self.settings.norm):
             raise UserError(
                 f"The objective's attack in {norm} needs an `eps`, as attack.eps is for {self.settings.norm}."

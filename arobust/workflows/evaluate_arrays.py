@@ -21,6 +21,7 @@ def evaluate(
     *,
     eps: Mapping[str, float | str],
     suite: suites.Choice | Sequence[suites.Choice] = "autoattack",
+    targets: Any = None,
     batch_size: int | None = None,
     seed: int = 0,
     workdir: str | os.PathLike[str] | None = None,
@@ -35,11 +36,14 @@ def evaluate(
             tensor of shape (examples, channels, height, width), and `adversarial` then comes back as one too.
         labels: One integer class for each image, of shape (examples,) or (examples, 1).
         eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
+            The suite "fast" also takes "l0" (a count of values), "rotation" (degrees), "stadv" and "recolor".
         suite: The attacks to run. "autoattack" is the standard for publishing, and "fast" aims at the same verdicts
             for far less work. "pgd" runs PGD alone, which gives only an upper bound on robust accuracy. "paper"
             reproduces the paper's tables, whose L2 and L1 figures are such upper bounds too, and "paper_pgd" is its
-            PGD alone. "rand" is for randomised models, and calls a JAX function as `model(images, key)`. It may also
-            be your own subclass of `Attack`, or a list of any of these, which then share one worst case.
+            PGD alone. "rand" is for randomised models, and calls a JAX function as `model(images, key)`. "distance"
+            finds each image's nearest adversarial one. "apgd-ce", "apgd-t", "fab-t" and "square" are AutoAttack's
+            members. It may also be your own subclass of `Attack`, or a list of any of these, with one worst case.
+        targets: A wrong class for each image. An attack then succeeds only if the image is classified as that.
         batch_size: How many images go through the model at once. None chooses by the device and the image size.
         seed: The seed of the attacks' randomness. `batch_size` and the devices change only rounding, which on a GPU
             can turn a few close verdicts. Under "rand", a PyTorch module's draws also depend on `batch_size`.
@@ -67,12 +71,13 @@ def evaluate(
     pixels, as_given = kind.take_images(images)
     with kind.evaluation_mode(model):
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
+        options["targets"] = to_numpy(targets)
         if jax.default_matmul_precision.value in ("highest", "float32"):
             options["search_precision"] = "highest"
         evaluator = Evaluator.start(model, to_numpy(pixels), to_numpy(labels), saves_on_stop=bool(workdir), **options)
         evaluator.warnings += model_checks.of_classes(evaluator.answers, evaluator.driver.labels, evaluator.classes)
         columns = chosen.columns_for(threats, evaluator.classes)
-        chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes)  # checks a user's attack
+        chosen.revision_for(columns, evaluator.driver.images.shape[1:], evaluator.classes, targets is not None)
         if workdir is None:
             return run_columns(evaluator, columns, as_given=as_given)
         # Imported here, so that a plain evaluation needs none of the libraries for configs, files and plots.

@@ -1,5 +1,6 @@
 """Does what `evaluate(workdir=...)` adds: stores the evaluation, and writes its report."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,7 @@ def evaluate_in_workdir(
         if not run.is_started():
             run.check_free(for_training=False)
         with run.locked():
-            subject = _subject(run, evaluator)
+            subject = dataclasses.replace(_subject(run, evaluator), targets=evaluator.driver.required)
             if run.is_started():
                 trust.remember(run.read_settings(), suite.name)
             results = run_evaluation.evaluate(run, subject, suite, options, evaluator.driver.seed, lambda: evaluator)
@@ -53,11 +54,14 @@ def evaluate_in_workdir(
                 run.evaluations.lead_with(results if main is None or main.data_dir is None else main)
                 _update_analysis(run, subject.model, results)
             pages.write_run_page(run)
-        stores = {name: StoredColumn(*folder.read_images(name), each.omitted) for name, each in results.stored.items()}
-        correct = folder.read_verdicts(results).correct
-    adversarial = AdversarialImages(evaluator.driver.images, stores, as_given)
-    passes = results.forward_passes, results.backward_passes
-    return Evaluation(correct, adversarial, results.warnings, *passes, results.columns, results.eps)
+        stores = {
+            name: StoredColumn(*folder.read_images(name), results.stored[name].omitted) for name in results.columns
+        }
+        labels, correct, _, distances = folder.read_verdicts(results)
+    adversarial = AdversarialImages(evaluator.driver.images, stores, as_given, correct)
+    distances = {info.norm: distances[info.norm] for info in results.columns.values() if info.is_nearest}
+    about = distances, labels, evaluator.classes, results.columns, results.eps
+    return Evaluation(correct, adversarial, results.warnings, results.forward_passes, results.backward_passes, *about)
 
 
 def _subject(run: RunDirectory, evaluator: Evaluator) -> Subject:

@@ -56,7 +56,8 @@ def evaluate_and_report(job: Job, step: int) -> Results:
     settings, suite = job.settings, suites.find(job.settings.eval.suite)
     subject = jobs.subject_of(job.run, settings, job.model, step, job.test, suite.randomised)
     subset, corrupted = job.test.first(settings.eval.examples or 0), corruption_scores.find(settings, job.test)
-    start = functools.partial(jobs.start_evaluator, job, subset, randomised=suite.randomised)
+    subject.targets = jobs.target_classes(settings, subset)
+    start = functools.partial(jobs.start_evaluator, job, subset, randomised=suite.randomised, targets=subject.targets)
     results = run_evaluation.evaluate(job.run, subject, suite, settings.eval, settings.seed, start, corrupted)
 
     def report() -> None:
@@ -76,7 +77,7 @@ def _update_main_results(run: RunDirectory, settings: Settings, results: Results
     own, final_step, store = run.read_settings(), run.read_metadata().total_steps, run.evaluations
 
     def answers_the_config(each: Results) -> bool:
-        return (each.eps, each.step) == (own.eval.radii, final_step)
+        return (each.eps, each.step, not each.targets_sha256) == (own.eval.radii, final_step, not own.eval.targets)
 
     main, is_own = store.read_main(), answers_the_config(results) and settings.eval.examples == own.eval.examples
     # Another data.dir may hold the same images, moved, or another test set. So it replaces no results.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from flax import nnx
 
 from arobust import data
@@ -53,7 +54,9 @@ def check_settings(settings: Settings) -> None:
     objectives.check_name(settings.train.method)
     suites.check_names(settings.eval.suite)
     if suites.is_randomised(settings.eval.suite) and settings.eval.curves:
-        raise UserError("eval.curves uses the suite `fast`, which is not valid for a randomised model. Turn it off.")
+        raise UserError(
+            "eval.curves uses the suite `distance`, which is not valid for a randomised model. Turn it off."
+        )
 
 
 def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tuple[str, ...]) -> Settings:
@@ -87,9 +90,10 @@ def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] |
 
 
 def check_suite(job: Job) -> None:
-    """Raises if `eval.suite` is a user's attack that cannot be imported or run."""
+    """Raises if `eval.suite` has no rule for a threat, or is a user's attack that cannot be imported or run."""
     suite, size, classes = suites.find(job.settings.eval.suite), job.settings.data.image_size, len(job.test.class_names)
-    suite.revision_for(suite.columns_for(threat_models(job.settings.eval.radii), classes), (size, size, 3), classes)
+    columns = suite.columns_for(threat_models(job.settings.eval.radii), classes)
+    suite.revision_for(columns, (size, size, 3), classes, bool(job.settings.eval.targets))
 
 
 def check_classes(test: data.Split, trained_on: Sequence[str]) -> None:
@@ -126,7 +130,7 @@ def check_hosts_agree(job: Job) -> None:
         hosts.check_same(shared | {name: split.fingerprint() for name, split in splits.items() if split})
 
 
-def start_evaluator(job: Job, split: data.Split, **options: bool) -> Evaluator:
+def start_evaluator(job: Job, split: data.Split, **options: Any) -> Evaluator:
     """Returns an evaluator of the job's network on the split's images, on the devices of all hosts."""
     settings, small = job.settings, datasets.attacked_size(job.settings, job.test)
     return Evaluator.start(
@@ -141,6 +145,13 @@ def start_evaluator(job: Job, split: data.Split, **options: bool) -> Evaluator:
         ends=Ends(settings.data.image_size, settings.data.interpolation) if small else Ends(),
         **options,
     )
+
+
+def target_classes(settings: Settings, test: data.Split) -> np.ndarray | None:
+    """Returns the classes that `eval.targets` names. Random ones are the same for every run, so runs compare."""
+    classes, rule = len(test.class_names), settings.eval.targets
+    offsets = np.random.default_rng(0).integers(1, classes, len(test)) if rule == "random" else 1
+    return (test.labels + offsets) % classes if rule else None
 
 
 def subject_of(

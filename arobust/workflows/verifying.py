@@ -11,6 +11,7 @@ import numpy as np
 
 from arobust.adapters import modules
 from arobust.analysis import sparsity, stored_analysis
+from arobust.attacks.threats import THREATS, norm_title
 from arobust.config import parsing
 from arobust.errors import DamagedError, UserError
 from arobust.evaluation import suites
@@ -21,7 +22,6 @@ from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suite_runner import threat_models
 from arobust.report.stored_run import StoredEvaluation
 from arobust.runs import records
-from arobust.runs.columns import norm_title
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runs.results import Results
 from arobust.runtime import devices
@@ -89,9 +89,10 @@ def _check(job: Job, subject: Subject, folder: EvaluationFolder, everything: boo
     ]
     settings = parsing.override(job.settings, {"seed": results.seed, "eval.search_precision": results.search_precision})
     its_job, is_random = job._replace(settings=settings, model=its_subject.model), suites.is_randomised(results.suite)
-    evaluator = jobs.start_evaluator(
-        its_job, job.test.first(results.examples), randomised=is_random, show_progress=False
-    )
+    if unknown := sorted(results.eps.keys() - THREATS.keys()):
+        return Checked([], f"this arobust does not have the threat {unknown[0]!r}")
+    test, targets = job.test.first(results.examples), folder.read_verdicts(results).targets
+    evaluator = jobs.start_evaluator(its_job, test, randomised=is_random, show_progress=False, targets=targets)
     if problems := [*problems, *verification.find_problems(folder, results, evaluator)]:
         return Checked(problems)
     # A PyTorch module's draws depend on the batch, so only a whole repetition meets the same ones.
@@ -105,7 +106,8 @@ def _attack_again(
     try:
         suite = suites.find(results.suite)
         columns = suite.columns_for(threat_models(results.eps), evaluator.classes)
-        is_same = suite.revision_for(columns, subject.classifier.shape[1:], evaluator.classes) == results.suite_revision
+        shape, has_targets = subject.classifier.shape[1:], bool(results.targets_sha256)
+        is_same = suite.revision_for(columns, shape, evaluator.classes, has_targets) == results.suite_revision
     except UserError as error:
         return Checked([], f"its attack cannot be repeated. {str(error).splitlines()[0].rstrip('.')}", results)
     if {each.name: evaluator.info(each) for each in columns} != results.columns:
@@ -122,9 +124,7 @@ def _attack_again(
     problems, coverage, turned = list[str](), {}, list[str]()
     for column in columns:
         robust, unstored = second_attack.repeat(evaluator, column, folder, results, everything=everything)
-        coverage[column.name] = second_attack.describe(
-            results.stored[column.name].images, robust, unstored, results.examples
-        )
+        coverage[column.name] = second_attack.describe(results.stored[column.name], robust, unstored, results.examples)
         advice = "" if everything else " (--all repeats the whole evaluation, which may)"
         for sample, text in (
             (robust, f"breaks {robust.otherwise} of {robust.tried} images that the results count as robust"),
@@ -140,7 +140,7 @@ def _attack_again(
 
 def _refutation(job: Job, ours: Results, theirs: Results) -> str:
     """Says how `theirs` leaves fewer of the images that both attacked, at no larger radius. Empty if it does not."""
-    if ours.weights_sha256 != theirs.weights_sha256:
+    if ours.weights_sha256 != theirs.weights_sha256 or ours.targets_sha256 != theirs.targets_sha256:
         return ""
     numbered = dataclasses.replace(job.test, images=np.arange(len(job.test)))
     places = [np.asarray(numbered.first(each.examples).images) for each in (ours, theirs)]

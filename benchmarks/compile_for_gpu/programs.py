@@ -71,12 +71,13 @@ def evaluation_rounds(
     memory = Memory(int(_USABLE_MEMORY * cards.MEMORY_BYTES), jax_classifier.kept_per_image(classifier, shape[1:]))
     size = batch_size.choose(settings.eval.batch_size, shape, mesh.size, memory)
     images, built_in = jax.ShapeDtypeStruct((size, *shape[1:]), np.float32), modules.is_built_in(model)
-    programs = driver.programs(mesh, "first_success", settings.eval.search_precision == "highest", built_in)
     verdict = jax_classifier.verdict_program(mesh, built_in)
     whole, split = devices.replicated(mesh), devices.batched(mesh)
     columns = suite.columns_for(threat_models(settings.eval.radii), data.classes)
-    attacks = {jax.tree.structure(stage.attack): stage.attack for column in columns for stage in column.stages}
-    for attack in map(in_32_bits, attacks.values()):
+    stages = {(jax.tree.structure(stage.attack), stage.goal): stage for column in columns for stage in column.stages}
+    for stage in stages.values():
+        programs = driver.programs(mesh, stage.goal, settings.eval.search_precision == "highest", built_in)
+        attack = in_32_bits(stage.attack)
         blank = _placed(slots.blank(attack, images), split)
         title = f"round of {type(attack).__name__} in {attack.threat.name}, batch {size}"
         yield title, programs.advance.lower(*_placed((classifier, attack), whole), blank)

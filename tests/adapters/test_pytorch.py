@@ -172,3 +172,16 @@ def test_a_verdict_on_a_gpu_turns_tf32_off_for_its_own_time():
     with classifier._at_highest():
         assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.slow
+def test_a_module_gets_distances_targets_and_threats_with_parameters(case):
+    model, images, labels, logits, weights = case
+    eps, targets = {"l2": 0.02, "rotation": 5, "stadv": 0.1}, (labels + 1) % 5
+    found = arobust.evaluate(model, images, labels, eps={"l2": 0.02}, suite="distance")
+    np.testing.assert_allclose((found.nearest["l2"] - images).flatten(1).norm(dim=1), found.distances["l2"], rtol=1e-4)
+    np.testing.assert_allclose(found.distances["l2"], breaking_radii(logits, weights, "l2"), rtol=2e-3, atol=1e-5)
+    found = arobust.evaluate(model, images, labels, eps=eps, suite="fast", targets=targets)
+    for column, attacked in found.adversarial.items():
+        reached = (model.eval()(attacked).argmax(1) == targets).numpy()
+        assert reached.any() and (reached != found.correct[column]).all()

@@ -11,7 +11,7 @@ from arobust.attacks.apgd import apgd
 from arobust.attacks.base import Feedback, Trial
 from arobust.attacks.fab import Fab, step_to_plane
 from arobust.attacks.square import square
-from arobust.attacks.threats import L1, THREATS, Linf
+from arobust.attacks.threats import CONVEX_BALLS, L1, THREATS, Linf
 from arobust.evaluation.engine.stages import Column, Stage, likeliest, untargeted
 from arobust.evaluation.evaluator import Evaluator
 from tests.helpers import ORDERS, assert_feasible, breaking_radii, random_linear
@@ -78,7 +78,7 @@ def least_norm(norm, point, normal, height):
     return optimize.linprog([0] * 2 * size + [1], **below, **plane, bounds=[*((0, r) for r in room), (0, None)]).fun
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_fabs_step_is_the_shortest(norm):
     rng = np.random.default_rng(0)
     points = rng.uniform(-0.2, 1.2, (30, 12)).clip(0, 1).astype(np.float32)
@@ -94,7 +94,7 @@ def test_fabs_step_is_the_shortest(norm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 @pytest.mark.parametrize("shape", [(8, 40, 1), (32, 30, 3), (24, 24, 3), (4, 4, 3), (1, 5, 3)], ids=str)
 def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape):
     rng = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_square_climbs_inside_the_ball_on_any_rectangle(norm, shape):
     assert states.best_margin[-1] > max(states.best_margin[1], 0)
 
 
-@pytest.mark.parametrize("norm", in_rotation(THREATS, 1))
+@pytest.mark.parametrize("norm", in_rotation(CONVEX_BALLS, 1))
 @pytest.mark.parametrize(
     ("name", "build", "targets", "reach"),
     [

@@ -7,11 +7,11 @@ from arobust.attacks.fab import Fab
 from arobust.attacks.gradient_check import gradient_check
 from arobust.attacks.projected_gradient import DenseL1Pgd, Pgd, TradesPgd
 from arobust.attacks.square import square
-from arobust.attacks.threats import THREATS
+from arobust.attacks.threats import CONVEX_BALLS, THREATS
 
 
 def every_attack(eps, steps):
-    for threat in (kind(eps) for kind in THREATS.values()):
+    for threat in (kind(eps) for kind in map(THREATS.get, CONVEX_BALLS)):
         yield from (kind(threat, steps, eps / 4) for kind in (Pgd, TradesPgd))
         yield from (build(threat, steps) for build in (apgd, Fab, square))
         yield gradient_check(threat)

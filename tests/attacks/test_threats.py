@@ -4,7 +4,7 @@ import pytest
 from scipy import optimize
 
 from arobust import UserError
-from arobust.attacks.threats import L1, THREATS, Linf, threat_model
+from arobust.attacks.threats import CONVEX_BALLS, L1, THREATS, Linf, threat_model
 from arobust.attacks.thresholds import kth_largest
 from tests.helpers import assert_feasible, distances
 
@@ -32,7 +32,7 @@ def sample(threat, images):
     return jax.vmap(threat.sample)(jax.random.split(jax.random.key(0), len(images)), images)
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 @pytest.mark.parametrize("eps", [0.0, 1e-5, 1e-3, 8 / 255, 0.9, 12.0])
 def test_projections_and_samples_are_feasible(norm, eps):
     threat, (images, points) = THREATS[norm](eps), images_and_points(0)
@@ -43,14 +43,14 @@ def test_projections_and_samples_are_feasible(norm, eps):
             np.testing.assert_array_equal(found, images)
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_rounding_cannot_add_up_to_leave_the_ball(norm):
     images = np.full((12, 32, 32, 3), 0.75, np.float32)
     for eps in np.geomspace(1e-4, 0.1, 20):
         assert_feasible(project(THREATS[norm](eps), images + 0.2, images), images, norm, eps)
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_a_feasible_point_stays_where_it_is(norm):
     images, _ = images_and_points(1)
     inside = sample(THREATS[norm](0.25), images)
@@ -58,7 +58,7 @@ def test_a_feasible_point_stays_where_it_is(norm):
     np.testing.assert_allclose(project(THREATS[norm](0.5), inside, images), inside, atol=1e-7)
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_contains_refuses_what_is_outside_the_ball_or_the_box(norm):
     threat, image = THREATS[norm](0.1), np.array([[[0.5, 0.98]]], np.float32)
     verdicts = [threat.contains(image + np.float32(d), image) for d in ([0.1, 0], [0.1001, 0], [0, 0.03], [np.nan, 0])]
@@ -93,7 +93,7 @@ def test_l1_projection_leaves_unmoved_pixels_exactly():
     assert (project(L1(1.0), images + noise, images) != images).sum(axis=(1, 2, 3)).max() < 20
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
 def test_an_ascent_step_has_its_size_whatever_the_gradients(norm, scale):
     threat, point = THREATS[norm](1.0), np.full((4, 4, 3), 0.5, np.float32)

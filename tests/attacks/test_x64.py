@@ -10,7 +10,7 @@ import pytest
 
 import arobust
 from arobust.attacks.pytrees import in_32_bits
-from arobust.attacks.threats import THREATS
+from arobust.attacks.threats import CONVEX_BALLS, THREATS
 from arobust.evaluation import suites
 from arobust.evaluation.engine import slots
 from tests.helpers import GRAY, W
@@ -31,7 +31,7 @@ def x64():
         yield
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_no_stage_of_any_suite_widens_its_state(norm, x64):
     """It only traces, so it can afford every attack."""
     columns = [column for suite in suites.SUITES.values() for column in suite.columns(THREATS[norm](0.1), 4)]
@@ -45,7 +45,7 @@ def test_no_stage_of_any_suite_widens_its_state(norm, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", CONVEX_BALLS)
 def test_pgd_takes_float64_arguments(norm, x64):
     sizes = {"eps": np.float64(0.1), "steps": 30, "step_size": np.float64(0.05)}
     found = arobust.attacks.pgd(model, GRAY.astype(float), [0], norm=norm, key=jax.random.key(0), **sizes)
@@ -53,7 +53,7 @@ def test_pgd_takes_float64_arguments(norm, x64):
     assert model(found)[0, 0] == pytest.approx(0.35 - 0.1 * {"linf": 7, "l2": 15**0.5, "l1": 3}[norm], abs=1e-4)
 
 
-@pytest.mark.parametrize(("suite", "norm"), in_rotation(itertools.product(suites.SUITES, THREATS), 2))
+@pytest.mark.parametrize(("suite", "norm"), in_rotation(itertools.product(suites.SUITES, CONVEX_BALLS), 2))
 def test_every_suite_breaks_the_linear_model_where_it_should(suite, norm, x64):
     # The first image survives all three radii. The second is a tenth as far from the boundary.
     images, eps = GRAY + np.array([0, 0.045])[:, None, None, None] * (W > 0), {"linf": 0.04, "l2": 0.08, "l1": 0.1}

@@ -74,9 +74,10 @@ def test_curves_are_added_to_a_finished_evaluation(evaluated, tmp_path):
     assert main(["eval", f"--workdir={run}", "--config.eval.curves"]) == 0
     results = results_and_folder(run)[0]
     curve = results.pop("curves")["linf"]
+    assert results["stored"].pop("distance_linf")["images"] == round(results["accuracy"]["clean"] * results["examples"])
     assert results == results_and_folder(evaluated)[0]
     assert (curve["accuracy"][0], curve["eps"][4]) == (results["accuracy"]["clean"], 0.05)
-    assert curve["accuracy"][4] == pytest.approx(results["accuracy"]["fast_linf"], abs=0.03)
+    assert 0 <= results["accuracy"]["fast_linf"] - curve["accuracy"][4] <= 0.03
     assert curve["accuracy"] == sorted(curve["accuracy"], reverse=True)
     assert "Accuracy against radius" in (run / "report.html").read_text()
 
@@ -103,6 +104,7 @@ def test_corruptions_are_added_to_an_evaluation_and_resume(evaluated, tmp_path, 
     assert len(judged) == 16 and "Common corruptions (regenerated, 32 px edition)" in capsys.readouterr().out
     results, folder = results_and_folder(run)
     scores = results.pop("corruptions")
+    assert results["stored"].pop("distance_linf")["images"] == round(results["accuracy"]["clean"] * results["examples"])
     assert results == results_and_folder(evaluated)[0]
 
     test = data.load_split("digits", "", "test").first(40)

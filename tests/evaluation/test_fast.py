@@ -13,7 +13,6 @@ from flax import nnx
 import arobust
 from arobust.attacks.threats import THREATS, Linf
 from arobust.evaluation import diagnostics, masking
-from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.progress import Progress, Storage
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suite_runner import run_columns
@@ -76,16 +75,6 @@ def test_the_probe_catches_what_the_check_lets_through(monkeypatch):
     monkeypatch.setattr(masking, "FAILING_ERRORS", np.full(2, np.inf))
     found = evaluate(Linear(DENSE, gradient=-1), eps=0.02)
     assert found.forward_passes > 5000 and "black-box" in found.warnings[0]
-
-
-@pytest.mark.slow
-def test_a_curve_reports_masked_gradients_once():
-    honest, masked = (
-        accuracy_curve(Evaluator.start(Linear(gradient=gradient), GRAY, ZERO, batch_size=8, seed=0), Linf(0.048))
-        for gradient in (1, -1)
-    )
-    assert honest.correct[:, 0].tolist() == [True] * 5 + [False] * 2 and honest.warnings == ()
-    assert sum(warning.startswith(f"curve_linf: {MISLED} for 1 images") for warning in masked.warnings) == 1
 
 
 @pytest.mark.slow

@@ -109,3 +109,11 @@ def test_rand_is_only_an_upper_bound_for_a_model_that_ignores_its_key():
     evaluator = Evaluator.start(lambda images, key: linear(images), GRAY, ZERO, batch_size=8, seed=0, randomised=True)
     [column] = suites.find("rand").columns_for(threat_models({"linf": 0.1}), 4)
     assert (column.info.strength, evaluator.info(column).strength) == ("standard", "upper_bound")
+
+
+def test_logits_that_look_like_probabilities_by_chance_are_logits():
+    def model(images):
+        lead = 1 + 10 * (images.mean((1, 2, 3)) - 0.5)
+        return jnp.stack([lead, 0 * lead], axis=-1)
+
+    assert arobust.evaluate(model, GRAY, ZERO, eps={"linf": 0.2}, suite="pgd").accuracy["worst_case"] == 0

@@ -7,8 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import arobust
 from arobust.adapters import modules
-from arobust.attacks.threats import L2, Linf
-from arobust.evaluation.curves import accuracy_curve
+from arobust.attacks.threats import Linf
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.suites import autoattack
@@ -134,14 +133,3 @@ def test_autoattack_overcomes_and_reports_masked_gradients():
     found = arobust.evaluate(Linear(gradient=0), GRAY, ZERO, eps={"linf": 0.072})
     assert not found.robust[0]
     assert any("black-box" in warning and "gradient masking" in warning for warning in found.warnings)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("optimised")
-def test_the_curve_of_a_linear_model_is_its_closed_form():
-    model, images, labels, weights = random_linear()
-    radii = breaking_radii(model(images), weights, "l2")
-    curve = accuracy_curve(Evaluator.start(model, images, labels, batch_size=None, seed=0), L2(0.04))
-    assert curve.eps == pytest.approx([0, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08])
-    np.testing.assert_array_equal(curve.correct, radii > np.array(curve.eps)[:, None])
-    assert curve.warnings == ()

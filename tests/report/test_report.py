@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from arobust.attacks.threats import THREATS
+from arobust.attacks.threats import CONVEX_BALLS, THREATS
 from arobust.cli import main
 from arobust.config import config_files, keys, parsing
 from arobust.evaluation import suites
@@ -25,7 +25,7 @@ from tests.helpers import snapshot, tiny_flags
 NAMES = ("<script>", "=1+1", "a_b&c", "$x^{2$ %|*[é]~#")
 COLUMNS = {
     column.name: records.as_json(column.info)
-    for column in suites.find("paper").columns_for([kind(0.1) for kind in THREATS.values()], 10)
+    for column in suites.find("paper").columns_for([kind(0.1) for kind in map(THREATS.get, CONVEX_BALLS)], 10)
 }
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,14 +20,18 @@ from arobust.adapters import mistakes, modules
 from arobust.adapters.classifier import Classifier
 from arobust.attacks.base import Attack, batch_loss
 from arobust.attacks.pytrees import in_32_bits
+from arobust.attacks.threats.base import with_slack
 from arobust.errors import UserError
 from arobust.evaluation.engine import batch_size as batch_sizes
 from arobust.evaluation.engine import eot, rows
 from arobust.evaluation.engine import slots as device
 from arobust.evaluation.engine.progress import SKIP, Outcome
-from arobust.evaluation.engine.slots import Assignments, Goal, Slots, Status
+from arobust.evaluation.engine.slots import Assignments, Goal, Slots, Status, Witness
 from arobust.evaluation.engine.stages import Stage
 from arobust.runtime import devices
+
+# By how much a point on the decision boundary is moved outwards, in turn, until it holds at full precision.
+_LENGTHENINGS = (1.001, 1.004, 1.016, 1.064, 1.256, 2.0)
 
 
 class Programs(NamedTuple):
@@ -43,10 +47,17 @@ def programs(mesh: Mesh, goal: Goal, searches_at_highest: bool, built_in: bool) 
     """Returns the programs for a mesh. With `built_in`, they are only for models that `modules.is_built_in` accepts."""
     advance = functools.partial(device.advance, goal)
     return Programs(
-        devices.compile_for(mesh, device.refill, donate_argnames="slots"),
+        devices.compile_for(mesh, device.refill, is_minor=True, donate_argnames="slots"),
         devices.compile_for(mesh, advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
         devices.compile_for(mesh, functools.partial(device.respond, goal)),
     )
+
+
+class Search(NamedTuple):
+    """Holds, by example, what trials are told in a search for the nearest point. See `Trial`."""
+
+    nearest: np.ndarray
+    partners: np.ndarray  # as indices of test images
 
 
 class Driver:
@@ -58,16 +69,23 @@ class Driver:
         labels: The class of each image.
         batch_size: The number of rows in a batch, over all devices. If None is given, it is chosen.
         seed: The seed of all trials.
+        required: The class that an attack must reach on each image, or None if any wrong one counts.
         passes: How many images have been put through the model, padding included, and how many of them backwards.
     """
 
     def __init__(
-        self, classifier: Classifier, images: Any, labels: np.ndarray, batch_size: int | None, seed: int
+        self,
+        classifier: Classifier,
+        images: Any,
+        labels: np.ndarray,
+        batch_size: int | None,
+        seed: int,
+        required: np.ndarray | None = None,
     ) -> None:
         self.classifier, self.images, self.labels, self.mesh = classifier, images, labels, classifier.mesh
         memory = None if batch_size else classifier.memory()
         self.batch_size = batch_sizes.choose(batch_size, images.shape, self.mesh.size, memory)
-        self.seed, self.passes = seed, np.zeros(2, np.int64)
+        self.seed, self.required, self.passes = seed, required, np.zeros(2, np.int64)
         # A pass without a gradient keeps no activations, and on a CPU costs a sixth less for each image at 64 than 32.
         self._most_forward_slots = batch_size or 3 * self.batch_size
         self._slot_counts: dict[tuple[type, str], set[int]] = {}  # those for which each kind of attack is compiled
@@ -103,17 +121,26 @@ class Driver:
             self.passes[0] += len(padded)
         return np.concatenate(parts)
 
-    def run(self, stage: Stage, targets: np.ndarray, waiting: np.ndarray) -> Iterator[tuple[list[Outcome], float]]:
+    def withstands(self, points: np.ndarray, examples: np.ndarray) -> np.ndarray:
+        """Returns, at full precision, whether each point fails to break the example that it was made from."""
+        required = None if self.required is None else self.required[examples]
+        return device.withstands(self.predict(points, examples), self.labels[examples], required)
+
+    def run(
+        self, stage: Stage, targets: np.ndarray, waiting: np.ndarray, search: Search | None = None
+    ) -> Iterator[tuple[list[Outcome], float]]:
         """Runs the `waiting` trials of a stage. That and `targets` are by (variant, example).
 
         Every few rounds it yields the trials that have ended, and the work done on those still in the slots, counted in
-        whole trials. Once a trial has found its point, the other trials of that example are given up.
+        whole trials. A first success makes it give up that example's other trials. With `search`, points are measured.
         """
         model, size = self.classifier, self._count_slots(stage, int((targets != SKIP).sum()))
         compiled = programs(self.mesh, stage.goal, model.searches_at_highest, modules.is_built_in(model.model))
         attack, keys = devices.put(in_32_bits(stage.attack), devices.replicated(self.mesh)), self._keys(stage, targets)
         images = jax.ShapeDtypeStruct((size, *self.images.shape[1:]), jnp.float32)
-        slots, assignments = jax.tree.map(self._zeros, device.blank(attack, images)), Assignments.idle(size)
+        has_targets = self.required is not None
+        slots = jax.tree.map(self._zeros, device.blank(attack, images, has_targets=has_targets))
+        assignments = Assignments.idle(size, has_targets=has_targets)
         busy, resumed, age = np.zeros(size, bool), np.zeros(size, bool), np.zeros(size)
         is_done, candidates = np.zeros(len(self.labels), bool), defaultdict[int, list[Outcome]](list)
         queue = (trial for trial in _in_order(waiting, stage.goal) if not is_done[trial[1]])
@@ -125,8 +152,10 @@ class Driver:
             trials = list(itertools.islice(queue, len(free))) if len(free) >= least_refill else []
             if trials or resumed.any():
                 assignments = self._assign(assignments._replace(keep=busy), free[: len(trials)], trials, targets, keys)
+                if search:
+                    assignments.nearest[:] = search.nearest[assignments.example]
                 split = devices.put(assignments, devices.batched(self.mesh))
-                slots = compiled.refill(attack, self._with_images(slots, assignments), split)
+                slots = compiled.refill(attack, self._with_images(slots, assignments, search), split)
                 busy, age[assignments.load] = busy | assignments.load, 0
             if not busy.any():
                 return
@@ -136,10 +165,12 @@ class Driver:
                 for done in range(rounds):
                     slots = self._advance(compiled, attack, slots, age + done)
             status = devices.fetch(slots.status)
-            ended, resumed = self._settle(stage.goal, slots, status, assignments, np.flatnonzero(busy & ~status.open))
+            closed = np.flatnonzero(busy & ~status.open)
+            found = self._confirmed(stage, slots, status, assignments.example, closed, measures=bool(search))
+            ended, resumed = _settle(status, assignments, closed, found)
             if stage.goal == "highest_loss":
                 ended = self._judge_candidates(ended, candidates, waiting)
-            is_done[[outcome.example for outcome in ended if outcome.point is not None]] = True
+            is_done[[outcome.example for outcome in ended if outcome.witness]] = stage.goal != "smallest"
             busy = busy & (status.open | resumed) & ~is_done[assignments.example]
             age += np.where(resumed, 1, rounds)
             if (age[busy] > 2 * stage.attack.rounds + most_rounds).any():
@@ -193,39 +224,52 @@ class Driver:
         self, earlier: Assignments, free: np.ndarray, trials: list[np.ndarray], targets: np.ndarray, keys: np.ndarray
     ) -> Assignments:
         """Returns the assignments that start these (variant, example) trials in the `free` slots."""
-        new = Assignments(*(field.copy() for field in earlier))  # A CPU device may still be reading the earlier ones.
+        new = jax.tree.map(np.copy, earlier)  # A CPU device may still be reading the earlier ones.
         variants, examples = np.array(trials, int).reshape(-1, 2).T
         new.load[:], new.load[free] = False, True
         new.label[free], new.target[free] = self.labels[examples], targets[variants, examples]
         new.example[free], new.variant[free], new.key[free] = examples, variants, keys[variants]
+        if self.required is not None:
+            new.required[free] = self.required[examples]
         return new
 
-    def _with_images(self, slots: Slots, assignments: Assignments) -> Slots:
-        """Sends each slot that is to start a trial its clean image."""
-        starting, examples = np.flatnonzero(assignments.load), assignments.example
-        images = rows.write(slots.trial.image, starting, lambda at: self.pixels(examples[at]))
-        return slots._replace(trial=slots.trial._replace(image=images))
+    def _with_images(self, slots: Slots, assignments: Assignments, search: Search | None) -> Slots:
+        """Sends each slot that is to start a trial its clean image, and any partner."""
+        starting, examples, trial = np.flatnonzero(assignments.load), assignments.example, slots.trial
+        trial = trial._replace(image=rows.write(trial.image, starting, lambda at: self.pixels(examples[at])))
+        if search and trial.partner is not None:
+            partners = search.partners[examples]
+            trial = trial._replace(partner=rows.write(trial.partner, starting, lambda at: self.pixels(partners[at])))
+        return slots._replace(trial=trial)
 
-    def _settle(
-        self, goal: Goal, slots: Slots, status: Status, assignments: Assignments, closed: np.ndarray
-    ) -> tuple[list[Outcome], np.ndarray]:
-        """Returns the outcomes of the `closed` slots, and a mask of those whose trials go on instead.
+    def _confirmed(
+        self, stage: Stage, slots: Slots, status: Status, examples: np.ndarray, closed: np.ndarray, *, measures: bool
+    ) -> dict[int, tuple[Witness, float | None]]:
+        """Returns, by `closed` slot, the point that meets the goal and its distance. It judges successes again."""
+        is_success, threat = stage.goal in ("first_success", "smallest"), stage.attack.threat
+        claimed = closed[status.broken[closed]] if is_success else closed
+        if not len(claimed):
+            return {}
+        points, parameters = jax.tree.map(lambda batch: rows.read(batch, claimed), slots.found)
+        images = rows.read(slots.trial.image, claimed) if measures else points
+        fails = self.withstands(points, examples[claimed]) if is_success else np.zeros(len(claimed), bool)
+        changes = points - images
+        for factor in _LENGTHENINGS if stage.goal == "smallest" else ():
+            if fails.any():
+                points[fails] = np.clip(images[fails] + factor * changes[fails], 0, 1)
+                fails[fails] = self.withstands(points[fails], examples[claimed[fails]])
 
-        A trial goes on if its point is not misclassified after all at full precision, and it has steps left.
-        """
-        claimed = closed[status.broken[closed]] if goal == "first_success" else closed
-        points = rows.read(slots.found, claimed)
-        if goal == "first_success" and len(claimed):
-            holds = ~device.is_correct(self.predict(points), assignments.label[claimed])
-            claimed, points = claimed[holds], points[holds]
-        found, ended, resumed = dict(zip(claimed, points, strict=True)), [], np.zeros_like(status.open)
-        for slot in closed:
-            if status.has_steps[slot] and slot not in found:
-                resumed[slot] = True
-            else:
-                its_status = Status(*(field[slot] for field in status))
-                ended.append(Outcome(assignments.variant[slot], assignments.example[slot], its_status, found.get(slot)))
-        return ended, resumed
+        def distance(at: int) -> float:
+            size = threat.measure(points[at], images[at])
+            return min(size, threat.eps) if size <= with_slack(threat.eps) else size  # as the verdict at eps has it
+
+        return {
+            claimed[at]: (
+                Witness(points[at], None if parameters is None else parameters[at]),
+                distance(at) if measures else None,
+            )
+            for at in np.flatnonzero(~fails).tolist()
+        }
 
     def _judge_candidates(
         self, ended: list[Outcome], candidates: dict[int, list[Outcome]], waiting: np.ndarray
@@ -239,18 +283,38 @@ class Driver:
         complete = [example for example, found in candidates.items() if len(found) == waiting[:, example].sum()]
         if not complete:
             return []
-        points = [max(candidates[each], key=lambda o: (o.status.error_rate, -o.variant)).point for each in complete]
-        logits, judged = self.predict(np.array(points), np.array(complete)), []
-        for example, point, its_logits in zip(complete, points, logits, strict=True):
-            survives = device.is_correct(its_logits, self.labels[example])
-            for variant, _, status, _ in candidates.pop(example):
+        best = [max(candidates[each], key=lambda o: (o.status.error_rate, -o.variant)) for each in complete]
+        logits, judged = self.predict(np.array([each.witness.point for each in best]), np.array(complete)), []
+        for (_, example, _, witness, _), its_logits in zip(best, logits, strict=True):
+            required = None if self.required is None else self.required[example]
+            survives = device.withstands(its_logits, self.labels[example], required)
+            for variant, _, status, *_ in candidates.pop(example):
                 status = status._replace(zero_gradient=status.zero_gradient and survives)
                 status = status._replace(nonfinite_logits=not device.is_answer(its_logits))
-                judged.append(Outcome(variant, example, status, None if survives else point))
+                judged.append(Outcome(variant, example, status, None if survives else witness))
         return judged
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> jax.Array:
         return devices.put(np.zeros(like.shape, like.dtype), devices.batched(self.mesh), may_alias=False)
+
+
+def _settle(
+    status: Status, assignments: Assignments, closed: np.ndarray, found: Mapping[int, tuple[Witness, float | None]]
+) -> tuple[list[Outcome], np.ndarray]:
+    """Returns the outcomes of the `closed` slots, and a mask of those whose trials go on instead.
+
+    A trial goes on if its point is not misclassified after all at full precision, and it has steps left.
+    """
+    ended, resumed = [], np.zeros_like(status.open)
+    for slot in closed:
+        if status.has_steps[slot] and slot not in found:
+            resumed[slot] = True
+        else:
+            its_status = Status(*(field[slot] for field in status))
+            ended.append(
+                Outcome(assignments.variant[slot], assignments.example[slot], its_status, *found.get(slot, ()))
+            )
+    return ended, resumed
 
 
 def _in_order(waiting: np.ndarray, goal: Goal) -> np.ndarray:

@@ -13,7 +13,7 @@ from arobust.adapters.classifier import Classifier
 from arobust.adapters.feedback import Feedback
 from arobust.attacks import losses
 from arobust.attacks.base import Attack, batch_loss
-from arobust.evaluation.engine.slots import Slots, is_correct
+from arobust.evaluation.engine.slots import Slots, withstands
 from arobust.runtime import devices
 
 SAMPLES = 20  # for each gradient, as in AutoAttack's `rand`
@@ -31,7 +31,9 @@ def mean_feedback(
     first = devices.put((SAMPLES * age).astype(np.uint32), devices.batched(classifier.mesh))
     for sample in range(SAMPLES):
         keys = keys_for(slots.trial.key, first, np.uint32(sample))
-        totals = add(totals, classifier.query(loss, slots.state.point, True, rows, keys), slots.trial.label)
+        totals = add(
+            totals, classifier.query(loss, slots.state.point, True, rows, keys), slots.trial.label, slots.trial.required
+        )
     return mean(totals)
 
 
@@ -44,10 +46,10 @@ def _keys(keys: jax.Array, first: jax.Array, sample: jax.Array) -> jax.Array:
     return jax.vmap(lambda key, n: jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), n))(keys, first + sample)
 
 
-def _add(totals: Any, feedback: Feedback, labels: jax.Array) -> tuple[Feedback, jax.Array]:
+def _add(totals: Any, feedback: Feedback, labels: jax.Array, required: Any) -> tuple[Feedback, jax.Array]:
     # The small second term breaks ties between points that fail equally often.
     log_odds = jax.vmap(losses.log_odds)(losses.without_infinity(feedback.logits), labels)
-    errors = ~is_correct(feedback.logits, labels) + 1e-3 * jnp.nan_to_num(jax.nn.sigmoid(log_odds))
+    errors = ~withstands(feedback.logits, labels, required) + 1e-3 * jnp.nan_to_num(jax.nn.sigmoid(log_odds))
     return (feedback, errors) if totals is None else jax.tree.map(jnp.add, totals, (feedback, errors))
 
 

@@ -6,6 +6,7 @@ resumes from this record alone, by running again the trials that had not ended.
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from arobust.evaluation.engine.image_store import ImageStore
-from arobust.evaluation.engine.slots import Status
+from arobust.evaluation.engine.slots import Goal, Status
 from arobust.runs import migrations
 from arobust.runtime import files, hosts
 
@@ -24,12 +25,13 @@ DIAGNOSTICS = ("zero_gradient", "nonfinite_gradient", "nonfinite_logits", "infea
 
 
 class Outcome(NamedTuple):
-    """Describes a trial that has ended. `point` is the image that meets the stage's goal, if it found one."""
+    """Describes a trial that has ended. `witness` is the point that meets the stage's goal, if it found one."""
 
     variant: int
     example: int
     status: Status
-    point: np.ndarray | None
+    witness: Any = None
+    distance: float | None = None  # of the witness, in a search for the nearest point
 
 
 class StageRecord(NamedTuple):
@@ -39,6 +41,7 @@ class StageRecord(NamedTuple):
     best_loss: np.ndarray  # by (variant, example), the highest loss that the trial reached, or NaN until it has ended
     best_margin: np.ndarray  # likewise, the highest margin of any wrong class over the label
     broken: np.ndarray  # by example, whether this stage broke it
+    distance: np.ndarray  # by (variant, example), that of the trial's witness, or infinity if none was measured
 
 
 class Storage(NamedTuple):
@@ -75,16 +78,18 @@ class Progress:
         # Copies, since what comes from another host is read-only.
         saved = copy.deepcopy(hosts.from_leader(storage.read)) if storage else {}
         if storage and hosts.is_leader():
-            stored = saved["stored"].tolist() if saved else ()
-            store = ImageStore.open(image_shape, storage.images, storage.most_bytes, stored)
+            committed = (np.asarray(saved.get(name, ())).tolist() for name in ("stored", "parameter_ends"))
+            store = ImageStore(image_shape, storage.images, storage.most_bytes, *committed)
         else:
-            store = ImageStore.open(image_shape, most_bytes=0 if storage else math.inf)
+            store = ImageStore(image_shape, most_bytes=0 if storage else math.inf)
         kept = storage if hosts.is_leader() else None
         hidden = saved.get("hidden_share", np.zeros(len(examples), np.float32))  # Earlier releases did not save it.
         if not saved:
             errors, seen = np.full((len(examples), 2), np.nan, np.float32), np.zeros_like(examples)
             diagnostics = {name: seen.copy() for name in DIAGNOSTICS}
             return cls(examples.copy(), diagnostics, errors, hidden, np.zeros(2, np.int64), {}, store, kept)
+        for name in saved["stages"]:  # Earlier releases measured no distances.
+            saved.setdefault(f"{name}.distance", np.full(saved[f"{name}.targets"].shape, np.inf))
         stages = {
             name: StageRecord(*(saved[f"{name}.{field}"] for field in StageRecord._fields)) for name in saved["stages"]
         }
@@ -92,28 +97,42 @@ class Progress:
         errors = saved["gradient_errors"]
         return cls(saved["unbroken"], diagnostics, errors, hidden, saved["passes"], stages, store, kept)
 
-    def begin(self, stage: str, targets: np.ndarray) -> None:
-        """Adds a stage with these targets, by (variant, example). Examples that are already broken get no trials."""
-        unknown = np.full(targets.shape, np.nan, np.float32)
-        targets = np.where(self.unbroken, targets, SKIP).astype(np.int32)
-        self.stages[stage] = StageRecord(targets, unknown, unknown.copy(), np.zeros_like(self.unbroken))
+    def begin(self, stage: str, targets: np.ndarray, examples: np.ndarray) -> None:
+        """Adds a stage with these targets, by (variant, example). Only the mask `examples` gets trials."""
+        unknown, targets = np.full(targets.shape, np.nan, np.float32), np.where(examples, targets, SKIP)
+        found = np.zeros_like(self.unbroken), np.full(targets.shape, np.inf)
+        self.stages[stage] = StageRecord(targets.astype(np.int32), unknown, unknown.copy(), *found)
 
-    def open_trials(self, stage: str) -> np.ndarray:
-        """Returns, by (variant, example), which of the stage's trials have yet to end and can still break something."""
+    def open_trials(self, stage: str, goal: Goal) -> np.ndarray:
+        """Returns, by (variant, example), which of the stage's trials have yet to end and can still find something."""
         record = self.stages[stage]
-        return np.isnan(record.best_loss) & (record.targets != SKIP) & self.unbroken
+        return np.isnan(record.best_loss) & (record.targets != SKIP) & (self.unbroken | (goal == "smallest"))
 
-    def record(self, stage: str, outcome: Outcome) -> None:
-        """Enters a trial that has ended. If it has a point, that is an adversarial image."""
-        record, (variant, example, status, image) = self.stages[stage], outcome
+    def distances(self, before: str | None = None, examples: Any = slice(None)) -> np.ndarray:
+        """Returns, by example, the least distance that all stages have found, or those `before` the one named."""
+        least = np.full(self.unbroken[examples].shape, np.inf)
+        for name in itertools.takewhile(lambda name: name != before, self.stages):
+            least = np.minimum(least, self.stages[name].distance[:, examples].min(0))
+        return least
+
+    def record(self, stage: str, outcome: Outcome, eps: float) -> None:
+        """Enters a trial that has ended. Its witness breaks the example, unless its distance is over `eps`."""
+        record, (variant, example, status, witness, distance) = self.stages[stage], outcome
         record.best_loss[variant, example] = status.best_loss
         record.best_margin[variant, example] = status.best_margin
         for name, seen in self.diagnostics.items():
             seen[example] |= getattr(status, name)
         self.gradient_errors[example] = np.fmax(self.gradient_errors[example], status.gradient_errors)
         self.hidden_share[example] = max(self.hidden_share[example], status.hidden_share)
-        if image is not None and self.unbroken[example]:
-            self.store.add(example, image)
+        if witness is None:
+            return
+        is_kept = self.unbroken[example]
+        if distance is not None:  # Of equally near points the first variant's is kept, whichever ended first.
+            record.distance[variant, example] = distance
+            is_kept = record.distance[:, example].argmin() == variant and distance < self.distances(stage, example)
+        if is_kept:
+            self.store.add(example, *witness)
+        if self.unbroken[example] and (distance is None or distance <= eps):
             self.unbroken[example], record.broken[example] = False, True
 
     def save(self) -> None:
@@ -123,7 +142,8 @@ class Progress:
             arrays = {
                 f"{name}.{field}": value for name, r in self.stages.items() for field, value in r._asdict().items()
             }
-            arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.examples, np.int64)}
+            arrays |= {"stages": np.array(list(self.stages), str), "stored": np.array(self.store.added, np.int64)}
+            arrays |= {"parameter_ends": np.array(self.store.parameter_ends, np.int64)}
             arrays |= self.diagnostics | {"unbroken": self.unbroken, "passes": self.passes}
             arrays |= {"gradient_errors": self.gradient_errors, "hidden_share": self.hidden_share}
             self.storage.arrays.parent.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,14 @@ from jax.tree_util import Partial
 
 from arobust.adapters.feedback import Feedback, query
 from arobust.attacks import losses
-from arobust.attacks.base import Attack, Trial, batch_loss, choose
-from arobust.attacks.gradient_check import GradientCheck
+from arobust.attacks.base import Attack, Trial, as_seen, batch_loss, choose
+from arobust.attacks.threats import ParametricThreat
+from arobust.attacks.threats.base import in_box
 from arobust.kernels.substitution import with_fast_convolutions
 
-# Which point a trial is after. Under any goal but the first, it takes all of its steps.
-Goal = Literal["first_success", "highest_loss", "last_point"]
+# Which point a trial is after: its first success, its success nearest to the image at whatever radius, its point of
+# highest loss, or its last. Under any goal but the first, it takes all of its steps.
+Goal = Literal["first_success", "smallest", "highest_loss", "all_steps"]
 
 # A margin below this share of the largest finite logit may change sign on other hardware. Such a point counts, but
 # the trial goes on in search of a clearer one.
@@ -40,6 +42,14 @@ class Status(NamedTuple):
     infeasible_point: Any  # whether a user's attack proposed a point outside the ball or the box
     gradient_errors: Any  # The two errors that a `GradientCheck` measures. They stay NaN under any other attack.
     hidden_share: Any  # the share of the gradient that it found hidden in a dead zone, or 0 under any other attack
+    least_size: Any  # under the goal "smallest", the distance of its nearest clear success
+
+
+class Witness(NamedTuple):
+    """Holds a point, and under a `ParametricThreat` the parameters from which it was rendered."""
+
+    point: Any
+    parameters: Any = None
 
 
 class Slots(NamedTuple):
@@ -47,7 +57,7 @@ class Slots(NamedTuple):
 
     trial: Trial
     state: Any
-    found: jax.Array
+    found: Witness
     status: Status
 
 
@@ -66,10 +76,14 @@ class Assignments(NamedTuple):
     example: Any
     variant: Any
     key: Any
+    nearest: Any
+    required: Any
 
     @classmethod
-    def idle(cls, size: int) -> "Assignments":
-        return cls._make([*np.zeros((2, size), bool), *np.zeros((4, size), np.int32), np.zeros((size, 2), np.uint32)])
+    def idle(cls, size: int, *, has_targets: bool = False) -> "Assignments":
+        flags, numbers, keys = np.zeros((2, size), bool), np.zeros((4, size), np.int32), np.zeros((size, 2), np.uint32)
+        required = np.zeros(size, np.int32) if has_targets else None
+        return cls._make([*flags, *numbers, keys, np.full(size, np.inf, np.float32), required])
 
 
 def is_answer(logits: Any) -> Any:
@@ -82,17 +96,29 @@ def is_correct(logits: Any, labels: Any) -> Any:
     return (logits.argmax(-1) == labels) & is_answer(logits)
 
 
-def _fresh(attack: Attack, assignment: Assignments, image: jax.Array) -> Slots:
+def withstands(logits: Any, labels: Any, required: Any) -> Any:
+    """Returns whether an attack has failed: the label wins, or else the `required` class, if there is one, does not."""
+    return is_correct(logits, labels) if required is None else ~is_correct(logits, required)
+
+
+def _witness(attack: Attack, state: Any) -> Witness:
+    return Witness(state.point, state.parameters if isinstance(attack.threat, ParametricThreat) else None)
+
+
+def _fresh(attack: Attack, assignment: Assignments, image: jax.Array, partner: jax.Array | None) -> Slots:
     """Returns one slot at the start of the trial that `assignment` describes."""
-    trial = Trial(image, assignment.label, assignment.target, jax.random.fold_in(assignment.key, assignment.example))
+    key = jax.random.fold_in(assignment.key, assignment.example)
+    trial = Trial(image, assignment.label, assignment.target, key, assignment.required, assignment.nearest, partner)
     no, worst, errors = jnp.bool_(False), jnp.float32(-jnp.inf), jnp.full(2, jnp.nan, jnp.float32)
-    status = Status(assignment.load, assignment.load, no, worst, worst, worst, no, no, no, no, errors, jnp.float32(0))
-    return Slots(trial, attack.init(trial), image, status)
+    load, state = assignment.load, attack.init(trial)
+    status = Status(load, load, no, worst, worst, worst, no, no, no, no, errors, jnp.float32(0), -worst)
+    return Slots(trial, state, _witness(attack, state), status)
 
 
-def blank(attack: Attack, images: jax.ShapeDtypeStruct) -> Slots:
+def blank(attack: Attack, images: jax.ShapeDtypeStruct, *, has_targets: bool = False) -> Slots:
     """Returns the shapes and dtypes of the slots for a batch of images, without computing anything."""
-    return jax.eval_shape(jax.vmap(_fresh, (None, 0, 0)), attack, Assignments.idle(len(images)), images)
+    idle, partners = Assignments.idle(len(images), has_targets=has_targets), images if attack._needs_partner else None
+    return jax.eval_shape(jax.vmap(_fresh, (None, 0, 0, 0)), attack, idle, images, partners)
 
 
 def refill(attack: Attack, slots: Slots, assignments: Assignments) -> Slots:
@@ -100,7 +126,8 @@ def refill(attack: Attack, slots: Slots, assignments: Assignments) -> Slots:
 
     def refill_one(slot: Slots, assignment: Assignments) -> Slots:
         status = slot.status._replace(open=assignment.keep, broken=slot.status.broken & slot.status.open)
-        return choose(assignment.load, _fresh(attack, assignment, slot.trial.image), slot._replace(status=status))
+        fresh = _fresh(attack, assignment, slot.trial.image, slot.trial.partner)
+        return choose(assignment.load, fresh, slot._replace(status=status))
 
     return jax.vmap(refill_one)(slots, assignments)
 
@@ -129,32 +156,42 @@ def _judge_and_update(goal: Goal, attack: Attack, slot: Slots, feedback: Feedbac
     """Decides whether one slot's point meets the goal, notes any diagnostics, and moves its attack on."""
     trial, state, found, old = slot
     logits, loss, gradient = feedback
-    answered, margin = is_answer(logits), losses.margin(losses.without_infinity(logits), trial.label)
-    feasible = attack.threat.contains(state.point, trial.image)
-    success = old.open & feasible & ~is_correct(logits, trial.label) & (goal == "first_success")
-    if goal == "highest_loss":
-        loss = jnp.where(jnp.isnan(loss), jnp.inf, loss)  # Logits that are no answer are the best outcome.
-    is_kept = {"first_success": success, "highest_loss": feasible & (loss > old.best_loss), "last_point": True}[goal]
+    usable, threat = losses.without_infinity(logits), attack.threat
+    rivals = usable if trial.required is None else losses.against_the_rest(usable, trial.label, trial.required)
+    answered, margin = is_answer(logits), losses.margin(rivals, trial.label)
     marginal = answered & (margin <= DECISIVE_MARGIN * jnp.where(jnp.isfinite(logits), jnp.abs(logits), 0).max())
+    size, is_parametric = old.least_size, isinstance(threat, ParametricThreat)
+    if is_parametric:
+        feasible = in_box(state.point) & threat.allows(state.parameters, trial.image.shape)
+    else:
+        feasible = in_box(state.point) if goal == "smallest" else threat.contains(state.point, trial.image)
+    success = old.open & feasible & ~withstands(logits, trial.label, trial.required)
+    if goal == "smallest":
+        size = jnp.where(success & ~marginal, jnp.minimum(threat.norm(state.point - trial.image), size), size)
+        is_kept = (size < old.least_size) | (success & ~old.broken)
+    elif goal == "first_success":
+        is_kept = success
+    else:
+        loss = jnp.where(jnp.isnan(loss), jnp.inf, loss)  # Logits that are no answer are the best outcome.
+        success, is_kept = jnp.bool_(False), (goal == "all_steps") | (feasible & (loss > old.best_loss))
     new = old._replace(
-        open=~attack.is_last(state) & (~success | marginal),
+        open=~attack.is_last(state) & (~success | marginal | (goal == "smallest")),
         has_steps=~attack.is_last(state),
         broken=old.broken | success,
         best_loss=jnp.fmax(old.best_loss, jnp.where(feasible, loss, -jnp.inf)),
         best_margin=jnp.fmax(old.best_margin, jnp.where(feasible, margin, -jnp.inf)),
         error_rate=old.error_rate if error_rate is None else jnp.where(is_kept, error_rate, old.error_rate),
         nonfinite_logits=old.nonfinite_logits | (feasible & ~answered),
-        infeasible_point=old.infeasible_point | ~feasible if attack._is_users else old.infeasible_point,
+        infeasible_point=old.infeasible_point | (~feasible & (attack._is_users or is_parametric)),
+        least_size=size,
     )
     if gradient is not None:
-        size = jnp.abs(gradient).sum()
+        slope = jnp.abs(gradient).sum()
         new = new._replace(
-            zero_gradient=old.zero_gradient | ((state.step == 0) & ~success & (size == 0)),
-            nonfinite_gradient=old.nonfinite_gradient | ~jnp.isfinite(size),
+            zero_gradient=old.zero_gradient | ((state.step == 0) & ~success & (slope == 0)),
+            nonfinite_gradient=old.nonfinite_gradient | ~jnp.isfinite(slope),
         )
         feedback = feedback._replace(gradient=jnp.where(jnp.isfinite(gradient), gradient, 0))
-    found = jnp.where(old.open & is_kept, state.point, found)
-    state = attack.update(state, trial, feedback)
-    if isinstance(attack, GradientCheck):
-        new = new._replace(gradient_errors=attack.errors(state), hidden_share=state.hidden)
-    return Slots(trial, state, found, choose(old.open, new, old))
+    found = choose(old.open & is_kept, _witness(attack, state), found)
+    state = attack.update(state, trial, feedback._replace(logits=as_seen(attack, logits, trial)))
+    return Slots(trial, state, found, choose(old.open, new._replace(**attack._findings(state)), old))

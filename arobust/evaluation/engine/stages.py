@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arobust.attacks.base import Attack
-from arobust.attacks.threats import ThreatModel
+from arobust.attacks.threats import Threat
 from arobust.errors import UserError
 from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.slots import Goal
@@ -23,6 +23,7 @@ class Clean(NamedTuple):
     correct: np.ndarray  # by example, whether the model gave that class
     target_classes: np.ndarray  # by (rank, example), the likeliest wrong classes, at most `MOST_TARGETS` of them
     margins: np.ndarray  # by (rank, example), each target class's logit minus the label's
+    is_targeted: bool = False  # whether the one target class is the only one that counts as a success
 
 
 # A target rule says which trials a stage runs, given the clean answers and the earlier stages' progress. It returns
@@ -42,7 +43,10 @@ def likeliest(targets: int) -> TargetRule:
 
 
 class Stage(NamedTuple):
-    """A stage runs one attack on the examples that the column's earlier stages left unbroken."""
+    """A stage runs one attack on the examples that the column's earlier stages left unbroken.
+
+    Under the goal "smallest" it runs on the broken ones too.
+    """
 
     name: str  # The stage's key in the progress. It also seeds the trials, so renaming a stage changes its randomness.
     attack: Attack  # the attack to run
@@ -56,7 +60,7 @@ class Column:
     """A column gives one reported accuracy: the share of examples that survive all of its stages."""
 
     attack: str  # the name of the attack or ensemble, such as "pgd"
-    threat: ThreatModel  # the norm and radius
+    threat: Threat  # the threat and its radius
     stages: tuple[Stage, ...]  # The attacks to run, in order. Their names must differ.
     title: str = ""  # what tables call the attack, if not by its name
     strength: Strength = "upper_bound"  # how far the accuracy can be trusted; see `ColumnInfo`
@@ -71,8 +75,13 @@ class Column:
         return f"{self.attack}_{self.threat.name}"
 
     @property
+    def is_nearest(self) -> bool:
+        """Whether it finds each example's nearest adversarial image, at whatever radius."""
+        return any(stage.goal == "smallest" for stage in self.stages)
+
+    @property
     def info(self) -> ColumnInfo:
-        return ColumnInfo(self.attack, self.threat.name, self.title or self.attack, self.strength)
+        return ColumnInfo(self.attack, self.threat.name, self.title or self.attack, self.strength, self.is_nearest)
 
 
 def refuse_repeats(names: Sequence[str], what: str) -> None:

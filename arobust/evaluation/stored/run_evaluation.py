@@ -3,27 +3,28 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from arobust import data
 from arobust.adapters import output_fingerprint
+from arobust.attacks.threats import NormBall
 from arobust.config.schema import EvalSettings
 from arobust.data.corruptions import Corrupted
-from arobust.evaluation.curves import accuracy_curve
 from arobust.evaluation.engine.image_store import ImageStore
 from arobust.evaluation.engine.progress import Storage
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
+from arobust.evaluation.results import Evaluation
 from arobust.evaluation.stored import corruption_scores, outdated
 from arobust.evaluation.stored.subject import Subject
 from arobust.evaluation.suite_runner import run_columns, threat_models
-from arobust.evaluation.suites import Suite, fast
-from arobust.runs import records
+from arobust.evaluation.suites import Suite, distance
+from arobust.runs import figures, records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
-from arobust.runs.provenance import Architecture, Provenance
+from arobust.runs.provenance import Architecture, Provenance, hash_targets
 from arobust.runs.results import RadiusCurve, Results, StoredImages
 from arobust.runtime import devices, files, hosts, user_code
 
@@ -45,15 +46,13 @@ def evaluate(
 
     `start_evaluator` is called only if there is something left to compute. Every host must call this function.
     """
-    columns, evaluator = (
-        suite.columns_for(threat_models(options.radii), subject.classes),
-        functools.cache(start_evaluator),
-    )
+    threats, evaluator = threat_models(options.radii), functools.cache(start_evaluator)
+    columns, targets = suite.columns_for(threats, subject.classes), hash_targets(subject.targets)
 
     def open_folder() -> str:
         wanted = Provenance(
             suite=options.suite,
-            suite_revision=suite.revision_for(columns, subject.classifier.shape[1:], subject.classes),
+            suite_revision=suite.revision_for(columns, subject.classifier.shape[1:], subject.classes, bool(targets)),
             eps=options.radii,
             seed=int(seed),
             search_precision=options.search_precision,
@@ -61,6 +60,7 @@ def evaluate(
             computation=None,
             architecture=None,
             data_dir=subject.data_dir,
+            targets_sha256=targets,
             **subject.identify_images(options.examples or len(subject.test)),
         )
         return _open(run, subject, wanted).path.name
@@ -76,8 +76,9 @@ def evaluate(
             results = store(records.replace(results, test_examples=len(subject.test)))  # It began on part of them.
     else:
         results = store(_attack(run, folder, subject, evaluator(), columns, options.store_megabytes))
-    if options.curves and not _has_current_curves(results):
-        results = store(records.replace(results, curves=_trace_curves(evaluator(), options, folder, run)))
+    balls = [threat for threat in threats if isinstance(threat, NormBall)]
+    if options.curves and balls and not _has_current_curves(results):
+        results = store(_add_curves(run, folder, evaluator(), balls, results, options.store_megabytes))
     if corrupted:
         scores = corruption_scores.score(lambda: evaluator().driver, corrupted, folder, subject.options)
         results = results if scores == results.corruptions else store(records.replace(results, corruptions=scores))
@@ -121,23 +122,12 @@ def _attack(
     megabytes: float,
 ) -> Results:
     """Runs the columns, stores their verdicts and images, and returns the results for the caller to store."""
-
-    def storage(column: Column) -> Storage:
-        paths = folder.progress(column.name), folder.unsorted_images(column.name)
-        return Storage(*paths, 1e6 * megabytes / len(columns), run.publish_progress)
-
-    found = run_columns(evaluator, columns, storage)
+    found, stored = _run_and_store(run, folder, evaluator, columns, megabytes)
     stores: dict[str, Any] = dict(found.adversarial.stores)
     samples = {name: _take_samples(evaluator, store) for name, store in stores.items()}
-    stored = {}
     if hosts.is_leader():
-        folder.write_verdicts(Verdicts(evaluator.clean.labels, found.correct))
+        folder.write_verdicts(Verdicts(evaluator.clean.labels, found.correct, evaluator.driver.required))
         folder.write_samples({name: each for name, each in samples.items() if each})
-        for name, store in stores.items():
-            examples = store.sorted_copy(folder.images(name)).examples
-            folder.write_examples(name, examples)
-            broken = int((found.correct["clean"] & ~found.correct[name]).sum())
-            stored[name] = StoredImages(len(examples), files.sha256(folder.images(name)), broken - len(examples))
     return Results(
         **records.as_fields(records.from_leader(folder.read_settings, Provenance)),
         evaluation=folder.path.name,
@@ -156,17 +146,47 @@ def _attack(
         versions=records.library_versions(),
         devices=devices.describe(evaluator.driver.mesh),
         columns={column.name: evaluator.info(column) for column in columns},
+        curves=_store_curves(folder, found, columns) or None,
+        by_class=by_class_field(found),
+        worst_class=found.worst_class,
         test_examples=len(subject.test),
         is_public=subject.test.is_official and subject.options.name in data.DATASETS,
     )
+
+
+def by_class_field(found: Evaluation) -> dict[str, list[float | None]]:
+    """Returns the accuracies by class as JSON has them, with None for NaN."""
+    return {name: [None if np.isnan(x) else float(x) for x in each] for name, each in found.by_class.items()}
+
+
+def _run_and_store(
+    run: RunDirectory, folder: EvaluationFolder, evaluator: Evaluator, columns: Sequence[Column], megabytes: float
+) -> tuple[Evaluation, dict[str, StoredImages]]:
+    """Runs the columns, and stores their witnesses."""
+
+    def storage(column: Column) -> Storage:
+        paths = folder.progress(column.name), folder.unsorted_images(column.name)
+        return Storage(*paths, 1e6 * megabytes / len(columns), run.publish_progress)
+
+    found, stored = run_columns(evaluator, columns, storage), {}
+    for column in columns if hosts.is_leader() else ():
+        name, store = column.name, cast(ImageStore, found.adversarial.stores[column.name])
+        store.write_sorted(folder.images(name))
+        folder.write_examples(name, examples := store.examples)
+        if store.parameter_ends:
+            folder.write_parameters(name, ((example, store.read_parameters(example)) for example in examples))
+        has_none = np.isinf(found.distances[column.threat.name]) if column.is_nearest else found.correct[name]
+        omitted = int((found.correct["clean"] & ~has_none).sum()) - len(examples)
+        stored[name] = StoredImages(len(examples), files.sha256(folder.images(name)), omitted)
+    return found, stored
 
 
 def _take_samples(evaluator: Evaluator, store: ImageStore) -> Samples | None:
     """Returns a column's first adversarial images with the model's answers, or None if it has none."""
 
     def first_images() -> list[np.ndarray]:
-        places = np.argsort(store.examples)[: min(_SAMPLES_PER_COLUMN, evaluator.driver.batch_size)]
-        return [np.array(store.examples)[places], np.stack([store[place] for place in places])] if len(places) else []
+        examples = store.examples[: min(_SAMPLES_PER_COLUMN, evaluator.driver.batch_size)]
+        return [np.array(examples), np.stack([store[example] for example in examples])] if examples else []
 
     if not (first := hosts.from_leader(first_images)):
         return None
@@ -176,19 +196,38 @@ def _take_samples(evaluator: Evaluator, store: ImageStore) -> Samples | None:
 
 
 def _has_current_curves(results: Results) -> bool:
-    return results.curves is not None and all(each.suite_revision == fast.REVISION for each in results.curves.values())
+    made_by = {(curve.suite, curve.suite_revision) for curve in (results.curves or {}).values()}
+    return made_by == {(distance.NAME, distance.REVISION)}
 
 
-def _trace_curves(
-    evaluator: Evaluator, options: EvalSettings, folder: EvaluationFolder, run: RunDirectory
-) -> dict[str, RadiusCurve]:
-    def storage(column: str) -> Storage:
-        return Storage(folder.progress(column), None, 0, run.publish_progress)
+def _add_curves(
+    run: RunDirectory,
+    folder: EvaluationFolder,
+    evaluator: Evaluator,
+    balls: Sequence[NormBall],
+    results: Results,
+    megabytes: float,
+) -> Results:
+    """Adds the distances and their witnesses to a finished evaluation, whose columns stay as they are."""
+    columns = [column for ball in balls for column in distance.columns(ball, evaluator.classes)]
+    used = hosts.from_leader(lambda: sum(folder.images(name).stat().st_size for name in results.columns) / 1e6)
+    found, stored = _run_and_store(run, folder, evaluator, columns, max(megabytes - used, 0))
+    return records.replace(results, curves=_store_curves(folder, found, columns), stored=results.stored | stored)
 
-    curves = {threat.name: accuracy_curve(evaluator, threat, storage) for threat in threat_models(options.radii)}
-    if hosts.is_leader():
-        folder.write_curves({norm: curve.correct for norm, curve in curves.items()})
-    return {
-        norm: RadiusCurve(curve.eps, curve.correct.mean(1).tolist(), "fast", fast.REVISION, list(curve.warnings))
-        for norm, curve in curves.items()
-    }
+
+def _store_curves(folder: EvaluationFolder, found: Evaluation, columns: Sequence[Column]) -> dict[str, RadiusCurve]:
+    """Stores any distances, and returns the curves that follow from them."""
+    curves, verdicts = {}, {}
+    for column in (column for column in columns if column.is_nearest):
+        norm, radii = column.threat.name, sorted({each * column.threat.eps for each in figures.CURVE_MULTIPLES})
+        verdicts[norm], median = (
+            figures.surviving(found.distances[norm], radii),
+            figures.median_distance(found.distances[norm]),
+        )
+        warnings = [text for text in found.warnings if text.startswith(f"{column.name}: ")]
+        curves[norm] = RadiusCurve(
+            radii, verdicts[norm].mean(1).tolist(), distance.NAME, distance.REVISION, warnings, median
+        )
+    if curves and hosts.is_leader():
+        folder.write_curves(verdicts, found.distances)
+    return curves

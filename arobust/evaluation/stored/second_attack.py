@@ -8,7 +8,7 @@ from scipy import stats
 from arobust.evaluation.engine.stages import Column
 from arobust.evaluation.evaluator import Evaluator
 from arobust.runs.evaluation_folder import EvaluationFolder
-from arobust.runs.results import Results
+from arobust.runs.results import Results, StoredImages
 
 _ROBUST_SAMPLE, _UNSTORED_SAMPLE = 100, 32  # of each column
 _CONFIDENCE = 0.95
@@ -54,9 +54,9 @@ def repeat(
     return sample(robust, ~unbroken), sample(unstored, unbroken)
 
 
-def describe(stored: int, robust: Sample, unstored: Sample, examples: int) -> str:
+def describe(stored: StoredImages, robust: Sample, unstored: Sample, examples: int) -> str:
     """Says what was checked of one column, and how large an error in its accuracy that could have missed."""
-    parts = [f"{stored:,} of {stored + unstored.claimed:,} adversarial images are stored, and hold"]
+    parts = [f"{stored.images:,} of {stored.images + stored.omitted:,} adversarial images are stored, and hold"]
     if unstored.claimed:
         parts.append(f"{unstored.tried - unstored.otherwise} of {unstored.tried} others were found again")
     parts.append(

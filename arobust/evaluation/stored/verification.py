@@ -5,18 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from arobust.attacks.threats import ABSOLUTE_SLACK, RELATIVE_SLACK
-from arobust.evaluation import corruptions, curves
+from arobust.attacks.threats import THREATS, NormBall, ParametricThreat
+from arobust.attacks.threats.base import with_slack
+from arobust.evaluation import corruptions
 from arobust.evaluation.engine.driver import Driver
 from arobust.evaluation.engine.slots import DECISIVE_MARGIN, is_correct
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import Evaluation
-from arobust.runs import records
+from arobust.evaluation.stored.run_evaluation import by_class_field
+from arobust.evaluation.suites import distance
+from arobust.runs import figures, records
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
+from arobust.runs.provenance import hash_targets
 from arobust.runs.results import CorruptionScores, Results
 from arobust.runtime import files
 
-_ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+_RENDERING_ERROR = 1e-4  # the most that float32 adds to a pixel value, away from where a colour is undefined
 
 
 def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluator) -> Iterator[str]:
@@ -29,21 +33,30 @@ def find_problems(folder: EvaluationFolder, results: Results, evaluator: Evaluat
     if not np.array_equal(verdicts.labels, evaluator.driver.labels):
         yield "the stored labels are not the test set's"
         return
-    yield from _figure_problems(folder, results, verdicts)
+    if hash_targets(verdicts.targets) != results.targets_sha256:
+        yield "the stored target classes are not those that the evaluation was run with"
+    yield from _figure_problems(folder, results, verdicts, evaluator.classes)
+    yield from _curve_problems(folder, results, verdicts)
     yield from _clean_problems(evaluator, verdicts)
     samples = folder.read_samples(results)
-    for column in results.columns:
-        yield from _image_problems(folder, results, column, verdicts, evaluator.driver)
+    for column, info in results.columns.items():
+        if not info.is_nearest:
+            radii = np.where(verdicts.correct[column], np.inf, results.eps[info.norm])
+            yield from _image_problems(folder, results, column, info.norm, radii, verdicts, evaluator.driver)
         yield from _sample_problems(folder, column, samples.get(column), evaluator.driver)
+    for norm, radii in verdicts.distances.items():
+        yield from _image_problems(folder, results, f"{distance.NAME}_{norm}", norm, radii, verdicts, evaluator.driver)
 
 
-def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdicts) -> Iterator[str]:
+def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdicts, classes: int) -> Iterator[str]:
     """Derives each figure again from the stored verdicts."""
-    derived = Evaluation(verdicts.correct, None, [], 0, 0)  # type: ignore[arg-type]
+    derived = Evaluation(verdicts.correct, None, [], 0, 0, {}, verdicts.labels, classes)  # type: ignore[arg-type]
     if derived.accuracy != results.accuracy:
         yield "the accuracies are not those of the stored verdicts"
     elif not np.allclose([derived.intervals[name] for name in results.intervals], list(results.intervals.values())):
         yield "the intervals are not those of the stored verdicts"
+    elif (results.by_class, results.worst_class) not in ((None, None), (by_class_field(derived), derived.worst_class)):
+        yield "the accuracies by class are not those of the stored verdicts"
     if any((correct & ~verdicts.correct["clean"]).any() for correct in verdicts.correct.values()):
         yield "an image that is misclassified without an attack counts as robust"
     if scores := results.corruptions:
@@ -52,13 +65,25 @@ def _figure_problems(folder: EvaluationFolder, results: Results, verdicts: Verdi
         derived_scores = is_whole and corruptions.scores(correct, on_imagenet=results.dataset == "imagenet")
         if not derived_scores or scores != CorruptionScores(scores.source, scores.edition, **derived_scores):
             yield "the corruption scores are not those of the stored verdicts"
+
+
+def _curve_problems(folder: EvaluationFolder, results: Results, verdicts: Verdicts) -> Iterator[str]:
     by_norm = folder.read_curves() if results.curves else {}
     for norm, curve in (results.curves or {}).items():
-        radii = sorted({multiple * results.eps.get(norm, math.nan) for multiple in curves.MULTIPLES})
+        radii = sorted({multiple * results.eps.get(norm, math.nan) for multiple in figures.CURVE_MULTIPLES})
         if norm not in by_norm or by_norm[norm].mean(1).tolist() != curve.accuracy:
             yield f"the {norm} curve is not that of the stored verdicts"
         elif curve.eps != radii[: len(curve.accuracy)]:
             yield f"the {norm} curve's radii are not those that it was measured at"
+        elif (distances := verdicts.distances.get(norm)) is not None:
+            follows = np.array_equal(by_norm[norm], figures.surviving(distances, curve.eps))
+            follows &= np.array_equal(distances > 0, verdicts.correct["clean"])
+            if not follows or curve.median != figures.median_distance(distances):
+                yield f"the {norm} curve is not that of the stored distances"
+    for column, info in results.columns.items():
+        survives = verdicts.distances.get(info.norm, np.zeros(0)) > results.eps[info.norm]
+        if info.is_nearest and not np.array_equal(verdicts.correct[column], survives):
+            yield f"the verdicts of {column} are not those of the stored distances"
 
 
 def _clean_problems(evaluator: Evaluator, verdicts: Verdicts) -> Iterator[str]:
@@ -71,33 +96,66 @@ def _clean_problems(evaluator: Evaluator, verdicts: Verdicts) -> Iterator[str]:
 
 
 def _image_problems(
-    folder: EvaluationFolder, results: Results, column: str, verdicts: Verdicts, driver: Driver
+    folder: EvaluationFolder,
+    results: Results,
+    column: str,
+    norm: str,
+    radii: np.ndarray,
+    verdicts: Verdicts,
+    driver: Driver,
 ) -> Iterator[str]:
-    """Checks that a column has an image for each example that it broke, and that each one is adversarial."""
+    """Checks that each correct example with a finite entry in `radii` has an adversarial image within that radius."""
     if (entry := results.stored.get(column)) is None:
         yield f"the images of {column} are missing from the results"
         return
     images, examples = folder.read_images(column)
-    broken = set(np.flatnonzero(verdicts.correct["clean"] & ~verdicts.correct[column]))
+    broken = set(np.flatnonzero(verdicts.correct["clean"] & np.isfinite(radii)))
     is_listed = len(images) == len(examples) == len(set(examples) & broken) == entry.images
     if not is_listed or entry.omitted != len(broken) - entry.images:
         yield f"the images of {column} are not those of its broken examples"
         return
-    norm = results.columns[column].norm
     for start in range(0, len(examples), driver.batch_size):
         points, batch = (np.array(array[start : start + driver.batch_size]) for array in (images, examples))
-        # In float64 and NumPy, so that a mistake in the attacks' own geometry cannot hide itself.
-        flat, logits = points.reshape(len(batch), -1).astype(float), driver.predict(points, examples=batch)
-        distances = np.linalg.norm(flat - driver.pixels(batch).reshape(flat.shape), _ORDERS[norm], axis=1)
-        checks = {
-            "has pixels outside [0, 1]": ((flat >= 0) & (flat <= 1)).all(axis=1),
-            "is outside the radius": distances <= results.eps[norm] * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK,
-            "is not misclassified": ~is_correct(logits, driver.labels[batch]) | _is_tie(logits, driver.labels[batch]),
-        }
+        originals, threat = driver.pixels(batch), THREATS[norm](results.eps[norm])
+        checks = {"has pixels outside [0, 1]": ((points >= 0) & (points <= 1)).all(axis=(1, 2, 3))}
+        if isinstance(threat, NormBall):
+            sizes = np.array(list(map(threat.measure, points, originals)))
+            checks["is outside the radius"] = sizes <= with_slack(radii[batch])
+        else:
+            checks |= _rendering_checks(threat, folder.read_parameters(column, batch), points, batch, driver)
+        checks["is not misclassified" + " as its target" * bool(results.targets_sha256)] = _breaks(
+            driver, points, batch
+        )
         for problem, holds in checks.items():
             yield from (f"{column}, image {example} {problem}" for example in batch[~holds])
     if files.sha256(folder.images(column)) != entry.sha256:
         yield f"the images of {column} have changed since they were stored"
+
+
+def _rendering_checks(
+    threat: ParametricThreat, parameters: list[np.ndarray], points: np.ndarray, examples: np.ndarray, driver: Driver
+) -> dict[str, np.ndarray]:
+    """Checks that each point's parameters are within their limits, and give that point."""
+    shape = points.shape[1:]
+    allowed = np.array([each.shape == threat.limits(shape).shape and threat.allows(each, shape) for each in parameters])
+    if not allowed.all():
+        return {"has parameters outside their limits": allowed}
+    originals = driver.pixels(examples).astype(float)
+    redrawn = np.array(
+        [threat.redraw(each.astype(float), image) for each, image in zip(parameters, originals, strict=True)]
+    )
+    share_off = (np.abs(redrawn - points) > _RENDERING_ERROR).mean(axis=(1, 2, 3))
+    is_same = share_off == 0
+    if not is_same.all():  # Rounding can change a few values by much. Then the exact image must be adversarial too.
+        is_same |= (share_off < 0.01) & _breaks(driver, redrawn.astype(np.float32), examples)
+    return {"is not the one that its parameters give": is_same}
+
+
+def _breaks(driver: Driver, points: np.ndarray, examples: np.ndarray) -> np.ndarray:
+    logits, labels = driver.predict(points, examples=examples), driver.labels[examples]
+    if driver.required is None:
+        return ~is_correct(logits, labels) | _is_tie(logits, labels)
+    return is_correct(logits, driver.required[examples]) | _is_tie(logits, driver.required[examples])
 
 
 def _sample_problems(folder: EvaluationFolder, column: str, samples: Samples | None, driver: Driver) -> Iterator[str]:

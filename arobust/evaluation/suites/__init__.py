@@ -1,17 +1,18 @@
 """A suite says which attacks an evaluation runs, and with which budgets.
 
-A suite's name fixes its algorithm, except that `fast` may grow stronger. To add one, write a file here with a function
-`columns(threat, classes)`, as `pgd.py` does, and give it a line in `SUITES`.
+A suite's name fixes its algorithm, except that `fast` and `distance` may grow stronger. To add one, write a file here
+with a function `columns(threat, classes)`, as `pgd.py` does, and give it a line in `SUITES`.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from arobust.attacks.threats import ThreatModel
+from arobust.attacks.threats import NoRuleError, ParametricThreat, Threat
 from arobust.errors import UserError, unknown
 from arobust.evaluation.engine.stages import Column
-from arobust.evaluation.suites import autoattack, fast, own_attack, paper, pgd, rand
+from arobust.evaluation.suites import autoattack, distance, fast, own_attack, paper, pgd, rand
 from arobust.runtime import user_code
 
 Choice = str | own_attack.AttackMaker
@@ -21,19 +22,27 @@ class Suite(NamedTuple):
     """A suite turns a threat model into the columns to run."""
 
     # Returns the columns for one threat model, given the model's number of classes.
-    columns: Callable[[ThreatModel, int], list[Column]]
+    columns: Callable[[Threat, int], list[Column]]
     # Rises whenever the algorithm changes. Results record it. A user's attack has none of its own, and so 0.
     revision: int = 1
     randomised: bool = False  # whether it is for models whose answers are random
     name: str = ""  # its value of `eval.suite`, which `find` fills in
+    parts: tuple["Suite", ...] = ()  # the suites that `find` has joined
 
-    def columns_for(self, threats: Sequence[ThreatModel], classes: int) -> list[Column]:
-        """Returns the columns of every threat model, in order."""
+    def columns_for(self, threats: Sequence[Threat], classes: int) -> list[Column]:
+        """Returns the columns of every threat, in order. It raises if a user's attack would not run at all."""
+        for part in (part for part in self.parts if not part.revision):
+            _successful([_attempt(part, threat, classes) for threat in threats])
         return [column for threat in threats for column in self.columns(threat, classes)]
 
-    def revision_for(self, columns: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
-        """Returns the revision to record. A user's attack is traced and checked, and adds its checksum."""
-        return self.revision + own_attack.revision(list(filter(own_attack.is_own, columns)), image_shape, classes)
+    def revision_for(
+        self, columns: Sequence[Column], image_shape: tuple[int, ...], classes: int, has_targets: bool = False
+    ) -> int:
+        """Returns the revision to record, or raises if a column cannot run. A user's attack adds its checksum."""
+        for threat in (column.threat for column in columns if isinstance(column.threat, ParametricThreat)):
+            threat.limits(image_shape)
+        own = list(filter(own_attack.is_own, columns))
+        return self.revision + own_attack.revision(own, image_shape, classes, has_targets)
 
 
 SUITES = {
@@ -42,6 +51,8 @@ SUITES = {
     "paper_pgd": Suite(paper.pgd_columns),
     "autoattack": Suite(autoattack.columns),
     "fast": Suite(fast.columns, fast.REVISION),
+    "distance": Suite(distance.columns, distance.REVISION),
+    **{name: Suite(functools.partial(autoattack.member_columns, name)) for name in autoattack.MEMBERS},
     "rand": Suite(rand.columns, randomised=True),
 }
 
@@ -73,14 +84,29 @@ def find(asked: Choice | Sequence[Choice]) -> Suite:
     check_names(names)
     parts = list(map(_find_one, choices))
 
-    def columns(threat: ThreatModel, classes: int) -> list[Column]:
-        made: list[Column] = []
-        for column in (column for part in parts for column in part.columns(threat, classes)):
-            if own_attack.is_own(column) or all(column.name != other.name for other in made):  # Our suites overlap.
-                made.append(column)
+    def columns(threat: Threat, classes: int) -> list[Column]:
+        """Each suite takes the threats that it has a rule for, and at least one must."""
+        made, attempts = list[Column](), [_attempt(part, threat, classes) for part in parts]
+        for column in itertools.chain.from_iterable(_successful(attempts)):
+            ours = {each.name for each in made if not own_attack.is_own(each)}  # Our suites overlap.
+            made += [column] * (own_attack.is_own(column) or column.name not in ours)
         return made
 
-    return Suite(columns, sum(part.revision for part in parts), is_randomised(names), names)
+    return Suite(columns, sum(part.revision for part in parts), is_randomised(names), names, tuple(parts))
+
+
+def _attempt(suite: Suite, threat: Threat, classes: int) -> list[Column] | NoRuleError:
+    try:
+        return suite.columns(threat, classes)
+    except NoRuleError as error:
+        return error
+
+
+def _successful(attempts: list[list[Column] | NoRuleError]) -> list[list[Column]]:
+    """Returns the attempts that gave columns, or raises the first refusal if none did."""
+    if attempts and all(isinstance(each, NoRuleError) for each in attempts):
+        raise cast(NoRuleError, attempts[0])
+    return [each for each in attempts if isinstance(each, list)]
 
 
 def _find_one(choice: Choice) -> Suite:

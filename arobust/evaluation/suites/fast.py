@@ -10,20 +10,27 @@ trusted (see `masking.py`) get the whole of AutoAttack, with the very trials tha
 Where the check finds pixels that are hidden in a dead zone, a short attack goes past the zone's edge. If that gets
 nearer than the others did, the image gets that attack in full, and then AutoAttack too.
 
+The other threats get the same schedule with an attack of their own, and random search in place of AutoAttack. A threat
+with a grid gets every point of it.
+
 Every threshold is a ratio of margins, so that nothing depends on the scale of a model's logits.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from arobust.attacks.annealed import AnnealedPgd
 from arobust.attacks.apgd import apgd
+from arobust.attacks.base import Attack
 from arobust.attacks.dead_zones import Waking
 from arobust.attacks.gradient_check import gradient_check
-from arobust.attacks.square import square
-from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.attacks.nearest import nearest
+from arobust.attacks.parametric import GridSearch, ParametricPgd
+from arobust.attacks.random_search import random_search
+from arobust.attacks.sparse import SparsePgd
+from arobust.attacks.threats import CONVEX_BALLS, L0, L1, L2, Linf, ParametricThreat, Threat
 from arobust.evaluation import masking
 from arobust.evaluation.engine.progress import SKIP, Progress
 from arobust.evaluation.engine.stages import MOST_TARGETS, Clean, Column, Stage, TargetRule, likeliest, untargeted
@@ -33,6 +40,8 @@ REVISION = 4
 
 PROBED_EXAMPLES = 32
 PROBE_QUERIES = 100
+SEARCH_QUERIES = 5000
+FIRST_POSES = 24  # of a grid. They have a stage of their own, since the driver looks at a long trial only now and then.
 
 
 class _Effort(NamedTuple):
@@ -51,28 +60,50 @@ class _Budget(NamedTuple):
 
 
 _DENSE = _Budget(1, short=_Effort(4, MOST_TARGETS, 1.2), medium=_Effort(20, 3, 0.6), full=_Effort(100, 2, 0.15))
-# L1 has many more local optima, so it needs longer runs and a wider idea of a close call.
+# The other threats have many more local optima, so they need longer runs and a wider idea of a close call.
 _SPARSE = _Budget(3, short=_Effort(10, MOST_TARGETS, 2.0), medium=_Effort(30, 4, 0.8), full=_Effort(100, 2, 0.25))
-_BUDGETS = {"linf": _DENSE, "l2": _DENSE, "l1": _SPARSE}
 
 
-def columns(threat: ThreatModel, classes: int) -> list[Column]:
-    """Returns the column `fast_<norm>`."""
+def columns(threat: Threat, classes: int) -> list[Column]:
+    """Returns the column `fast_<threat>`."""
+    has_grid = isinstance(threat, ParametricThreat) and threat.grid is not None
+    return [Column("fast", threat, _grid_stages(threat) if has_grid else stages(threat), "Fast", "standard")]
+
+
+def _grid_stages(threat: Any) -> tuple[Stage, ...]:
+    parts = [part for part in np.split(np.arange(len(threat.grid)), [FIRST_POSES]) if len(part)]
+    return tuple(
+        Stage(f"grid points {part[0] + 1} to {part[-1] + 1}", GridSearch(threat, len(part) - 1, int(part[0])))
+        for part in parts
+    )
+
+
+def _gradient_attack(threat: Threat, steps: int) -> Attack:
+    if isinstance(threat, Linf | L2):
+        return apgd(threat, steps, relative=False)
+    return (AnnealedPgd if isinstance(threat, L1) else SparsePgd if isinstance(threat, L0) else ParametricPgd)(
+        threat, steps
+    )
+
+
+def stages(threat: Threat) -> tuple[Stage, ...]:
+    """Returns the stages for a threat that has no grid."""
 
     def stage(name: str, steps: int, targets: TargetRule | None = None, more: str = "") -> Stage:
-        is_l1 = threat.name == "l1"
-        attack = AnnealedPgd(threat, steps) if is_l1 else apgd(threat, steps, relative=False)
-        title = f"{'targeted ' * bool(targets)}{'PGD' if is_l1 else 'APGD'}, {steps} step{'s' * (steps > 1)}{more}"
-        return Stage(name, attack, targets or untargeted(), title)
+        title = f"{'targeted ' * bool(targets)}{'APGD' if is_dense else 'PGD'}, {steps} step{'s' * (steps > 1)}{more}"
+        return Stage(name, _gradient_attack(threat, steps), targets or untargeted(), title)
 
     def waking(name: str, steps: int, targets: TargetRule, chosen: Callable[[Progress], np.ndarray]) -> Stage:
-        return _only_where(chosen, Stage(name, Waking(threat, steps), targets, f"PGD past dead zones, {steps} steps"))
+        return only_where(chosen, Stage(name, Waking(threat, steps), targets, f"PGD past dead zones, {steps} steps"))
 
-    require_norm(threat, _BUDGETS, "The suite 'fast'")
-    first_steps, short, medium, full = _BUDGETS[threat.name]
+    def if_targeted(clean: Clean, progress: Progress) -> np.ndarray:
+        return np.where(clean.is_targeted, _nearest_targets(1, reach=medium.reach)(clean, progress), SKIP)
+
+    is_dense, is_convex = isinstance(threat, Linf | L2), threat.name in CONVEX_BALLS
+    first_steps, short, medium, full = _DENSE if is_dense else _SPARSE
     near = _nearest_targets(medium.targets, reach=medium.reach, always_one=True)
     close = _nearest_targets(full.targets, reach=full.reach)
-    stages = (
+    climbs = (
         stage("first try", first_steps),
         stage("survey", 10),
         stage("glance", first_steps, likeliest(MOST_TARGETS)),
@@ -80,14 +111,23 @@ def columns(threat: ThreatModel, classes: int) -> list[Column]:
         stage("pursue", medium.steps, near),
         stage("finish", full.steps, close),
         stage("restart", full.steps, _nearest_targets(1, reach=full.reach / 3, restarts=3), ", 3 restarts"),
+    )
+    search = "Square" if is_convex else "random search"
+    probe = random_search(threat, PROBE_QUERIES), _sample_of_trusted, f"{search}, {PROBE_QUERIES} queries"
+    if not is_convex:
+        whole = Stage(search, random_search(threat, SEARCH_QUERIES), title=f"{search}, {SEARCH_QUERIES:,} queries")
+        return *climbs, Stage(masking.PROBE, *probe), only_where(masking.distrusted, whole)
+    return (
+        *climbs,
         Stage(masking.CHECK, gradient_check(threat), _nearest_targets(1, reach=0, always_one=True)),
-        Stage(masking.PROBE, square(threat, PROBE_QUERIES), _sample_of_trusted, f"Square, {PROBE_QUERIES} queries"),
+        Stage(masking.PROBE, *probe),
         waking(masking.WAKE, 20, near, masking.partly_blind),
         waking("wake close calls", full.steps, close, masking.partly_blind),
         waking("wake all", full.steps, likeliest(MOST_TARGETS), masking.woken),
-        *(_only_where(masking.distrusted, each) for each in autoattack.stages(threat)),
+        *(only_where(masking.distrusted, each) for each in autoattack.stages(threat)),
+        # A required class must pass several others at once, between which the attacks above zigzag.
+        Stage("pass all", nearest(threat, full.steps), if_targeted, f"PGD on the mean gradient, {full.steps} steps"),
     )
-    return [Column("fast", threat, stages, "Fast", "standard")]
 
 
 def _best_margins(clean: Clean, progress: Progress) -> np.ndarray:
@@ -119,13 +159,17 @@ def _nearest_targets(count: int, *, reach: float, restarts: int = 1, always_one:
 
 
 def _sample_of_trusted(clean: Clean, progress: Progress) -> np.ndarray:
-    """Chooses survivors that passed the check, evenly from all over the test set, which is often sorted by class."""
-    trusted = np.flatnonzero(progress.unbroken & ~masking.masked_examples(progress))
-    chosen = trusted[np.linspace(0, len(trusted) - 1, min(len(trusted), PROBED_EXAMPLES)).round().astype(int)]
+    return sample_of(clean, progress.unbroken & ~masking.masked_examples(progress))
+
+
+def sample_of(clean: Clean, among: np.ndarray) -> np.ndarray:
+    """Gives an untargeted trial to a few of these examples, from all over the test set, which is often sorted."""
+    places = np.flatnonzero(among)
+    chosen = places[np.linspace(0, len(places) - 1, min(len(places), PROBED_EXAMPLES)).round().astype(int)]
     return np.where(np.isin(np.arange(len(clean.labels)), chosen), clean.labels, SKIP)[None]
 
 
-def _only_where(chosen: Callable[[Progress], np.ndarray], stage: Stage) -> Stage:
+def only_where(chosen: Callable[[Progress], np.ndarray], stage: Stage) -> Stage:
     """Returns the same stage, under the same name and so with the same randomness, for the `chosen` images only."""
 
     def choose_targets(clean: Clean, progress: Progress) -> np.ndarray:

@@ -11,13 +11,13 @@ import numpy as np
 
 from arobust.attacks.base import Attack, Feedback, Trial
 from arobust.attacks.pytrees import in_32_bits, shapes_and_dtypes
-from arobust.attacks.threats import ThreatModel
+from arobust.attacks.threats import BALLS, Threat, require_norm
 from arobust.errors import UserError
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.runtime import failures
 
 # A subclass of `Attack` whose other fields have defaults, or any function that makes an attack.
-AttackMaker = Callable[[ThreatModel], Attack]
+AttackMaker = Callable[[Threat], Attack]
 
 # A user's column that starts like one of ours gets a prefix, so that names stay unique.
 _TAKEN = ("pgd", "dense_pgd", "autoattack", "fast", "rand", "curve")
@@ -29,7 +29,7 @@ def suite_name(make: AttackMaker) -> str:
     return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__name__)}"
 
 
-def columns(make: AttackMaker, threat: ThreatModel, classes: int) -> list[Column]:
+def columns(make: AttackMaker, threat: Threat, classes: int) -> list[Column]:
     """Returns the attack's one column, which is named after its class: `CarliniWagner` gives `carlini_wagner_linf`."""
     try:
         attack = make(threat)
@@ -40,8 +40,9 @@ def columns(make: AttackMaker, threat: ThreatModel, classes: int) -> list[Column
         ) from error
     if not isinstance(attack, Attack):
         raise UserError(f"{suite_name(make)} must make an arobust.attacks.Attack, not a {type(attack).__name__}.")
+    require_norm(threat, BALLS, f"The attack {type(attack).__name__}")  # Elsewhere its points would prove nothing.
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(attack).__name__).strip("_").lower()
-    name = f"own_{name}" if name.startswith(_TAKEN) else name
+    name = f"own_{name}" if name.startswith(_TAKEN) or name == "distance" else name
     # A new class each time, since `jit` would reuse its programs after a change in a global that the attack reads.
     fresh: Any = object.__new__(type(type(attack).__name__, (type(attack),), {"_is_users": True}))
     vars(fresh).update(vars(attack))
@@ -52,15 +53,14 @@ def is_own(column: Column) -> bool:
     return column.stages[0].attack._is_users
 
 
-def revision(made: Sequence[Column], image_shape: tuple[int, ...], classes: int) -> int:
+def revision(made: Sequence[Column], image_shape: tuple[int, ...], classes: int, has_targets: bool) -> int:
     """Traces each column's attack, raises if it does not work, and returns a checksum of what it computes."""
     checksum = 0
     for attack in (column.stages[0].attack for column in made):
         image, label = jnp.zeros(image_shape, jnp.float32), jnp.int32(0)
         try:
-            program = jax.make_jaxpr(_one_round)(
-                attack, Trial(image, label, label, jax.random.PRNGKey(0)), jnp.zeros(classes, jnp.float32)
-            )
+            trial = Trial(image, label, label, jax.random.PRNGKey(0), label if has_targets else None)
+            program = jax.make_jaxpr(_one_round)(attack, trial, jnp.zeros(classes, jnp.float32))
         except UserError:
             raise
         except Exception as error:

@@ -5,7 +5,7 @@ The `paper_pgd` suite leaves AutoAttack out, which is nearly all of the cost.
 """
 
 from arobust.attacks.projected_gradient import DenseL1Pgd
-from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.attacks.threats import CONVEX_BALLS, L1, Linf, Threat, require_norm
 from arobust.evaluation.engine.stages import Column, Stage
 from arobust.evaluation.suites import autoattack, pgd
 
@@ -15,21 +15,18 @@ WEAK_L1 = (
 )
 
 
-def _dense_pgd(threat: ThreatModel, classes: int) -> list[Column]:
+def _dense_pgd(threat: Threat, classes: int) -> list[Column]:
     attack = DenseL1Pgd(threat, pgd.STEPS, 0.075 * threat.eps)
     stage = Stage("pgd", attack, title=f"dense PGD, {pgd.STEPS} steps")
     return [Column("dense_pgd", threat, (stage,), f"Dense PGD-{pgd.STEPS} (weak)", "weak", (WEAK_L1,))]
 
 
-_PGD_BY_NORM = {"linf": pgd.columns, "l2": pgd.columns, "l1": _dense_pgd}
-
-
-def pgd_columns(threat: ThreatModel, classes: int) -> list[Column]:
+def pgd_columns(threat: Threat, classes: int) -> list[Column]:
     """Returns `pgd_linf`, `pgd_l2` or `dense_pgd_l1`."""
-    require_norm(threat, _PGD_BY_NORM, "Each of the paper's attacks")
-    return _PGD_BY_NORM[threat.name](threat, classes)
+    require_norm(threat, CONVEX_BALLS, "Each of the paper's attacks")
+    return (_dense_pgd if isinstance(threat, L1) else pgd.columns)(threat, classes)
 
 
-def columns(threat: ThreatModel, classes: int) -> list[Column]:
+def columns(threat: Threat, classes: int) -> list[Column]:
     """Returns `pgd_linf` and `autoattack_linf`, or `pgd_l2`, or `dense_pgd_l1`."""
-    return pgd_columns(threat, classes) + (autoattack.columns(threat, classes) if threat.name == "linf" else [])
+    return pgd_columns(threat, classes) + (autoattack.columns(threat, classes) if isinstance(threat, Linf) else [])

@@ -17,7 +17,7 @@ import numpy as np
 from arobust.attacks import losses
 from arobust.attacks.apgd import Apgd, L1Apgd
 from arobust.attacks.base import Trial
-from arobust.attacks.threats import ThreatModel, require_norm
+from arobust.attacks.threats import CONVEX_BALLS, L1, Threat, require_norm
 from arobust.evaluation.engine import eot
 from arobust.evaluation.engine.progress import Progress
 from arobust.evaluation.engine.stages import Clean, Column, Stage
@@ -44,11 +44,13 @@ def _both_losses(clean: Clean, progress: Progress) -> np.ndarray:
     return np.stack([clean.labels, clean.target_classes[0]])
 
 
-def columns(threat: ThreatModel, classes: int) -> list[Column]:
+def columns(threat: Threat, classes: int) -> list[Column]:
     """Returns the column `rand_<norm>`."""
-    kinds = {"linf": _Apgd, "l2": _Apgd, "l1": _L1Apgd}
-    require_norm(threat, kinds, "The suite 'rand'")
-    attack, title = kinds[threat.name](threat, STEPS), f"APGD with {eot.SAMPLES} EOT samples"
+    require_norm(threat, CONVEX_BALLS, "The suite 'rand'")
+    attack, title = (
+        (_L1Apgd if isinstance(threat, L1) else _Apgd)(threat, STEPS),
+        f"APGD with {eot.SAMPLES} EOT samples",
+    )
     stage = Stage("apgd-ce and apgd-dlr", attack, _both_losses, title, "highest_loss")
     # In L1, two runs of APGD often stop short of the worst point, even on a linear model.
-    return [Column("rand", threat, (stage,), title, "upper_bound" if threat.name == "l1" else "standard")]
+    return [Column("rand", threat, (stage,), title, "upper_bound" if isinstance(threat, L1) else "standard")]

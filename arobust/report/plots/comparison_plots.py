@@ -10,14 +10,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from arobust.attacks.threats import format_radius
+from arobust.attacks.threats import format_radius, norm_title
 from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import KINDS, method_name
 from arobust.report.comparison import Comparison, Row
-from arobust.report.plots import run_plots
+from arobust.report.plots import curves, run_plots
 from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
-from arobust.runs.columns import norm_title, weak_norms
+from arobust.runs.columns import weak_norms
 
+_PANELS_ACROSS = 5
 _PALETTE = (BLUE, ORANGE, GREEN, PURPLE, GRAY)
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
 _MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X", "mart": "P", "max": "^", "eat": "v", "ramp": "<"}
@@ -26,16 +27,21 @@ _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
 
 @embedded
 def accuracy_by_norm(comparison: Comparison) -> Figure:
-    """Draws each row's clean accuracy, its accuracy under all attacks of each norm, and its worst case."""
+    """Draws each row's clean accuracy, its accuracy under all attacks of each threat, and its worst case."""
     rows, shared = comparison.rows, comparison.first_results
     panels = {"Clean": ["clean"]}
     for norm, eps in shared.eps.items():
         columns = [name for name, info in shared.columns.items() if info.norm == norm]
         is_weak = norm in weak_norms(shared.columns)
         panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + ", at most" * is_weak] = columns
-    panels["Worst case" + ", at most" * shared.is_upper_bound] = ["worst_case"]
-    figure = Figure(figsize=(WIDTH, 1.2 + 0.26 * len(rows)))
-    for axes, (title, columns) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
+    if len(shared.eps) > 1:  # or it would repeat the panel before it
+        panels["Worst case" + ", at most" * shared.is_upper_bound] = ["worst_case"]
+    down = -(-len(panels) // _PANELS_ACROSS)
+    figure = Figure(figsize=(WIDTH, 0.4 + down * (0.8 + 0.26 * len(rows))))
+    grid = figure.subplots(down, -(-len(panels) // down), sharey=True, squeeze=False).ravel()
+    for axes in grid[len(panels) :]:
+        axes.remove()
+    for axes, (title, columns) in zip(grid, panels.items(), strict=False):
         for place, row in enumerate(rows):
             value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
             axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(comparison, row))
@@ -84,16 +90,11 @@ def _lines_along(comparison: Comparison, key: str) -> dict[str, dict[float, Row]
 @embedded
 def radius_curves(comparison: Comparison) -> Figure | None:
     """Draws accuracy against radius in each norm, averaged over each row's seeds."""
-    curves = [[each.results.curves for each in row.members if each.results.curves] for row in comparison.rows]
-    if not any(curves):
+    seeds = {row: found for row in comparison.rows if (found := row.with_curves)}
+    if not seeds:
         return None
-    rows = [row for row, found in zip(comparison.rows, curves, strict=True) if found]
-    figure, radii = _with_line_legend(comparison, rows), comparison.first_results.eps
-    for axes, (norm, eps) in zip(run_plots.radius_panels(figure, list(radii)), radii.items(), strict=True):
-        axes.axvline(eps, color=GRAY, linewidth=0.8)
-        for row, seeds in zip(rows, filter(None, curves), strict=True):
-            mean = np.mean([each[norm].accuracy for each in seeds], axis=0)
-            axes.plot(seeds[0][norm].eps, mean, **_line(comparison, row))
+    figure = _with_line_legend(comparison, list(seeds))
+    curves.draw(figure, [(found, _line(comparison, row)) for row, found in seeds.items()])
     return figure
 
 

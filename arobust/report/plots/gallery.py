@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from arobust.attacks.threats import norm_title
 from arobust.errors import DamagedError
 from arobust.report.captions import describe_column
 from arobust.report.stored_run import StoredEvaluation
@@ -35,7 +36,8 @@ def exhibits(evaluation: StoredEvaluation, training: Training | None, most: int 
     labels, name = evaluation.verdicts.labels, training.metadata.class_names.__getitem__ if training else str
     found: dict[str, list[Exhibit]] = {}
     for column, samples in by_column.items():
-        shown = found[" at ".join(describe_column(column, evaluation.results))] = []
+        info, caption = evaluation.results.columns[column], " at ".join(describe_column(column, evaluation.results))
+        shown = found[f"The nearest in {norm_title(info.norm)}" if info.is_nearest else caption] = []
         for example, original, adversarial, answer in zip(*(field[:most] for field in samples), strict=True):
             change = adversarial - original
             pictures = _png(original), _png(adversarial), _png(0.5 + change / (2 * np.abs(change).max() + 1e-12))

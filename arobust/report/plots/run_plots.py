@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 from arobust.report.captions import KINDS
-from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, as_percent, embedded
+from arobust.report.plots import curves
+from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded
+from arobust.report.stored_run import StoredEvaluation
 from arobust.runs.analysis import Histogram
-from arobust.runs.columns import norm_title
-from arobust.runs.results import RadiusCurve
 
 KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
 
@@ -36,10 +36,11 @@ def training_curves(records: list[dict[str, Any]]) -> Figure:
 
 
 @embedded
-def radius_curves(curves: dict[str, RadiusCurve]) -> Figure:
-    figure = Figure(figsize=(3.2 * len(curves), 2.8))
-    for axes, curve in zip(radius_panels(figure, list(curves)), curves.values(), strict=True):
-        axes.plot(curve.eps, curve.accuracy, color=BLUE, marker="o", clip_on=False)
+def radius_curves(evaluation: StoredEvaluation) -> Figure | None:
+    if not evaluation.results.curves:
+        return None
+    figure = Figure(figsize=(min(3.2 * len(evaluation.results.curves), WIDTH), 2.8))
+    curves.draw(figure, [([evaluation], {"color": BLUE})])
     return figure
 
 
@@ -50,16 +51,6 @@ def weight_distribution(histogram: Histogram) -> Figure:
     axes.set(xlabel="weight", ylabel="density")
     axes.legend()
     return figure
-
-
-def radius_panels(figure: Figure, norms: list[str]) -> list[Axes]:
-    """Adds an empty panel of accuracy against radius for each norm, and returns them."""
-    panels = list(figure.subplots(1, len(norms), sharey=True, squeeze=False)[0])
-    for axes, norm in zip(panels, norms, strict=True):
-        axes.set(title=norm_title(norm), xlabel="radius", ylim=(0, 1.02), xmargin=0)
-        axes.locator_params("x", nbins=5)
-        as_percent(axes)
-    return panels
 
 
 def draw_histogram(axes: Axes, histogram: Histogram) -> None:

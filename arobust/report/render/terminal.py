@@ -24,6 +24,8 @@ def print_results(run: StoredRun, results: Results) -> None:
     title = f"{results.model} ({about}) on {images} of {results.dataset}"
     notes = [captions.describe_corruptions(results.corruptions)] if results.corruptions else []
     notes += captions.strength_notes(results)
+    for evaluation in (each for each in run.evaluations if each.results.evaluation == results.evaluation):
+        notes += captions.findings(run, evaluation)
     notes += [f"Warning: {warning}" for warning in (*run.warnings(results), *results.data_notes)]
     _print(title, ("Attack", "Radius", "Accuracy", "95% interval"), rows, notes)
 

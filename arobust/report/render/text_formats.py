@@ -121,7 +121,7 @@ def _csv_cell(row: Row, key: str) -> Any:
 
 
 def measures_csv(comparisons: Sequence[Comparison]) -> str:
-    """Returns a CSV line for each corruption accuracy and each weight measure of each run, not averaged over seeds."""
+    """Returns a CSV line for each median distance, corruption accuracy and weight measure of each single run."""
     lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value", "step"]]
     for number, comparison in enumerate(comparisons, start=1):
         # A run's best checkpoint may also be its last, and so be in two rows.
@@ -133,6 +133,8 @@ def measures_csv(comparisons: Sequence[Comparison]) -> str:
 
 
 def _measures(member: Member) -> Iterator[list[Any]]:
+    for norm, curve in (member.results.curves or {}).items():
+        yield from [["median_distance", norm, None, None, curve.median]] * curve.has_distances
     if scores := member.results.corruptions:
         for name, levels in scores.accuracy.items():
             yield from (["accuracy", name, n, scores.source, x] for n, x in enumerate(levels, start=1))

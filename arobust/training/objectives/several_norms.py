@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from arobust.attacks.threats import THREATS, threat_model
+from arobust.attacks.threats import CONVEX_BALLS, threat_model
 from arobust.attacks.training_apgd import Strongest
 from arobust.config.recipes import usual_radii
 from arobust.config.schema import AttackSettings
@@ -41,10 +41,10 @@ class SeveralNorms(Objective):
 
     def _read_norms(self, norms: Any) -> list[str]:
         if norms is None:
-            return ["linf", "l1"] if self.is_for_a_pair else list(THREATS)
+            return ["linf", "l1"] if self.is_for_a_pair else list(CONVEX_BALLS)
         items = norms if isinstance(norms, list | tuple) else str(norms).split(",")
         names = list(dict.fromkeys(str(item).strip().lower() for item in items))
-        if not set(names) <= set(THREATS) or len(names) < 2 or (self.is_for_a_pair and len(names) > 2):
+        if not set(names) <= set(CONVEX_BALLS) or len(names) < 2 or (self.is_for_a_pair and len(names) > 2):
             count = "two" if self.is_for_a_pair else "two or three"
             raise UserError(f"train.options.norms must name {count} of linf, l2 and l1. It is {norms!r}.")
         return names
@@ -55,7 +55,7 @@ class SeveralNorms(Objective):
     def _unused_keys(self, attack: AttackSettings) -> dict[str, str]:
         reasons = dict.fromkeys(("attack.norm", "attack.eps"), "this train.method takes its radii from train.options")
         reasons["attack.relative_step_size"] = "this train.method attacks with APGD, which sets its own step size"
-        for norm in THREATS.keys() - self.radii.keys():
+        for norm in set(CONVEX_BALLS) - self.radii.keys():
             reason = f"{norm} is not in train.options.norms, which are {','.join(self.radii)}"
             reasons |= dict.fromkeys((f"train.options.{norm}", f"train.options.{norm}_steps"), reason)
         return reasons
