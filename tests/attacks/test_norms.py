@@ -7,13 +7,11 @@ from arobust import UserError
 from arobust.attacks.apgd import Apgd, L1Apgd, apgd
 from arobust.attacks.fab import Fab, step_to_plane
 from arobust.attacks.projected_gradient import DenseL1Pgd, Pgd, TradesPgd
-from arobust.attacks.pytrees import pytree
 from arobust.attacks.square import MassSquare, Square, square
 from arobust.attacks.threats import L1, L2, Linf
 from arobust.evaluation import suites
 
 
-@pytree
 class L3(L2):
     """A fourth norm, written as a newcomer would: by changing the nearest one."""
 
