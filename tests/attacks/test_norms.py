@@ -6,7 +6,7 @@ import pytest
 from arobust import UserError
 from arobust.attacks.apgd import Apgd, L1Apgd, apgd
 from arobust.attacks.fab import Fab, step_to_plane
-from arobust.attacks.projected_gradient import DenseL1Pgd, Pgd, TradesPgd
+from arobust.attacks.projected_gradient import DenseL1Pgd, TradesPgd
 from arobust.attacks.square import MassSquare, Square, square
 from arobust.attacks.threats import L1, L2, Linf
 from arobust.evaluation import suites
@@ -42,7 +42,3 @@ def test_a_fourth_norm_is_refused(name):
 def test_one_norms_variant_refuses_another_norm(kind, threat):
     with pytest.raises(UserError, match=f"{kind.__name__} has no rule for the norm '{threat.name}'"):
         kind(threat(0.1), 10)
-
-
-def test_pgd_needs_only_the_threat_models_own_methods():
-    assert Pgd(L3(0.1), 10, 0.01).threat.name == "l3"

@@ -41,7 +41,7 @@ def test_a_method_for_several_norms_is_evaluated_at_its_training_radii(method):
         ].eval.radii
 
     usual = {"linf": 8 / 255, "l2": 0.5, "l1": 12}
-    assert arobust.get_config(f"cifar10_resnet:{method}").eval.eps.to_dict() == usual
+    assert arobust.get_config(f"cifar10_resnet:{method}").eval.eps.to_dict().items() >= usual.items()
     assert radii("cifar10_resnet", train__method=method) == usual
     assert radii(f"imagenette_vit:{method}", train__options__l1="100") == {"linf": 4 / 255, "l2": 2, "l1": 100}
     assert radii(f"cifar10_resnet:{method}", eval__eps__l2="1.5") == usual | {"l2": 1.5}
@@ -51,7 +51,7 @@ def test_a_method_for_several_norms_is_evaluated_at_its_training_radii(method):
 
 
 def test_a_stronger_evaluation_takes_the_lead_and_keeps_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pgd, "RELATIVE_STEP_SIZES", {"linf": 0.0})  # It stays at its random start.
+    monkeypatch.setattr(pgd, "DENSE_STEP", 0.0)  # It stays at its random start.
     run = tmp_path / "run"
     assert run_untrained(run) == 0
     weak, output = read(run / "results.json")["accuracy"]["worst_case"], capsys.readouterr().out

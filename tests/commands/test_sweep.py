@@ -72,6 +72,8 @@ def test_the_mixers_are_trained_alike_and_meet_both_sets_of_attacks(tmp_path):
     ] == [
         ("paper_pgd,fast", {"linf": 8 / 255, "l2": 1.5, "l1": 40}, 1000),
         ("fast", {"linf": 8 / 255, "l2": 0.5, "l1": 12}, 1000),
+        ("distance", {"linf": 8 / 255, "l2": 0.5, "l1": 12, "l0": 20}, 200),
+        ("fast", {"l0": 20, "rotation": 30, "stadv": 0.05, "recolor": 0.06}, 200),
     ]
 
 

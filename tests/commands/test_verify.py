@@ -45,7 +45,7 @@ def call_everything_robust(folder):
     files.write_arrays(folder / "verdicts.npz", verdicts | {"pgd_linf": verdicts["clean"]})
     files.write_arrays(folder / "samples.npz", {})
     forged = Evaluation(dict.fromkeys(("clean", "pgd_linf"), verdicts["clean"]), None, [], 0, 0)
-    edit(folder / "results.json", accuracy=forged.accuracy, intervals=forged.intervals)
+    edit(folder / "results.json", accuracy=forged.accuracy, intervals=forged.intervals, by_class=None, worst_class=None)
 
 
 def change_sample(field):
@@ -125,7 +125,7 @@ def forge(run, column, example, *, robust):
     forged = Evaluation({name: verdicts[name] for name in ("clean", column)}, None, [], 0, 0)
     stored = {column: results["stored"][column] | {"omitted": int((verdicts["clean"] & ~verdicts[column]).sum())}}
     for path in (folder / "results.json", run / "results.json"):
-        edit(path, accuracy=forged.accuracy, intervals=forged.intervals, stored=stored)
+        edit(path, accuracy=forged.accuracy, intervals=forged.intervals, stored=stored, by_class=None, worst_class=None)
 
 
 @pytest.mark.parametrize(("robust", "message"), [(True, "breaks 1 of"), (False, "does not find 1 of")])
@@ -151,7 +151,7 @@ def test_the_error_that_a_clean_sample_may_miss(claimed, tried, most):
 
 
 def test_a_figure_that_another_evaluation_refutes_is_not_called_verified(tmp_path, one_device, capsys, monkeypatch):
-    monkeypatch.setattr(pgd, "RELATIVE_STEP_SIZES", {"linf": 0.0})  # It stays at its random start.
+    monkeypatch.setattr(pgd, "DENSE_STEP", 0.0)  # It stays at its random start.
     assert run_untrained(tmp_path) == 0
     assert main(["eval", f"--workdir={tmp_path}", "--config.eval.suite=fast", "--config.eval.examples=24"]) == 0
     capsys.readouterr()

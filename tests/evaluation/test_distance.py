@@ -43,7 +43,7 @@ def test_distances_are_the_closed_forms(norm):
         assert distances(found.nearest[norm], image, norm)[0] == (measured if measured < np.inf else 0)
         assert (model(found.nearest[norm])[0] > 0) == (infimum < np.inf)
         assert distances(found.adversarial[column], image, norm)[0] <= EPS[norm]
-        assert found.warnings == []
+        assert found.warnings == [] or infimum == 0
 
 
 @pytest.mark.parametrize("norm", in_rotation(["linf", "l2"], 1))

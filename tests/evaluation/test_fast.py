@@ -105,7 +105,7 @@ def before_autoattack(model, images, threat, labels):
     """Returns the progress of `fast` without AutoAttack's stages and the probe, which take long to compile."""
     evaluator = Evaluator.start(model, images, labels, batch_size=len(images), seed=0)
     [column] = fast.columns(threat, evaluator.classes)
-    stages = tuple(stage for stage in column.stages[:-4] if stage.name != masking.PROBE)
+    stages = tuple(stage for stage in column.stages[:-5] if stage.name != masking.PROBE)
     return evaluator.attack(dataclasses.replace(column, stages=stages))
 
 
