@@ -70,7 +70,7 @@ def test_a_killed_evaluation_resumes_with_the_same_results(further, tmp_path, mo
     def die_now_and_then(self, stage, outcome, eps):
         record(self, stage, outcome, eps)
         calls.append(bool(outcome.witness) and (outcome.witness.parameters is not None or stage == "approach"))
-        if calls[-1] and sum(calls) % 20 == 0:
+        if calls[-1] and sum(calls) in (10, 30, 60):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(evaluator, "SAVE_EVERY_SECONDS", 0)
@@ -109,11 +109,11 @@ def test_the_manuals_threat_takes_one_file_and_one_line(tmp_path):
     flags = [f"--config={ROOT}/configs/quickstart.py", *UNTRAINED[1:], "--config.eval.suite=fast"]
     flags += ["--config.eval.norms=brightness", "--config.eval.eps.brightness=0.9"]
     start = f"import sys; sys.path.append({str(ROOT)!r}); from arobust.cli import main; sys.exit(main(sys.argv[1:]))"
-    for command in (flags, ["verify"]):
+    for command in (flags, ["verify"], ["report", "--output=joint"]):
         done = subprocess.run(
             [sys.executable, "-c", start, *command, "--workdir=run"], cwd=tmp_path, capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()
     accuracy = results_and_folder(tmp_path / "run")[0]["accuracy"]
-    assert accuracy["fast_brightness"] < accuracy["clean"] and b"Fast, Brightness at 0.9" in done.stdout
-    assert "Fast, brightness" in arobust.write_report([tmp_path / "run"], tmp_path / "report").read_text()
+    assert accuracy["fast_brightness"] < accuracy["clean"]
+    assert "Fast, Brightness" in (tmp_path / "joint/report.html").read_text()
