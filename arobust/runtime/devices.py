@@ -124,7 +124,9 @@ def compile_for(
     """
     function = jax.default_matmul_precision("highest")(function) if at_highest else function
     for_xla = compiler_options(mesh, alone=True, built_in=built_in)
-    for_xla |= {"xla_backend_optimization_level": 1} if is_minor and is_cpu(mesh) else {}
+    if is_minor and is_cpu(mesh):
+        for_xla["xla_backend_optimization_level"] = 1
+        for_xla |= {"xla_cpu_use_fusion_emitters": False} if jaxlib.__version__.startswith("0.10.") else {}
     return jax.jit(function, out_shardings=batched(mesh), compiler_options=for_xla, **options)
 
 

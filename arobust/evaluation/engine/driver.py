@@ -4,11 +4,13 @@ Each round is a separate call, because inside a compiled loop XLA on CPU takes m
 of a user's own model. Every host takes the same decisions, and reads only the images for its own slots.
 """
 
+import contextlib
 import functools
 import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -155,7 +157,9 @@ class Driver:
                 if search:
                     assignments.nearest[:] = search.nearest[assignments.example]
                 split = devices.put(assignments, devices.batched(self.mesh))
-                slots = compiled.refill(attack, self._with_images(slots, assignments, search), split)
+                slots = self._with_images(slots, assignments, search)
+                with contextlib.nullcontext() if age.any() else self._compiling_advance(compiled, attack, slots):
+                    slots = compiled.refill(attack, slots, split)
                 busy, age[assignments.load] = busy | assignments.load, 0
             if not busy.any():
                 return
@@ -179,6 +183,14 @@ class Driver:
                     "Its `update` must add 1 to the state's `step`."
                 )
             yield ended, np.minimum(age[busy] / stage.attack.rounds, 1).sum()
+
+    @contextlib.contextmanager
+    def _compiling_advance(self, compiled: Programs, attack: Attack, slots: Slots) -> Iterator[None]:
+        """Compiles a round on another core meanwhile. For a small model, compiling is a third of an evaluation."""
+        with ThreadPoolExecutor(1) as pool, mistakes.explained_gradient():
+            if self.classifier.function is not None and devices.is_cpu(self.mesh):
+                pool.submit(compiled.advance.lower(self.classifier.function, attack, slots).compile)
+            yield
 
     def _advance(self, compiled: Programs, attack: Attack, slots: Slots, age: np.ndarray) -> Slots:
         """Runs one round: as a single program if the model can be part of it, and otherwise query by query."""
