@@ -216,6 +216,7 @@ def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray
             nearest = driver.required[examples, None]
             margins = usable - np.where(np.arange(classes) == nearest, -np.inf, usable).max(1, keepdims=True)
         parts.append((labels, is_correct(logits, labels), nearest.T, np.take_along_axis(margins, nearest, 1).T))
-    clean = Clean(*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)))
-    clean = clean._replace(is_targeted=driver.required is not None)
+    clean = Clean._make(
+        [*(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)), driver.required is not None]
+    )
     return clean, np.concatenate(answers), constant_logits, np.concatenate(summaries, axis=1)
