@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from arobust import attacks as attacks
+    from arobust.adapters.to_torch import to_torch as to_torch
     from arobust.config.config_files import get_config as get_config
     from arobust.config.config_files import list_configs as list_configs
     from arobust.config.recipes import recipe as recipe
@@ -36,6 +37,7 @@ _HOMES = {
     "load_model": "weights.networks",
     "load_weights": "weights.loading",
     "recipe": "config.recipes",
+    "to_torch": "adapters.to_torch",
     "train": "workflows.training",
     "write_report": "workflows.reporting",
 }

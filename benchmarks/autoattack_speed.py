@@ -54,7 +54,7 @@ def main() -> None:
     case = robust_models.reference_cases(flags.models)[flags.case]
     task = *first_images(flags.data, flags.images or case["images"]), case["norm"], case["eps"]
     in_jax = robust_models.load(flags.models, case["model"])
-    in_torch = robust_models.load(flags.models, case["model"], robust_models.TorchOperations)
+    in_torch = robust_models.load_module(flags.models, case["model"])
 
     print(timing.describe_machine("torch", "pyautoattack"))
     print(f"{case['model']}, {case['norm']} {case['eps']:.3g}, {len(task[0])} images\n")

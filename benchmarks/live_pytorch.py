@@ -56,13 +56,14 @@ def main() -> None:
     parser = parser_with_folders(__doc__)
     parser.add_argument("--cases", nargs="+", type=int, help="places in autoattack.json; by default resnet20's")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--images", type=int, help="by default, as many as the reference has")
     flags, rows = parser.parse_args(), []
     cases = robust_models.reference_cases(flags.models)
     for case in [cases[place] for place in flags.cases or ()] or [
         each for each in cases if "resnet20" in each["model"]
     ]:
         with tempfile.TemporaryDirectory() as scratch:
-            images, labels = first_images(flags.data, case["images"])
+            images, labels = first_images(flags.data, flags.images or case["images"])
             np.savez(task := f"{scratch}/task.npz", images=images, labels=labels)
             for contender in flags.contenders:
                 rows.append(_row(contender, task, case, flags))

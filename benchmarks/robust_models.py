@@ -114,9 +114,12 @@ def _resnet20(op: JaxOperations, x: Any) -> Any:
 NETWORKS = {"cnn_a_pgd_2px": _cnn_a, "resnet2b_pgd_2px": _resnet2b, "resnet20_pgd_8px": _resnet20}
 
 
-def load(folder: Path, name: str, operations: type[JaxOperations] = JaxOperations) -> Callable[[Any], Any]:
+def load(folder: Path, name: str) -> Callable[[Any], Any]:
     """Returns the classifier of pixels in [0, 1] that `folder` holds as `<name>.safetensors`."""
-    op = operations(folder / f"{name}.safetensors")
+    return _classifier(JaxOperations(folder / f"{name}.safetensors"), name)
+
+
+def _classifier(op: JaxOperations, name: str) -> Callable[[Any], Any]:
     return lambda images: NETWORKS[name](op, (images - op.per_channel("input_mean")) / op.per_channel("input_std"))
 
 
@@ -124,8 +127,11 @@ def load_module(folder: Path, name: str) -> Any:
     """Returns the same classifier as a `torch.nn.Module` of NCHW pixels."""
     import torch
 
+    op = TorchOperations(folder / f"{name}.safetensors")
+    op.tensors = {key: torch.nn.Parameter(tensor, requires_grad=False) for key, tensor in op.tensors.items()}
     module = torch.nn.Module()
-    module.forward = load(folder, name, TorchOperations)
+    module.weights = torch.nn.ParameterList(op.tensors.values())
+    module.forward = _classifier(op, name)
     return module.eval()
 
 

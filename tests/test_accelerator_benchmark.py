@@ -1,5 +1,6 @@
 """The command for whoever has a GPU, in the form that a CPU can manage."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -17,7 +18,7 @@ def test_the_small_form_passes_every_check_and_times_the_rest():
     words = [sys.executable, "-m", "benchmarks.accelerator", "--small", "--minutes=20"]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall("^ok: ", done.stdout, re.MULTILINE)) == 9
+    assert len(re.findall("^ok: ", done.stdout, re.MULTILINE)) == 9 + 2 * bool(importlib.util.find_spec("torch"))
     assert len(re.findall(r"(iterations?|images): [\d,.]+ ms", done.stdout)) == 3
 
 

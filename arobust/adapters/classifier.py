@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -14,11 +15,12 @@ from jax.tree_util import Partial
 from arobust.adapters import modules
 from arobust.adapters.ends import Ends
 from arobust.adapters.feedback import Feedback
+from arobust.errors import UserError
 from arobust.runtime import devices
 
 
 class Memory(NamedTuple):
-    """Gives the bytes of one accelerator, and those that the model keeps of each image for the backward pass."""
+    """Gives the free bytes of one accelerator, and those that the model keeps of each image for the backward pass."""
 
     total: int
     per_image: int
@@ -68,6 +70,11 @@ class Classifier(abc.ABC):
         return contextlib.nullcontext()
 
     @staticmethod
+    def place(weights: Any) -> Any:
+        """Returns NumPy weights as the `storable` form holds them."""
+        return jax.device_put(weights)
+
+    @staticmethod
     def take_images(images: Any) -> tuple[Any, Callable[[np.ndarray], Any]]:
         """Returns a user's images as NHWC, and a function that turns such an array into the form that was given."""
         return images, lambda found: found
@@ -81,6 +88,14 @@ class Classifier(abc.ABC):
     @abc.abstractmethod
     def mesh(self) -> Mesh:
         """The devices that hold the attacks' state."""
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return devices.is_cpu(self.mesh)
+
+    def describe_devices(self) -> str:
+        """Returns the number and kind of the devices that run the model."""
+        return devices.describe(self.mesh)
 
     @property
     def function(self) -> Partial | None:
@@ -112,6 +127,14 @@ class Classifier(abc.ABC):
     def with_network(self, network: nnx.Module) -> Self:
         """Returns a classifier like this one, of a copy of its NNX module that has other weights or random state."""
         return dataclasses.replace(self, model=network)
+
+    def for_batches_of(self, size: int) -> Self:
+        """Returns this classifier or, if the model fails on other batch sizes, one that fills every batch to `size`."""
+        try:
+            dataclasses.replace(self, shape=(2 if size > 2 else size + 1, *self.shape[1:])).classes  # noqa: B018
+        except UserError:
+            return dataclasses.replace(self, ends=self.ends.with_batch(size))
+        return self
 
     def redrawn(self) -> Self:
         """Returns a classifier that answers differently if the model is secretly random."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -13,13 +14,25 @@ LEAST_PROBABILITY = 1e-30
 
 @dataclasses.dataclass(frozen=True)
 class Ends:
-    """Both steps are written once for JAX and PyTorch. `xp` is `jax.numpy` or `torch`."""
+    """The steps are written once for JAX and PyTorch. `xp` is `jax.numpy` or `torch`."""
 
     size: int | None = None  # the side to which square images are enlarged for the model
     interpolation: str = "bilinear"
     last_layer: Literal["softmax", "sigmoid"] | None = None  # what turns its logits into probabilities, and is undone
+    batch: int | None = None  # the only batch size that it takes
 
-    def before(self, images: Any, xp: Any) -> Any:
+    def with_batch(self, size: int | None) -> "Ends":
+        return dataclasses.replace(self, batch=size or self.batch)
+
+    def around(self, model: Callable[[Any], Any], images: Any, xp: Any) -> Any:
+        """Returns the logits for these NHWC images."""
+        if self.batch is None:
+            return self._after(model(self._before(images, xp)), xp)
+        places = np.resize(np.arange(len(images)), (-(-len(images) // self.batch), self.batch))
+        outputs = xp.concatenate([model(self._before(images[rows], xp)) for rows in places])
+        return self._after(outputs[: len(images)], xp)
+
+    def _before(self, images: Any, xp: Any) -> Any:
         """Returns what the model is given for these NHWC images."""
         if self.size is None:
             return images
@@ -29,7 +42,7 @@ class Ends:
         # Bicubic weights overshoot. JAX's `clip` would halve the gradient of pixels that are exactly 0 or 1.
         return xp.where(large < 0, 0, xp.where(large > 1, 1, large)) if self.interpolation == "bicubic" else large
 
-    def after(self, output: Any, xp: Any) -> Any:
+    def _after(self, output: Any, xp: Any) -> Any:
         """Returns the logits for the model's output."""
         if self.last_layer is None:
             return output

@@ -9,6 +9,8 @@ import numpy as np
 from arobust.adapters import mistakes
 from arobust.errors import UserError
 
+_ROUNDING_NOISE = 1e-5  # Resizing, or undoing a normalisation, leaves about 1e-7.
+
 
 def flat_labels(labels: Any) -> Any:
     """Returns labels of shape (n, 1), as many data sets store them, in the shape (n,). Others stay as they are."""
@@ -36,14 +38,19 @@ def check_layout(images: Any, labels: Any) -> None:
 
 
 def check_pixels(images: np.ndarray) -> None:
-    """Raises unless every pixel lies in [0, 1]."""
+    """Raises unless every pixel lies in [0, 1], or so near it that `as_pixels` may clip it."""
     low, high = images.min(), images.max()
-    if not 0 <= low <= high <= 1:
+    if not -_ROUNDING_NOISE <= low <= high <= 1 + _ROUNDING_NOISE:
         found = "include NaN" if np.isnan(low) else f"range from {low:g} to {high:g}"
         raise UserError(
             f"Pixels must lie in [0, 1], but these {found}.\n"
             "Divide 8-bit pixels by 255, and normalise inside the model, so that radii are in pixel units."
         )
+
+
+def as_pixels(images: Any) -> np.ndarray:
+    """Returns a float32 copy of the images, without any rounding noise outside [0, 1]."""
+    return np.asarray(images, np.float32).clip(0, 1)
 
 
 def check_labels(labels: np.ndarray, classes: int) -> None:

@@ -147,7 +147,7 @@ def in_float32(model: Any) -> Partial:
 
 
 def _between(ends: Ends, function: Partial, images: jax.Array, *key: jax.Array) -> jax.Array:
-    return ends.after(function(ends.before(images, jnp), *key).astype(jnp.float32), jnp)
+    return ends.around(lambda batch: function(batch, *key).astype(jnp.float32), images, jnp)
 
 
 @functools.cache

@@ -17,6 +17,21 @@ _LEAVES_JAX = (
     jax.errors.TracerIntegerConversionError,
 )
 _NO_DERIVATIVE = re.compile(r"do not support JVP|Reverse-mode differentiation does not work|Differentiation rule for")
+_PYTORCH_CAUSES = (
+    (r"\bmeta\b", "Its weights are on the meta device, and have no values. Load them first."),
+    (
+        r"same device|cuda|different devices",
+        "All of its tensors must be on one device, also those that are no buffers.",
+    ),
+    (r"Half|BFloat16|Double|dtype|scalar type", "It holds or makes tensors of mixed types. Convert them to float32."),
+    (r"quantized", "Quantised layers have no gradient. Evaluate the network with fake quantisation instead."),
+    (
+        r"shape|size|channels|dimension|height|width|Expected input",
+        "Check that it was made for this image size and number of channels. If it takes only one batch size, set "
+        "batch_size.",
+    ),
+    ("", "That comes from the module's own code. Check that module(images) runs in plain PyTorch."),
+)
 
 
 @contextlib.contextmanager
@@ -32,6 +47,10 @@ def explained_first_call(shape: tuple[int, ...], *, is_pytorch: bool = False) ->
             "model randomised and its figures not valid.\nCall the module's eval() first, or pass it directly."
         ) from error
     except Exception as error:
+        if failures.is_out_of_memory(error):
+            raise UserError(
+                f"The model's device has no memory left: {failures.first_line(error)}\nFree some."
+            ) from error
         layout = "channels, height, width" if is_pytorch else "height, width, channels"
         raise UserError(
             f"The model failed on float pixels of shape {shape}, that is (batch, {layout}), with "
@@ -52,9 +71,10 @@ def _likely_cause(error: Exception, is_pytorch: bool) -> str:
     if isinstance(error, TypeError) and "positional argument" in text:
         return "It must take the images alone. Under the suite 'rand', and only there, a JAX function also takes a key."
     if is_pytorch:
-        return "Check that it was made for this image size and number of channels."
+        return next(cause for pattern, cause in _PYTORCH_CAUSES if re.search(pattern, text))
     return (
-        "Check that it takes a whole batch with the channels last, and was made for this image size. "
+        "Check that it takes a whole batch with the channels last, and was made for this image size. If it takes only "
+        "one batch size, set batch_size. "
         "An Equinox module takes one image with the channels first, and so needs a transpose and jax.vmap."
     )
 
@@ -70,9 +90,25 @@ def explained_gradient() -> Iterator[None]:
         raise no_gradient(failures.first_line(error).rstrip(".")) from error
 
 
+@contextlib.contextmanager
+def explained_pytorch_gradient() -> Iterator[None]:
+    """Re-raises what a module raises only when its input needs a gradient, as a UserError."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = failures.first_line(error).partition(". ")[0].rstrip(".")  # The rest advises detach() or no_grad().
+        if not re.search(r"grad|derivative|backward|in-?place", cause):
+            raise
+        if re.search("in-?place", cause):
+            raise UserError(
+                f"PyTorch cannot differentiate the model: {cause}.\nMake that step out of place."
+            ) from error
+        raise no_gradient(cause, is_pytorch=True) from error
+
+
 def no_gradient(reason: str, *, is_pytorch: bool = False) -> UserError:
     """Returns the error for a model that cannot be differentiated with respect to its input."""
-    causes = "a detach(), no_grad(), NumPy or Pillow" if is_pytorch else "a callback or a while_loop"
+    causes = "a detach(), no_grad(), inference_mode(), NumPy or Pillow" if is_pytorch else "a callback or a while_loop"
     return UserError(
         f"The model has no gradient ({reason}), and attacks without one would make it look robust.\n"
         f"Look for {causes}, and let the gradient pass straight through that step: {_RECIPES} has the recipe."

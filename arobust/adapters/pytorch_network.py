@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
 
@@ -21,7 +21,7 @@ class TorchNetwork(WrappedNetwork):
     def of(cls, module: Any) -> "TorchNetwork":
         parameters = dict(module.named_parameters())  # which names a tied weight only once
         state = {
-            name: (nnx.Param if name in parameters else nnx.Variable)(jnp.array(to_numpy(tensor)))
+            name: (nnx.Param if name in parameters else nnx.Variable)(_copy(tensor))
             for name, tensor in module.state_dict().items()
             if is_tensor(tensor)
         }
@@ -33,8 +33,8 @@ class TorchNetwork(WrappedNetwork):
 
         for name, tensor in self.module.state_dict().items():
             # Equal ones are left alone, since the copy of a float64 weight is rounded.
-            if name in self.state and not np.array_equal(self.state[name][...], jnp.array(to_numpy(tensor)), True):
-                with torch.no_grad():
+            if name in self.state and not np.array_equal(self.state[name][...], _copy(tensor), True):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                     tensor.copy_(torch.tensor(np.asarray(self.state[name][...])))
         return self.module
 
@@ -51,3 +51,9 @@ class TorchNetwork(WrappedNetwork):
                     weight = np.asarray(self.state[name][...])
                     owner = "attention" if name.endswith("in_proj_weight") else owner
                     yield name, owner, weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+
+
+def _copy(tensor: Any) -> np.ndarray:
+    """Returns the tensor in JAX's types, but in NumPy, so that it takes no memory on JAX's accelerator."""
+    array = to_numpy(tensor)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))

@@ -1,15 +1,14 @@
-"""The `export` command: writes a run's weights as a safetensors file."""
+"""The `export` command: writes a run's weights for arobust or for PyTorch."""
 
 from pathlib import Path
 
 from arobust.runs import buckets
 from arobust.runs.directory import RunDirectory
-from arobust.weights import networks, sources, weight_files
+from arobust.weights import exporting
 
 
 def main(workdir: str, output: str, checkpoint: str | None) -> None:
     buckets.refuse_bucket(output, "--output")
-    run = RunDirectory.open(workdir, weights_only=True)
-    about, (tensors, step) = sources.about_run(run), networks.read_weights(run, checkpoint)
-    weight_files.write(Path(output).expanduser(), tensors, about | {"step": step})
-    print(f"Weights: {output}")
+    lines = exporting.export(RunDirectory.open(workdir, weights_only=True), Path(output).expanduser(), checkpoint)
+    heading = "# These lines build the model, which takes NCHW pixels in [0, 1]." if lines else f"Weights: {output}"
+    print(heading, *lines, sep="\n")

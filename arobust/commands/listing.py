@@ -1,11 +1,11 @@
-"""The `list` command: prints the shipped configs and the networks of the zoo."""
+"""The `list` command: prints the shipped configs, the networks of the zoo, and RobustBench's baselines."""
 
 from flax import nnx
 
 from arobust.adapters import modules
 from arobust.config import config_files, recipes
 from arobust.errors import unknown
-from arobust.models import options, zoo
+from arobust.models import baselines, options, zoo
 
 
 def _show_configs() -> None:
@@ -27,6 +27,19 @@ def _show_models() -> None:
             print(f"  {'' if number else name:24}{line}")
 
 
+def _show_baselines() -> None:
+    print(f"{'model.weights':78}{'Clean':>7}{'Robust':>8}  Network")
+    for each in sorted(
+        baselines.table(), key=lambda each: (each.dataset, each.threat != "Linf", each.threat, -each.robust)
+    ):
+        network = " ".join([each.model, *(f"{key}={options.spelled(value)}" for key, value in each.options.items())])
+        print(f"{baselines.PREFIX + each.path:78}{each.clean:7.2f}{each.robust:8.2f}  {network}")
+    print(
+        "\nThese are RobustBench's percentages, under AutoAttack or corruptions. The last part of a name is enough for"
+    )
+    print("an entry of your data set's Linf leaderboard, or one that has no namesake.")
+
+
 def count_parameters(name: str, num_classes: int) -> int:
     """Counts a zoo network's parameters from their shapes alone, without initialising them."""
     size = zoo.find(name).image_size
@@ -35,11 +48,11 @@ def count_parameters(name: str, num_classes: int) -> int:
     )
 
 
-_SUBJECTS = {"configs": _show_configs, "models": _show_models}
+_SUBJECTS = {"configs": _show_configs, "models": _show_models, "baselines": _show_baselines}
 
 
 def main(subjects: list[str]) -> None:
-    for name in subjects or _SUBJECTS:
+    for name in subjects or ("configs", "models"):
         if name not in _SUBJECTS:
             raise unknown("list", name, _SUBJECTS)
         _SUBJECTS[name]()

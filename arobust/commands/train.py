@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from arobust.config import config_files, keys, parsing, recipes, unused
+from arobust.config import config_files, derived, keys, parsing, unused
 from arobust.config.schema import Settings
 from arobust.models import zoo
 from arobust.runtime import hosts
@@ -29,7 +29,7 @@ def main(config: str, workdir: str | None, overrides: Mapping[str, str], dry_run
 def resolve(config: str, workdir: str | None, overrides: Mapping[str, str]) -> tuple[Settings, str]:
     """Returns the settings that the flags ask for, and the workdir, which by default is named after the config."""
     settings = parsing.choose(config_files.load_settings(config), parsing.from_flags(overrides))
-    settings = recipes.at_training_radii(settings)
+    settings = derived.completed(settings, overrides)
     name = "-".join(config_files.name_parts(config)) + (f"-seed{settings.seed}" if settings.seed else "")
     return settings, workdir or str(Path("runs", name))
 

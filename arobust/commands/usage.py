@@ -68,7 +68,7 @@ COMMANDS = {
     "export": Command(
         "export",
         "export --workdir=D --output=F",
-        "Write a run's weights as safetensors.",
+        "Write a run's weights: .safetensors, or .pt for PyTorch.",
         needs=("workdir", "output"),
         takes=("checkpoint",),
         computes=False,
@@ -96,7 +96,11 @@ COMMANDS = {
         overrides="data.dir, eval.examples, eval.eps.linf or eval.batch_size",
     ),
     "list": Command(
-        "listing", "list [configs|models]", "Show the shipped configs and networks.", takes=(SUBJECTS,), computes=False
+        "listing",
+        "list [configs|models|baselines]",
+        "Show the shipped configs, the networks or RobustBench's.",
+        takes=(SUBJECTS,),
+        computes=False,
     ),
 }
 

@@ -15,7 +15,7 @@ def check_ranges(settings: Settings) -> None:
     values = keys.values(settings)
     for key in ("data.dir", "data.extra", "data.test_list", "eval.corruptions_dir"):
         urls.refuse_url(key, values[key])
-    urls.refuse_url("model.weights", settings.model.weights.removeprefix("gs://"))
+    urls.refuse_url("model.weights", settings.model.weights.removeprefix("gs://").removeprefix("hf://"))
     data.check_name(settings.data.name)
     data.check_augmentations(settings.data.augmentation)
     for key, value in values.items():

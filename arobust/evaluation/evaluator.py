@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust.adapters import inputs
+from arobust.adapters import inputs, modules
 from arobust.adapters.ends import Ends
 from arobust.adapters.kinds import adapt
 from arobust.attacks import losses
@@ -79,18 +79,22 @@ class Evaluator:
         mesh, is_highest = mesh or devices.data_mesh(), search_precision == "highest"
         seen = (images.shape[0], ends.size, ends.size, 3) if ends.size else images.shape  # what the model is given
         shape = (batch_sizes.choose(batch_size, seen, mesh.size, None), *images.shape[1:])
-        if ends.size and devices.is_cpu(mesh):  # An accelerator's batch is sized by measuring the model.
-            batch_size = shape[0]
         classifier = adapt(
             model, shape, offered_mesh=mesh, randomised=randomised, seed=seed, searches_at_highest=is_highest, ends=ends
         )
+        if batch_size and not modules.is_built_in(model):
+            classifier = classifier.for_batches_of(batch_size)
+        if ends.size and classifier.is_on_cpu:  # An accelerator's batch is sized by measuring the model.
+            batch_size = shape[0]
         inputs.check_labels(labels, classifier.classes)
         required = None if targets is None else inputs.checked_targets(np.asarray(targets), labels, classifier.classes)
         driver = Driver(classifier, images, labels.astype(np.int32), batch_size, seed, required)
         clean, answers, constant_logits, summary = _judge_clean(driver, saves_on_stop)
         if last_layer := model_checks.find_last_layer(summary, driver):
             logger.log(logging.INFO if show_progress else logging.DEBUG, _THROUGH_LOGITS, last_layer)
-            classifier = dataclasses.replace(classifier, ends=dataclasses.replace(ends, last_layer=last_layer))
+            classifier = dataclasses.replace(
+                classifier, ends=dataclasses.replace(classifier.ends, last_layer=last_layer)
+            )
             driver = Driver(classifier, images, driver.labels, batch_size, seed, required)
             clean, answers, constant_logits, _ = _judge_clean(driver, saves_on_stop)
         warnings = diagnostics.describe("clean", {"nonfinite_logits": answers < 0})
@@ -199,7 +203,6 @@ def _judge_clean(driver: Driver, obeys_signals: bool) -> tuple[Clean, np.ndarray
     classes, answers, summaries = driver.classifier.classes, list[np.ndarray](), []
     for examples in driver.batches():
         pixels, labels = driver.own_pixels(examples), driver.labels[examples]
-        inputs.check_pixels(pixels)
         if obeys_signals:
             _stop_if_asked(rendezvous)
         logits = driver.predict(pixels, examples=examples)

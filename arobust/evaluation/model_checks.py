@@ -116,3 +116,15 @@ def of_classes(answers: np.ndarray, labels: np.ndarray, classes: int) -> list[st
     if len(labels) >= _LEAST_IMAGES_TO_REFUSE and len(np.unique(labels)) == used > 1:
         raise UnfitModelError(f"{text}\n{advice}")
     return [f"{text} {advice}"]
+
+
+def against_the_leaderboard(correct: np.ndarray, name: str, published: float) -> None:
+    """Raises if the clean accuracy is over two points from the published one, and chance cannot explain that."""
+    from scipy import stats  # It takes a second to import.
+
+    if abs(correct.mean() - published) > 0.02 and stats.binomtest(correct.sum(), len(correct), published).pvalue < 1e-4:
+        raise UnfitModelError(
+            f"{name} classifies {correct.mean():.1%} of these {len(correct):,} images correctly, and RobustBench has "
+            f"published {published:.1%}. So this is not that model, or not its test set.\nCheck data.dir, and leave "
+            "the network's options and the image size as they were. To fetch its file again, remove it."
+        )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arobust.adapters.inputs import as_pixels
 from arobust.attacks.threats import format_radius
 from arobust.errors import UserError
 from arobust.evaluation.engine.image_store import ImageStore
@@ -54,7 +55,7 @@ class AdversarialImages(Mapping[str, np.ndarray]):
 
     def __getitem__(self, column: str) -> np.ndarray:
         store = self.stores[column]
-        images = np.array(self._originals[:], np.float32)
+        images = as_pixels(self._originals[:])
         examples = np.asarray(store.examples, int)
         is_shown = ~self._spared[column][examples] if column in self._spared else slice(None)
         images[examples[is_shown]] = store.read()[is_shown]

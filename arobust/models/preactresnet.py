@@ -1,6 +1,6 @@
 """Implements PreActResNet: He et al., "Identity Mappings in Deep Residual Networks" (2016)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -91,13 +91,18 @@ class PreActResNet(nnx.Module):
         return self.head(layers.global_average(x if self.norm is None else layers.relu(self.norm(x))))
 
 
+def has_raw_shortcuts(options: Mapping[str, Any]) -> bool:
+    """Returns whether these options give raw shortcuts. Those of a network without such options are activated."""
+    return options.get("shortcut") == "raw" or (options.get("shortcut") == "auto" and not options["final_norm"])
+
+
 def preactresnet_cifar(*, depth: int, width: float, final_norm: bool, shortcut: str, **arguments: Any) -> PreActResNet:
     """Builds a PreActResNet for 32 px of `depth` layers, with `width` times the usual number of channels.
 
     Its shortcut convolutions read a block's "raw" input, or the "activated" one. "auto" chooses as RobustBench's
     entries do, whose shortcuts are raw when there is no final norm, and activated otherwise.
     """
-    size, is_raw = resnet.size_of(depth, width), shortcut == "raw" or (shortcut == "auto" and not final_norm)
+    size, is_raw = resnet.size_of(depth, width), has_raw_shortcuts({"shortcut": shortcut, "final_norm": final_norm})
 
     def block(*shape: int, init: Scheme, rngs: nnx.Rngs) -> nnx.Module:
         usual = (bottleneck_block if size.has_bottlenecks else basic_block)(*shape, init=init, rngs=rngs)

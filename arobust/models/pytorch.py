@@ -1,4 +1,4 @@
-"""Converts weights from a network's PyTorch equivalent: the PyTorch network that computes the same function."""
+"""Converts weights from and to a network's PyTorch equivalent: the PyTorch network that computes the same function."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +27,13 @@ _LEAVES: Renames = (
     (r"\.var$", ".running_var"),
 )
 _BOOKKEEPING = ("num_batches_tracked", "relative_position_index", "attn_mask", "attention_bias_idxs")
+# By family, the tensors that have another number of axes in PyTorch, and that number.
+_OTHER_RANKS = {
+    "levit": (r"^stages.*linear\.weight", 2),
+    "poolformer": (r"mlp\.fc\d\.weight", 4),
+    "preactresnet": (r"^head\.fc\.weight", 4),
+    "vit": (r"cls_token|pos_embed", 3),
+}
 
 # The architectures of timm that compute what a network of the zoo does. Some others have the very same tensors.
 TIMM_ARCHITECTURES = {
@@ -73,6 +80,20 @@ def convert(tensors: Mapping[str, np.ndarray], ours: Mapping[str, Any], renames:
         elif not is_bookkeeping(name):
             converted[name] = tensor
     return converted
+
+
+def to_state_dict(ours: Mapping[str, np.ndarray], renames: Renames, family: str) -> dict[str, np.ndarray]:
+    """Undoes `convert`: returns our weights under the equivalent's names, and in its layouts."""
+    state, (pattern, rank) = {}, _OTHER_RANKS.get(family, ("^$", 0))
+    for path, tensor in ours.items():
+        if re.search(pattern, name := state_dict_name(path, renames)):
+            tensor = _relayout(tensor, (1,) * rank, is_kernel=False)
+        if path.endswith(".kernel"):
+            tensor = tensor.transpose(3, 2, 0, 1) if tensor.ndim == 4 else tensor.T
+        state[name] = np.ascontiguousarray(tensor)
+        if name.endswith(".running_var"):
+            state[name.removesuffix("running_var") + "num_batches_tracked"] = np.zeros((), np.int64)
+    return state
 
 
 def _relayout(tensor: np.ndarray, shape: tuple[int, ...], is_kernel: bool) -> np.ndarray:

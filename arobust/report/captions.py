@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arobust.attacks.threats import format_radius, norm_title
+from arobust.models.baselines import Baseline
 from arobust.report.stored_run import StoredEvaluation, StoredRun
 from arobust.runs import columns, figures
 from arobust.runs.analysis import Certificate, WeightMeasures
@@ -128,10 +129,22 @@ def strength_notes(results: Results) -> list[str]:
 
 
 def findings(run: StoredRun, evaluation: StoredEvaluation) -> list[str]:
-    """Returns the sentences that go below a run's table: its median distances, and its worst class."""
+    """Returns the sentences that go below a run's table: any published figures, its medians and its worst class."""
     curves, labels = evaluation.results.curves or {}, evaluation.verdicts.labels
     medians = figures.describe_medians({norm: curve.median for norm, curve in curves.items() if curve.has_distances})
-    return medians + [figures.describe_worst_class(evaluation.robust, labels, run.class_names)] * bool(np.ptp(labels))
+    worst = [figures.describe_worst_class(evaluation.robust, labels, run.class_names)] * bool(np.ptp(labels))
+    return describe_baseline(run.baseline(evaluation.results)) + medians + worst
+
+
+def describe_baseline(entry: Baseline | None) -> list[str]:
+    if entry is None:
+        return []
+    attack = entry.eps and f"under AutoAttack in {entry.threat} at {format_radius(entry.norm, entry.eps)}"
+    lowest = f" Another attack has left {entry.best_known:.2f}%." if entry.best_known else ""
+    return [
+        f"On all 10,000 test images, RobustBench's leaderboard gives {entry.name} {entry.clean:.2f}% clean, and "
+        f"{entry.robust:.2f}% {attack or 'on the common corruptions'}.{lowest}"
+    ]
 
 
 def measures(name: str, of: WeightMeasures) -> list[str]:

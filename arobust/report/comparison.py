@@ -117,6 +117,15 @@ class Row:
             found.append(f"it was evaluated on {results.examples:,} of the {paper.test_examples:,} test images")
         return found
 
+    def on_the_leaderboard(self, column: str) -> float | None:
+        """Returns RobustBench's figure in percent, beside a clean accuracy or a strong attack at its radius."""
+        results = self.members[0].results
+        entry, info = self.run.baseline(results), results.columns.get(column)
+        if entry is None or info is None:
+            return entry.clean if entry and column == "clean" else None
+        is_alike = (info.norm, results.radius(column), info.strength) == (entry.norm, entry.eps, "standard")
+        return entry.robust if is_alike and not info.is_targeted else None
+
     def published(self, column: str) -> float | None:
         """Returns the paper's figure in percent, if it has one for this attack at this radius."""
         results, paper = self.members[0].results, self.run.counterpart

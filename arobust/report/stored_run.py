@@ -11,9 +11,10 @@ import numpy as np
 
 from arobust.analysis import training_alarms
 from arobust.attacks.threats import norm_title
-from arobust.config import keys, paper
+from arobust.config import derived, keys, paper
 from arobust.errors import DamagedError
 from arobust.models import zoo
+from arobust.models.baselines import Baseline
 from arobust.runs import checkpoint_choice
 from arobust.runs.analysis import Analysis
 from arobust.runs.directory import RunDirectory
@@ -91,6 +92,11 @@ class StoredRun:
     @functools.cached_property
     def counterpart(self) -> paper.Counterpart:
         return paper.counterpart(self.training.settings) if self.training else paper.Counterpart()
+
+    def baseline(self, results: Results) -> Baseline | None:
+        """Returns the entry of RobustBench whose published figures belong beside these results, if there is one."""
+        found = derived.evaluated_baseline(self.training.settings) if self.training else None
+        return found if found and found.dataset == results.dataset else None
 
     @functools.cached_property
     def best_step(self) -> int | None:

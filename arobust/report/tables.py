@@ -94,6 +94,7 @@ def ranking(comparison: Comparison) -> Table:
     ] * comparison.is_ranked
     if comparison.first_results.dataset == "imagenet" and comparison.has_counterpart:
         notes.append("The paper does not give its L2 and L1 radii on ImageNet, so its figures may be for others.")
+    notes += _grouped(comparison, lambda row: captions.describe_baseline(row.run.baseline(row.members[0].results)))
     notes += [f"† {line}" for line in _grouped(comparison, _departure_note)]
     notes += _grouped(comparison, lambda row: [] if row.departures else row.members[0].results.data_notes)
     return Table("Robustness", headers, lines, notes, text_columns=3 + len(comparison.keys))
@@ -246,7 +247,9 @@ def _name(row: Row) -> Cell:
 def _accuracy(row: Row, column: str) -> Cell:
     _, low, high = statistics.accuracy(row.correct[column])
     text = captions.bound(column, row.members[0].results) + _over_seeds(row.correct[column].mean(axis=1))
-    return Cell(text, f"{_percent(low)}\N{EN DASH}{_percent(high)}", _paper(row.published(column)))
+    theirs = row.on_the_leaderboard(column)
+    beside = _paper(row.published(column)) if theirs is None else f"RobustBench {theirs:.2f}"
+    return Cell(text, f"{_percent(low)}\N{EN DASH}{_percent(high)}", beside)
 
 
 def _vanilla_accuracy(row: Row, baseline: Row | None) -> Cell:

@@ -14,8 +14,11 @@ _ADVICE_BY_ERRNO = {
     **dict.fromkeys((errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.ELOOP), "Choose another path"),
     errno.EIO: "Check the disk or the network mount",
 }
-# XLA raises several exception types, so its errors are recognised by their text.
-_OUT_OF_MEMORY = re.compile(r"^(RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN)\b.*(out of memory|allocat)", re.IGNORECASE)
+# XLA and PyTorch raise several exception types, so their errors are recognised by their text.
+_OUT_OF_MEMORY = re.compile(
+    r"^(RESOURCE_EXHAUSTED|INTERNAL|UNKNOWN)\b.*(out of memory|allocat)|(CUDA|MPS).* out of memory|DefaultCPUAllocator",
+    re.IGNORECASE,
+)
 _COMMUNICATION = re.compile(r"^[A-Z_]+: .*(?i:Gloo|NCCL operation|coordination service)", re.DOTALL)
 _MOST_QUOTED_CHARACTERS = 1000
 
@@ -27,20 +30,25 @@ def explain(error: BaseException, *, several_hosts: bool = False) -> str | None:
     if isinstance(error, OSError) and error.errno in _ADVICE_BY_ERRNO:
         place = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror}{place}.\n{_ADVICE_BY_ERRNO[error.errno]}, then run the command again."
-    may_be_xla = isinstance(error, RuntimeError | ValueError)
-    if isinstance(error, MemoryError) or (may_be_xla and _OUT_OF_MEMORY.search(str(error))):
+    if is_out_of_memory(error):
         return (
             f"Memory ran out: {quote(error)}\n"
             "What was saved is kept. In evaluation, lower eval.batch_size. In training, set model.rematerialize or use "
             "more devices;\nor in a new --workdir, raise train.accumulation_steps or set model.dtype=bfloat16."
         )
-    if several_hosts and may_be_xla and _COMMUNICATION.search(str(error)):
+    if several_hosts and isinstance(error, RuntimeError | ValueError) and _COMMUNICATION.search(str(error)):
         return (
             f"Communication between the hosts failed: {quote(error)}\n"
             "Another host may have stopped; its log would say why. What was saved is kept.\n"
             "Run the same command again on every host, or on any other number of them."
         )
     return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether Python, XLA or PyTorch could not allocate something."""
+    by_text = isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return by_text or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def quote(error: BaseException) -> str:

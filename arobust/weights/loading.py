@@ -15,10 +15,9 @@ from arobust.config.schema import Settings
 from arobust.data.datasets.imagenet import IMAGENET
 from arobust.data.datasets.imagenette import IMAGENETTE
 from arobust.errors import UserError
-from arobust.models import pytorch, robustbench, zoo
+from arobust.models import baselines, preactresnet, pytorch, robustbench, zoo
 from arobust.runs import checkpoint_choice
-from arobust.runs.directory import RunDirectory
-from arobust.weights import misfit, networks, preprocessing, sources, weight_files
+from arobust.weights import downloads, misfit, networks, preprocessing, sources, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +54,9 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
     Args:
         model: The network, which is changed in place.
         source: A run directory, a safetensors file, a PyTorch checkpoint file, a PyTorch state dict, or a Hugging
-            Face name such as "timm/resnet50.a1_in1k". PyTorch weights fit only the zoo networks that have a PyTorch
-            equivalent; `arobust list models` marks them. A checkpoint that holds code is refused without running it.
+            Face name such as "timm/resnet50.a1_in1k", "hf://OWNER/REPOSITORY/FILE" or "robustbench:NAME". PyTorch
+            weights fit only the zoo networks that have a PyTorch equivalent; `arobust list models` marks them. A
+            checkpoint that holds code is refused without running it. Of several sets of weights, "w.pt:KEY" takes one.
             A run gives its last weights, unless ":best" or a kept step follows, as in "runs/a:best".
         new_head: Whether to leave the layer named `head` as it is, for fine-tuning on other classes.
 
@@ -73,7 +73,8 @@ def load_weights(model: nnx.Module, source: Source, *, new_head: bool = False) -
         ...     load_weights(two_classes, workdir, new_head=True) is two_classes
         True
     """
-    match = _match(model, source)
+    head = modules.get_weights(model).get(f"{_HEAD}kernel")
+    match = _match(model, source, "cifar100" if head is not None and head.shape[-1] == 100 else "cifar10")
     if not new_head:
         _check_architecture(model, match)
     elif not _has_head(match):
@@ -92,7 +93,7 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
     `again` says that a run has already stored them, so nothing is downloaded.
     """
     source, will_train = settings.model.weights, settings.train.epochs > 0
-    match = _match(model, source, again)
+    match = _match(model, source, settings.data.name, again, averaged=not settings.is_from_format_1)
     _check_fit(model, match, new_head=True)  # Another network's head would be mistaken for one for other classes.
     if not will_train and not settings.is_from_format_1:
         _check_architecture(model, match)
@@ -129,7 +130,8 @@ def start_from(model: nnx.Module, settings: Settings, class_names: Sequence[str]
     _assign(model, match, new_head=(is_new := will_train and not same_classes))
     has_normalisation = bool(stored.timm or stored.normalisation) or "mean" in stored.tensors
     kept_notes = tuple(note for note in notes if not (will_train and note == sources.CUT_HEAD))
-    return Origin(sha256, kept_notes, has_normalisation, not stored.is_ours, match.family, is_new)
+    is_foreign = not stored.is_ours and "class_names" not in stored.about
+    return Origin(sha256, kept_notes, has_normalisation, is_foreign, match.family, is_new)
 
 
 def _check_architecture(model: nnx.Module, match: _Match) -> None:
@@ -150,8 +152,15 @@ def _has_head(match: _Match) -> bool:
 
 
 def _check_options(model: nnx.Module, match: _Match) -> None:
-    """Raises if our own weights were trained with another value of an option that the tensors do not show."""
+    """Raises if the weights record another value of an option that the tensors do not show."""
     about = match.stored.about
+    if match.family is robustbench.PREACT_RESNET and about:
+        is_raw = preactresnet.has_raw_shortcuts(zoo.resolve_options(about["model"], about["options"]))
+        if is_raw != any("raw_shortcut" in path for path in match.names):
+            raise UserError(
+                f"{match.source} was trained with shortcut={'raw' if is_raw else 'activated'}, and this network has "
+                "the other kind.\nCreate preactresnet_cifar with that option."
+            )
     if isinstance(model, zoo.Normalized) and about.get("model") == model.name and "options" in about:
         theirs = zoo.resolve_options(model.name, about["options"])
         for option, value in model.options:
@@ -167,11 +176,13 @@ def _fingerprint(stored: weight_files.StoredWeights) -> str:
     for name, tensor in sorted(stored.tensors.items()):
         digest.update(name.encode() + tensor.tobytes())
     if stored.normalisation:
-        digest.update(repr(stored.normalisation[:2]).encode())
+        digest.update(repr(tuple(stored.normalisation)).encode())
     return digest.hexdigest()
 
 
-def _read(source: Source, offline: bool) -> weight_files.StoredWeights:
+def _read(source: Source, dataset: str, offline: bool, averaged: bool) -> weight_files.StoredWeights:
+    if baseline := baselines.find(source, dataset):
+        return weight_files.read_baseline(baseline, offline)
     if isinstance(source, Mapping):
         return weight_files.from_checkpoint(source, _IN_MEMORY)
     if not isinstance(source, str | os.PathLike):
@@ -179,20 +190,18 @@ def _read(source: Source, offline: bool) -> weight_files.StoredWeights:
             f"The weights must be a path, a Hugging Face name or a state dict, not a {type(source).__name__}.\n"
             "For a PyTorch module, pass module.state_dict(), or give the module itself to arobust.evaluate."
         )
-    place, checkpoint = checkpoint_choice.split_source(os.fspath(source))
-    run = RunDirectory.open(place, weights_only=True)
-    if run.looks_like_a_run():
+    if run := sources.as_run(os.fspath(source)):
         try:
-            tensors = networks.read_weights(run, checkpoint)[0]
+            tensors = networks.read_weights(run, checkpoint_choice.split_source(os.fspath(source))[1])[0]
         except UserError as error:
-            raise weight_files.MissingWeightsError(str(error)) from error
+            raise downloads.MissingWeightsError(str(error)) from error
         return weight_files.StoredWeights(tensors, True, sources.about_run(run) if run.known_class_names() else {})
-    return weight_files.read(source, offline=offline)
+    return weight_files.read(source, offline=offline, averaged=averaged)
 
 
-def _match(model: nnx.Module, source: Source, offline: bool = False) -> _Match:
+def _match(model: nnx.Module, source: Source, dataset: str, offline: bool = False, *, averaged: bool = True) -> _Match:
     """Reads the source, pairs its tensors with the model's weights, and transposes them to the model's layouts."""
-    stored = _read(source, offline)
+    stored = _read(source, dataset, offline, averaged)
     source = _IN_MEMORY if isinstance(source, Mapping) else source
     if stored.is_ours:
         return _Match(stored, {path: path for path in modules.get_weights(model)}, source)

@@ -40,6 +40,12 @@ def _sample(names: Collection[str], others: Collection[str]) -> str:
 def _likely_cause(tensors: Mapping[str, np.ndarray], expected: Collection[str]) -> str:
     if any(map(_TRANSFORMERS.search, tensors)):
         return "They look like a model of the `transformers` library, whose networks have no equivalents here."
+    prefixes = {name.removesuffix(ours) for ours in list(expected)[:1] for name in tensors if name.endswith(f".{ours}")}
+    if whole := sorted(each[:-1] for each in prefixes if all(each + ours in tensors for ours in expected)):
+        return (
+            f"They have our names behind a prefix ({', '.join(whole)}), beside other layers or another copy. To take "
+            f"one part alone, name its prefix after the file and a colon, as in weights.pt:{whole[0]}."
+        )
     if suggestion := _fitting_network(tensors):
         return suggestion
     shared = sum(name in tensors for name in expected)
@@ -47,8 +53,6 @@ def _likely_cause(tensors: Mapping[str, np.ndarray], expected: Collection[str]) 
         return "They have layers that this network lacks, so they are from a deeper network or a changed one."
     if 2 * shared > min(len(expected), len(tensors)):
         return "They are probably from this family, at another depth, width, image size or number of classes."
-    if expected and all(any(name.endswith(f".{ours}") for name in tensors) for ours in expected):
-        return "They have our names behind an unknown prefix. Save the state dict of the inner network alone."
     return "They are probably from another family. `arobust list models` marks the networks with a PyTorch equivalent."
 
 

@@ -17,7 +17,7 @@ from arobust.models import layers, zoo
 from arobust.runs import checkpoint_choice, checkpoint_files, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import OWN_MODEL
-from arobust.runtime import hosts, user_code
+from arobust.runtime import hosts, shared_gpu, user_code
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,14 @@ def check_name(name: str) -> None:
 
 def build(settings: Settings, num_classes: int) -> nnx.Module:
     """Returns the network that `model.name` names, with fresh weights."""
+    make_room_for_pytorch(settings)
     return apply_speed_settings(_create(settings, num_classes), settings)
+
+
+def make_room_for_pytorch(settings: Settings) -> None:
+    """Keeps JAX from reserving a GPU's memory if the network may be a PyTorch module. Call it before using JAX."""
+    if is_factory(settings.model.name) and not settings.train.epochs:
+        shared_gpu.start_without_reserving()
 
 
 def apply_speed_settings(model: nnx.Module, settings: Settings) -> nnx.Module:
@@ -72,7 +79,8 @@ def _create(settings: Settings, num_classes: int) -> nnx.Module:
     options |= {"mean": data.mean, "std": data.std, "dtype": settings.model.dtype}
     if not is_factory(name):
         return zoo.create_model(name, **options, **zoo.resolve_options(name, own))
-    factory, options["rngs"] = _import_factory(name), nnx.Rngs(settings.seed)
+    factory = _import_factory(name)
+    options["rngs"] = nnx.Rngs(settings.seed) if _takes(factory, "rngs") else None
     given = {key: value for key, value in options.items() if _takes(factory, key)}
     for option in own:
         if option in options:
@@ -192,7 +200,7 @@ def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str |
     stored, step = read_weights(run, checkpoint)
     model = build(run.read_settings(), len(run.read_metadata().class_names)) if into is None else into
     modules.check_fit(modules.get_weights(model), stored, run)
-    modules.set_weights(model, jax.device_put(stored))
+    modules.set_weights(model, kind_of(model).place(stored))
     model.eval()
     return model, step
 

@@ -104,7 +104,7 @@ def assumptions(model: nnx.Module, stored: StoredWeights, family: robustbench.Fa
             f"These PyTorch weights do not record their normalisation. They get the mean {mean} and the deviation "
             f"{std}, which create_model's mean and std set, and which must be those that they were trained with."
         )
-    if family and family.doubt:
+    if family and family.doubt and not stored.about:
         option, values, network = family.doubt
         found.append(
             f"A checkpoint of a {family.title} does not record its {option}, which is {' or '.join(values)}. "

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from arobust.models import baselines
 from arobust.runs import checkpoint_choice
 from arobust.runs.directory import RunDirectory
-from arobust.weights import weight_files
+from arobust.weights import downloads, weight_files
 
 CUT_HEAD = (
     "Only Imagenette's 10 of the network's 1,000 ImageNet logits compete, so every figure is far higher than it "
@@ -27,12 +28,21 @@ def about_run(run: RunDirectory) -> dict[str, Any]:
     }
 
 
-def about(source: str) -> dict[str, Any]:
-    """Returns those fields of `about_run` that a run, an export or a model of timm records."""
+def as_run(source: str) -> RunDirectory | None:
+    """Returns the run that `source` names, with or without a checkpoint, or None if it names something else."""
+    if source.startswith(downloads.HUB_SCHEME):
+        return None
     run = RunDirectory.open(checkpoint_choice.split_source(source)[0], weights_only=True)
-    if run.looks_like_a_run():
+    return run if run.looks_like_a_run() else None
+
+
+def about(source: str) -> dict[str, Any]:
+    """Returns those fields of `about_run` that a run, an export, a baseline or a model of timm records."""
+    if source.startswith(baselines.PREFIX):
+        return {"image_size": 32, "test_crop_fraction": 1.0}
+    if run := as_run(source):
         return about_run(run) if run.known_class_names() else {}
-    path = weight_files.locate(source, offline=False)
+    path = downloads.locate(weight_files.split_choice(source)[0], offline=False)
     if timm := weight_files.timm_preprocessing(path):
         view = {"image_size": timm.image_size, "test_crop_fraction": timm.crop_fraction}
         return view | {"interpolation": timm.interpolation}

@@ -15,8 +15,8 @@ from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import OWN_MODEL
 from arobust.runs.resuming import KEYS_FROM_WEIGHTS
 from arobust.weights import loading, networks, preprocessing, sources
+from arobust.weights.downloads import MissingWeightsError
 from arobust.weights.loading import Origin
-from arobust.weights.weight_files import MissingWeightsError
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,9 @@ def _refuse_to_guess(model: nnx.Module, settings: Settings, test: data.Split, or
         loading.start_from(other := networks.build(chosen, classes), chosen, test.class_names, again=True)
         return other
 
-    if choices := preprocessing.open_choices(settings, classes, origin.family, asks_pixels):
+    if choices := preprocessing.open_choices(
+        settings, classes, origin.family if origin.is_foreign else None, asks_pixels
+    ):
         raise preprocessing.refusal(settings, choices, load, None if origin.has_new_head else test)
 
 

@@ -1,8 +1,8 @@
-"""Writes arobust's exports, and reads them and PyTorch's weights, from disk or from Hugging Face."""
+"""Reads arobust's exports and PyTorch's weights."""
 
 import json
 import os
-import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -13,14 +13,9 @@ import safetensors
 import safetensors.numpy
 
 from arobust.errors import UserError
-from arobust.runtime import failures, files, urls
-from arobust.weights import state_dicts, torch_files
-
-_HUB_FILE = "model.safetensors"
-
-
-class MissingWeightsError(UserError):
-    """The weights are not at the path or under the name that was given."""
+from arobust.models.baselines import Baseline
+from arobust.runtime import files
+from arobust.weights import downloads, state_dicts, torch_files
 
 
 class TimmPreprocessing(NamedTuple):
@@ -40,59 +35,59 @@ class StoredWeights(NamedTuple):
 
     tensors: dict[str, np.ndarray]  # under the names that their source gives them
     is_ours: bool  # If arobust did not write them, they are in PyTorch's layouts.
-    about: Mapping[str, Any] = MappingProxyType({})  # what arobust's own weights record; see `sources.about_run`
+    about: Mapping[str, Any] = MappingProxyType({})  # what is known of their training; see `sources.about_run`
     timm: TimmPreprocessing | None = None  # from timm's config.json, if that lies beside them
     normalisation: state_dicts.Normalisation | None = None  # from a PyTorch network's buffers, if it has them
     notes: tuple[str, ...] = ()  # what users should know of how they were read
 
 
-def write(path: Path, tensors: dict[str, Any], about: dict[str, Any]) -> None:
-    """Writes an export, with `about` (see `sources.about_run`) as its metadata. It never replaces a different file."""
-    about = {"format_version": files.FORMAT_VERSION, **about}
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    content = safetensors.numpy.save(arrays, metadata={"arobust": json.dumps(about)})
-    try:
-        if path.exists() and not _is_export_of(path, arrays, about["class_names"]):
-            raise UserError(f"{path} already exists. Choose another --output, or remove it.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(path, content)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
+def read(source: str | os.PathLike[str], *, offline: bool = False, averaged: bool = True) -> StoredWeights:
+    """Reads a safetensors file, a PyTorch checkpoint, a folder with a model.safetensors, or a file on Hugging Face.
 
-
-def _is_export_of(path: Path, arrays: dict[str, np.ndarray], names: list[str]) -> bool:
-    """Returns whether the file holds exactly these weights and classes, in whichever format version."""
-    return read_about(path).get("class_names") == names and safetensors.numpy.save(
-        read(path).tensors
-    ) == safetensors.numpy.save(arrays)
-
-
-def read(source: str | os.PathLike[str], *, offline: bool = False) -> StoredWeights:
-    """Reads a safetensors file, a PyTorch checkpoint, a folder with a model.safetensors, or a model on Hugging Face.
-
-    With `offline`, such a model is looked for only among those that were downloaded before.
+    With `offline`, that is looked for only among those that were downloaded before. For `averaged`, and for the choice
+    that may follow a checkpoint's name and a colon, see `state_dicts.find`.
     """
-    path = locate(os.fspath(source), offline)
-    if _is_torch_file(path):
-        return from_checkpoint(torch_files.load(path), path)._replace(timm=timm_preprocessing(path))
+    place, choice = split_choice(os.fspath(source))
+    if _is_torch_file(path := downloads.locate(place, offline)):
+        found = from_checkpoint(torch_files.load(path), path, choice, averaged=averaged)
+        return found._replace(timm=timm_preprocessing(path))
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}).\nDownload or export it again.") from error
     if "arobust" not in metadata:
-        tensors, normalisation = state_dicts.unwrap(tensors, path)
-        return StoredWeights(tensors, is_ours=False, timm=timm_preprocessing(path), normalisation=normalisation)
+        return from_checkpoint(tensors, path, choice)._replace(timm=timm_preprocessing(path))
+    if choice:
+        raise UserError(f"{path} holds one network, so there is nothing to choose. Remove :{choice}.")
     about = json.loads(metadata["arobust"])
     files.check_version(about["format_version"], path)
     return StoredWeights(tensors, is_ours=True, about=about)
 
 
-def from_checkpoint(checkpoint: object, source: object) -> StoredWeights:
+def split_choice(source: str) -> tuple[str, str]:
+    """Splits "file.pt:state_dict_ema" into the file and the choice, which may be empty."""
+    place, _, choice = source.rpartition(":")
+    is_file = place.startswith(downloads.HUB_SCHEME) or Path(place).expanduser().is_file()
+    return (place, choice) if is_file and not Path(source).expanduser().exists() else (source, "")
+
+
+def read_baseline(baseline: Baseline, offline: bool) -> StoredWeights:
+    """Reads an entry of RobustBench as that library does. The file's own normalisation overrules the table's."""
+    found = read(downloads.of_baseline(baseline, offline), averaged=False)
+    normalisation = found.normalisation or state_dicts.Normalisation(baseline.mean, baseline.std)
+    about = {"model": baseline.model, "options": baseline.options}
+    return found._replace(about=about, normalisation=normalisation, notes=())
+
+
+def from_checkpoint(checkpoint: object, source: object, choice: str = "", *, averaged: bool = True) -> StoredWeights:
     """Returns the weights in a PyTorch state dict, or in a checkpoint that holds one. Messages call it `source`."""
-    tensors, notes = state_dicts.find(checkpoint, source)
+    tensors, notes = state_dicts.find(checkpoint, source, choice, averaged=averaged)
     tensors, normalisation = state_dicts.unwrap(tensors, source)
-    return StoredWeights(tensors, is_ours=False, normalisation=normalisation, notes=notes)
+    if about := torch_files.about(checkpoint):
+        files.check_version(about["format_version"], source)
+        normalisation = state_dicts.Normalisation(about["mean"], about["std"])
+    return StoredWeights(tensors, False, about, normalisation=normalisation, notes=tuple(notes))
 
 
 def _is_torch_file(path: Path) -> bool:
@@ -114,37 +109,6 @@ def _is_torch_file(path: Path) -> bool:
     return start.startswith(torch_files.FIRST_BYTES) or path.suffix in torch_files.SUFFIXES
 
 
-def locate(source: str, offline: bool) -> Path:
-    urls.refuse_url("The source of the weights", source)
-    path, name = Path(source).expanduser(), re.sub(r"^hf[-_]hub:", "", source)
-    if path.exists():
-        return path / _HUB_FILE if path.is_dir() else path
-    is_file_name = path.suffix in (".safetensors", *torch_files.SUFFIXES)
-    if is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?", name) or path.parent.is_dir():
-        raise MissingWeightsError(
-            f"There are no weights at {source}. Give a safetensors or PyTorch file, a run, or a Hugging Face name."
-        )
-    return _download(name, offline)
-
-
-def _download(name: str, offline: bool) -> Path:
-    import huggingface_hub
-
-    repository, _, revision = name.partition("@")
-    pinned: dict[str, Any] = {"revision": revision} if revision else {}
-    paths = []
-    wanted = [_HUB_FILE, "config.json"] if name.startswith("timm/") else [_HUB_FILE]  # Both land in one folder.
-    for file in wanted:
-        try:
-            paths.append(huggingface_hub.hf_hub_download(repository, file, local_files_only=offline, **pinned))
-        except Exception as error:  # huggingface_hub passes on the errors of its HTTP library
-            raise MissingWeightsError(
-                f"{name} is not a local path, and its {file} could not be downloaded from Hugging Face "
-                f"({failures.first_line(error)}).\nCheck the name, or download the file and give its path."
-            ) from error
-    return Path(paths[0])
-
-
 def timm_preprocessing(path: Path) -> TimmPreprocessing | None:
     try:
         whole = json.loads(path.with_name("config.json").read_bytes())
@@ -162,13 +126,15 @@ def timm_preprocessing(path: Path) -> TimmPreprocessing | None:
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    return found if path.name in (_HUB_FILE, "pytorch_model.bin") else None
+    return found if path.name in (downloads.HUB_FILE, "pytorch_model.bin") else None
 
 
 def read_about(path: Path) -> dict[str, Any]:
-    """Returns an export's metadata without reading its tensors, or nothing if `path` is no readable export."""
+    """Returns an export's metadata, or nothing if `path` is no readable export."""
     try:
+        if torch_files.may_be_export(path):
+            return torch_files.about(torch_files.load(path))
         with safetensors.safe_open(path, framework="numpy") as file:
             return dict(json.loads(file.metadata()["arobust"]))
-    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
+    except (safetensors.SafetensorError, zipfile.BadZipFile, OSError, ValueError, KeyError, TypeError):
         return {}

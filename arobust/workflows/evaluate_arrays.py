@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
+from arobust.adapters import torch_data
 from arobust.adapters.kinds import kind_of
 from arobust.adapters.tensors import to_numpy
+from arobust.errors import UserError
 from arobust.evaluation import model_checks, suites
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.results import Evaluation
@@ -17,7 +19,7 @@ from arobust.evaluation.suite_runner import run_columns, threat_models
 def evaluate(
     model: Any,
     images: Any,
-    labels: Any,
+    labels: Any = None,
     *,
     eps: Mapping[str, float | str],
     suite: suites.Choice | Sequence[suites.Choice] = "autoattack",
@@ -30,10 +32,11 @@ def evaluate(
 
     Args:
         model: An NNX module, a JAX function or a `torch.nn.Module`, from pixels in [0, 1] to logits. Any normalisation
-            goes inside it. A module is run in evaluation mode, and is left unchanged. A JAX model runs in float32 on
-            all local devices, and a PyTorch one where its weights are. A single logit stands for class 1 against 0.
+            goes inside it. A module is run in evaluation mode, and is left unchanged. It runs in float32: in JAX on
+            all local devices, and in PyTorch where its weights are. A single logit stands for class 1 against 0.
         images: Floats in [0, 1], of shape (examples, height, width, channels). For a PyTorch module they may be a
             tensor of shape (examples, channels, height, width), and `adversarial` then comes back as one too.
+            They may also be a PyTorch `Dataset` or `DataLoader` of (image, label), and then there are no `labels`.
         labels: One integer class for each image, of shape (examples,) or (examples, 1).
         eps: The radius for each norm to attack in, in pixel units, such as `{"linf": 8 / 255, "l2": 0.5, "l1": 12}`.
             The suite "fast" also takes "l0" (a count of values), "rotation" (degrees), "stadv" and "recolor".
@@ -68,7 +71,12 @@ def evaluate(
         {'clean': 1.0, 'pgd_linf': 0.5, 'worst_case': 0.5}
     """
     chosen, threats, kind = suites.find(suite), threat_models(eps), kind_of(model)
-    pixels, as_given = kind.take_images(images)
+    if torch_data.is_data(images):
+        pixels, labels, as_given = torch_data.read(images, labels)
+    elif labels is None:
+        raise UserError("Give the images' labels too. Only a PyTorch Dataset or DataLoader brings its own.")
+    else:
+        pixels, as_given = kind.take_images(images)
     with kind.evaluation_mode(model):
         options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "randomised": chosen.randomised}
         options["targets"] = to_numpy(targets)

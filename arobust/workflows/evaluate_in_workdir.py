@@ -1,6 +1,5 @@
 """Does what `evaluate(workdir=...)` adds: stores the evaluation, and writes its report."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +43,8 @@ def evaluate_in_workdir(
         if not run.is_started():
             run.check_free(for_training=False)
         with run.locked():
-            subject = dataclasses.replace(_subject(run, evaluator), targets=evaluator.driver.required)
+            subject = _subject(run, evaluator)
+            subject.targets, subject.batch = evaluator.driver.required, evaluator.driver.classifier.ends.batch
             if run.is_started():
                 trust.remember(run.read_settings(), suite.name)
             results = run_evaluation.evaluate(run, subject, suite, options, evaluator.driver.seed, lambda: evaluator)

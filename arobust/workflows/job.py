@@ -10,11 +10,11 @@ from flax import nnx
 
 from arobust import data
 from arobust.adapters.ends import Ends
-from arobust.config import datasets, keys, parsing, validation
+from arobust.config import datasets, derived, keys, parsing, validation
 from arobust.config.schema import Settings
 from arobust.data.split import SplitName, some_of
 from arobust.errors import UserError
-from arobust.evaluation import suites
+from arobust.evaluation import model_checks, suites
 from arobust.evaluation.evaluator import Evaluator
 from arobust.evaluation.stored.array_test_set import TestSet
 from arobust.evaluation.stored.subject import Subject
@@ -133,7 +133,7 @@ def check_hosts_agree(job: Job) -> None:
 def start_evaluator(job: Job, split: data.Split, **options: Any) -> Evaluator:
     """Returns an evaluator of the job's network on the split's images, on the devices of all hosts."""
     settings, small = job.settings, datasets.attacked_size(job.settings, job.test)
-    return Evaluator.start(
+    evaluator = Evaluator.start(
         job.model,
         datasets.test_view(settings.data, split, small),
         split.labels,
@@ -145,6 +145,9 @@ def start_evaluator(job: Job, split: data.Split, **options: Any) -> Evaluator:
         ends=Ends(settings.data.image_size, settings.data.interpolation) if small else Ends(),
         **options,
     )
+    if baseline := derived.evaluated_baseline(settings):
+        model_checks.against_the_leaderboard(evaluator.clean.correct, baseline.name, baseline.clean / 100)
+    return evaluator
 
 
 def target_classes(settings: Settings, test: data.Split) -> np.ndarray | None:

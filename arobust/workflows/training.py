@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from arobust import data
 from arobust.adapters import modules, output_fingerprint
 from arobust.adapters.kinds import adapt
-from arobust.config import datasets, keys, parsing, recipes, unused, validation
+from arobust.config import datasets, derived, keys, parsing, recipes, unused, validation
 from arobust.config.schema import Settings
 from arobust.data.split import Note
 from arobust.errors import UserError
@@ -92,13 +92,15 @@ def _checked(settings: Settings, *, is_given: bool) -> Settings:
 
     `is_given` says that the caller passed a network object to `train`.
     """
+    settings = derived.completed(settings)
     if not is_given:
         networks.check_name(settings.model.name)
     elif not networks.is_factory(settings.model.name):
         settings = parsing.override(settings, {"model.name": OWN_MODEL})
     jobs.check_settings(settings)
+    networks.make_room_for_pytorch(settings)
     validation.check_batch(settings, _mesh(settings).size)
-    return jobs.with_absolute_paths(recipes.at_training_radii(settings))
+    return jobs.with_absolute_paths(settings)
 
 
 def _for_run(run: RunDirectory, settings: Settings) -> Settings:
@@ -177,6 +179,7 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
     radii, method = plan.radii if plan.total_steps else {}, settings.train.method
     hash_of = code_hashes.of_file if settings.is_from_format_1 else code_hashes.of_code
+    classifier = adapt(job.model, (2, settings.data.image_size, settings.data.image_size, 3))
     metadata = RunMetadata(
         class_names=list(job.test.class_names),
         train_examples=len(job.train or ()),
@@ -185,7 +188,7 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         total_steps=plan.total_steps,
         parameters=modules.count_parameters(job.model),
         versions=records.library_versions(),
-        devices=devices.describe(mesh),
+        devices=devices.describe(mesh) if classifier.is_trainable else classifier.describe_devices(),
         initial_weights_sha256=job.origin.sha256,
         training_radii=radii,
         objective_sha256=hash_of(method) if user_code.is_import_path(method) else None,

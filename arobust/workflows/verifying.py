@@ -24,7 +24,6 @@ from arobust.report.stored_run import StoredEvaluation
 from arobust.runs import records
 from arobust.runs.evaluation_folder import EvaluationFolder
 from arobust.runs.results import Results
-from arobust.runtime import devices
 from arobust.workflows import job as jobs
 from arobust.workflows.job import Job
 
@@ -112,11 +111,11 @@ def _attack_again(
         return Checked([], f"its attack cannot be repeated. {str(error).splitlines()[0].rstrip('.')}", results)
     if {each.name: evaluator.info(each) for each in columns} != results.columns:
         return Checked([f"the columns are not those of the suite {results.suite}"])
-    here = devices.describe(evaluator.driver.mesh), records.library_versions()
+    here = evaluator.driver.classifier.describe_devices(), records.library_versions()
     is_exact = (
         is_same
         and bool(results.computation)
-        and devices.is_cpu(evaluator.driver.mesh)
+        and evaluator.driver.classifier.is_on_cpu
         and here == (results.devices, results.versions)
     )
     # Two models of CPU may round differently too.

@@ -24,7 +24,7 @@ _CORES_FOR_A_JOB = 2  # Nearly all of the time goes on compiling, which the host
 
 
 class Job(NamedTuple):
-    """Names a function of `checks` or `timings` that yields lines, and its arguments."""
+    """Names a function in this package that yields lines, and its arguments."""
 
     module: str
     function: str
@@ -39,6 +39,7 @@ def list_checks(small: bool) -> list[Job]:
     return [
         Job("checks", "life_of_a_run"),
         Job("checks", "closed_form_radii", ("fast",) if small else ("fast", "autoattack")),
+        *[Job("pytorch_checks", "module_on_its_device")] * bool(importlib.util.find_spec("torch")),
         *(Job("checks", "against_the_cpu", (name,)) for name in networks),
     ]
 
@@ -71,9 +72,9 @@ def run(job: Job, deadline: float) -> bool | None:
 
 def work(module: str, function: str, *arguments: str) -> int:
     """Does one job in this process, and returns its exit status."""
-    from benchmarks.accelerator import checks, timings
+    from benchmarks.accelerator import checks
 
-    find: Callable[..., Iterator[str]] = getattr({"checks": checks, "timings": timings}[module], function)
+    find: Callable[..., Iterator[str]] = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     has_failed = False
     for line in find(*arguments):
         print(line, flush=True)

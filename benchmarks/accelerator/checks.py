@@ -27,11 +27,11 @@ _GRADIENT_TOLERANCE = 5e-2  # Rounding flips ReLUs, and each flip moves a deep n
 _DUAL_ORDERS = {"linf": 1, "l2": 2, "l1": np.inf}
 
 
-def _finding(holds: Any, text: str) -> str:
+def finding(holds: Any, text: str) -> str:
     return f"{'ok' if holds else FAILED}: {text}"
 
 
-def _error(found: Any, expected: Any) -> float:
+def relative_error(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
@@ -64,19 +64,19 @@ def against_the_cpu(name: str) -> Iterator[str]:
     """Compares a network's logits and gradients with the CPU's, and its fused attention with the plain."""
     model, device = _random_network(name), jax.devices()[0]
     found, expected = _answer(model, device), _answer(model, jax.devices("cpu")[0])
-    logits, gradients = map(_error, found, expected)
+    logits, gradients = map(relative_error, found, expected)
     ties = np.max(np.abs(found[0] - expected[0]).max(1) / np.abs(expected[0]).max(1)) / DECISIVE_MARGIN
-    yield _finding(
+    yield finding(
         logits < _LOGIT_TOLERANCE and gradients < _GRADIENT_TOLERANCE,
         f"{name} differs from the CPU by {logits:.0e} in its logits ({ties:.2f} of the tie that `verify` allows) and "
         f"{gradients:.0e} in its gradients",
     )
     model.dtype = jnp.dtype("bfloat16")
     if zoo.uses_fused_attention(model, 32):
-        plain = list(map(_error, _answer(model, device), expected))
+        plain = list(map(relative_error, _answer(model, device), expected))
         model.fused_attention = True
-        fused = list(map(_error, _answer(model, device), expected))
-        yield _finding(
+        fused = list(map(relative_error, _answer(model, device), expected))
+        yield finding(
             all(ours < 2 * theirs + 0.01 for ours, theirs in zip(fused, plain, strict=True)),
             "{} in bfloat16 differs from float32 by {:.0e} and {:.0e} with fused attention, and {:.0e} and {:.0e} "
             "without".format(name, *fused, *plain),
@@ -101,7 +101,7 @@ def closed_form_radii(*suites: str) -> Iterator[str]:
         for suite in suites:
             robust = arobust.evaluate(model, images, labels, eps={norm: eps}, suite=suite).robust
             wrong = int((robust != (radii > eps))[is_clear].sum())
-            yield _finding(not wrong, f"{suite} in {norm} gets {wrong} of {is_clear.sum()} closed-form verdicts wrong")
+            yield finding(not wrong, f"{suite} in {norm} gets {wrong} of {is_clear.sum()} closed-form verdicts wrong")
 
 
 def life_of_a_run() -> Iterator[str]:
@@ -118,7 +118,7 @@ def life_of_a_run() -> Iterator[str]:
         yield _outcome("a run that was killed after its first checkpoint carries on", [*command, *flags])
         if results := run.evaluations.read_main():
             clean, robust = results.accuracy["clean"], results.accuracy["pgd_linf"]
-            yield _finding(0.3 < robust < clean, f"it reaches {clean:.0%} clean and {robust:.0%} under PGD")
+            yield finding(0.3 < robust < clean, f"it reaches {clean:.0%} clean and {robust:.0%} under PGD")
             yield _outcome("`verify` passes", [*command, "verify"])
             if not results.devices.endswith("cpu"):  # Asking JAX would claim the device.
                 yield _outcome("`verify` passes on the CPU", ["env", "JAX_PLATFORMS=cpu", *command, "verify"])
@@ -126,4 +126,4 @@ def life_of_a_run() -> Iterator[str]:
 
 def _outcome(claim: str, command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, text=True)
-    return _finding(not done.returncode, claim) + (f"\n{done.stdout}{done.stderr[-3000:]}" if done.returncode else "")
+    return finding(not done.returncode, claim) + (f"\n{done.stdout}{done.stderr[-3000:]}" if done.returncode else "")

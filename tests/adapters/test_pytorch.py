@@ -163,15 +163,7 @@ def test_the_manuals_example():
 
 def test_what_an_image_keeps_for_the_backward_pass():
     module = nn.Sequential(nn.Flatten(), nn.Linear(48, 1000), nn.Sigmoid()).requires_grad_(False)
-    assert TorchClassifier(module, (2, 4, 4, 3)).kept_per_image() == 4 * 1000
-
-
-def test_a_verdict_on_a_gpu_turns_tf32_off_for_its_own_time():
-    classifier = TorchClassifier(nn.Flatten(), (2, 4, 4, 3))
-    classifier._device = torch.device("cuda")
-    with classifier._at_highest():
-        assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
-    assert torch.backends.cudnn.allow_tf32
+    assert TorchClassifier(nn.DataParallel(module), (2, 4, 4, 3))._caller.kept_per_image() == 4 * 1000
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def unfinished(stopped, tmp_path):
     [
         "eval --workdir={run}",
         "analyze --workdir={run}",
-        "export --workdir={run} --output={run}.w",
+        "export --workdir={run} --output={run}.safetensors",
         "transfer {run} {other} --output={run}-t",
     ],
 )

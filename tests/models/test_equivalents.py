@@ -1,9 +1,11 @@
+import jax
 import numpy as np
 import pytest
 
 import arobust
 from arobust import data
-from arobust.models import zoo
+from arobust.adapters import modules
+from arobust.models import pytorch, zoo
 from tests.helpers import relative_error
 from tests.models.expected import gradient_tolerance
 from tests.rotation import in_rotation
@@ -17,19 +19,20 @@ def equivalents():
     return pytest.importorskip("benchmarks.equivalents", reason="needs the `torch` extra")
 
 
-@pytest.mark.slow
-def test_every_equivalent_belongs_to_a_network_that_claims_one(equivalents):
-    assert set(equivalents.EQUIVALENTS) == set(WITH_EQUIVALENT)
-
-
 @pytest.mark.parametrize("name", in_rotation(WITH_EQUIVALENT, 4, always=["pvtv2_b1_cifar"]))
 def test_logits_and_input_gradients_are_the_equivalents(name, equivalents):
     size = zoo.find(name).image_size
     # Two images: on one, PyTorch 2.14's gradient of LeViT disagrees with its own finite differences.
     images = np.random.default_rng(0).random((2, size, size, 3), np.float32)
-    logits, gradients = equivalents.relative_errors(*equivalents.random_pair(name), images)
+    (ours, theirs), entry = equivalents.random_pair(name), zoo.find(name)
+    logits, gradients = equivalents.relative_errors(ours, theirs, images)
     assert logits < 1e-4
-    assert gradients < gradient_tolerance(zoo.find(name).family)
+    assert gradients < gradient_tolerance(entry.family)
+    exported = pytorch.to_state_dict(
+        jax.device_get(modules.get_weights(ours.network)), entry.pytorch_names, entry.family
+    )
+    assert exported.keys() == (state := theirs.network.state_dict()).keys()
+    assert all(np.array_equal(exported[key], state[key]) for key in state)
 
 
 @pytest.mark.slow

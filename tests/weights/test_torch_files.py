@@ -1,5 +1,8 @@
 """Checks which of PyTorch's files are opened, and what users are told of the others."""
 
+import argparse
+import collections
+import pathlib
 import sys
 import types
 
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 from arobust.errors import UserError
-from arobust.weights import weight_files
+from arobust.weights import downloads, weight_files
 
 FORMATS = pytest.mark.parametrize("is_zip", [True, False])
 
@@ -79,5 +82,42 @@ def test_a_missing_or_unsafe_pytorch_is_refused(tmp_path, monkeypatch, version, 
 
 
 def test_a_missing_checkpoint_is_not_taken_for_a_hub_name():
-    with pytest.raises(weight_files.MissingWeightsError, match="no weights at"):
+    with pytest.raises(downloads.MissingWeightsError, match="no weights at"):
         weight_files.read("nowhere/w.pt", offline=True)
+
+
+@FORMATS
+def test_harmless_values_beside_the_weights_load(torch, tmp_path, is_zip):
+    beside = (
+        argparse.Namespace(output=pathlib.Path("a")),
+        np.float64(0.5),
+        np.arange(3),
+        collections.defaultdict(list, a=[1]),
+    )
+    checkpoint = {"state_dict": {"fc.bias": torch.ones(2)}, "others": beside, "scores": {"a.ckpt": torch.tensor(0.5)}}
+    torch.save(checkpoint, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+    found = weight_files.read(tmp_path / "w.pt")
+    assert (list(found.tensors), found.notes) == (["fc.bias"], ()) and not torch.serialization.get_safe_globals().count(
+        np.dtype
+    )
+    torch.save(checkpoint, tmp_path / "w.pt", pickle_protocol=4, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(UserError, match="pickle protocol 4"):
+        weight_files.read(tmp_path / "w.pt")
+
+
+def test_the_averaged_weights_are_taken_unless_others_are_named(torch, tmp_path):
+    def value(choice, **options):
+        return weight_files.read(f"{tmp_path}/w.pt{choice}", **options).tensors["fc.bias"].item()
+
+    plain, averaged, best = ({"fc.bias": torch.tensor([number])} for number in (1.0, 2.0, 3.0))
+    torch.save({"state_dict": plain, "state_dict_ema": averaged, "best": {"model": best}}, tmp_path / "w.pt")
+    assert [value(""), value("", averaged=False), value(":state_dict"), value(":best")] == [2, 1, 1, 3]
+    with pytest.raises(UserError, match=r"Choose from: state_dict, state_dict_ema, best\.model"):
+        value(":ema")
+    sets = {
+        f"{prefix}.{layer}.bias": each["fc.bias"]
+        for prefix, each in (("net", plain), ("ema.module", averaged))
+        for layer in ("a", "fc")
+    }
+    torch.save({"state_dict": sets}, tmp_path / "w.pt")
+    assert [value(":state_dict.net"), value(":ema")] == [1, 2]

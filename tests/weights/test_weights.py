@@ -129,7 +129,8 @@ def test_a_hub_name_brings_its_normalisation(torch_file, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert arobust.load_weights(resnet18(1000), "timm/known").std[...].tolist() == [0.25] * 3
     arobust.load_weights(resnet18(1000), "timm/known@v1")
-    for name in ("timm/unknown", "timm/known@v2"):
+    arobust.load_weights(resnet18(1000), "hf://timm/known@v1/model.safetensors")
+    for name in ("timm/unknown", "timm/known@v2", "hf://timm/unknown/a/b.pt"):
         with pytest.raises(arobust.UserError, match="could not be downloaded from Hugging Face"):
             arobust.load_weights(small_cnn(), name)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from arobust.commands.sweep import folders
-from arobust.config import config_files, parsing, recipes, studies
+from arobust.config import config_files, derived, parsing, studies
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 
@@ -54,9 +54,7 @@ def select_runs(
         configs = {}
         for seed, name, method, point in itertools.product(*choices):
             typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
-            settings = recipes.at_training_radii(
-                parsing.choose(loaded[name], {**evaluation, **typed, **seed, **method})
-            )
+            settings = derived.completed(parsing.choose(loaded[name], {**evaluation, **typed, **seed, **method}))
             folder = folders.name(name, settings, {*chosen.grid, *grid})
             if found.setdefault(folder, settings) != settings:
                 raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")

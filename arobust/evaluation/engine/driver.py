@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from arobust.adapters import mistakes, modules
+from arobust.adapters import inputs, mistakes, modules
 from arobust.adapters.classifier import Classifier
 from arobust.attacks.base import Attack, batch_loss
 from arobust.attacks.pytrees import in_32_bits
@@ -42,6 +42,7 @@ class Programs(NamedTuple):
     refill: jax.stages.Wrapped
     advance: jax.stages.Wrapped
     respond: jax.stages.Wrapped
+    respond_in_parts: jax.stages.Wrapped
 
 
 @functools.cache
@@ -52,6 +53,9 @@ def programs(mesh: Mesh, goal: Goal, searches_at_highest: bool, built_in: bool) 
         devices.compile_for(mesh, device.refill, is_minor=True, donate_argnames="slots"),
         devices.compile_for(mesh, advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
         devices.compile_for(mesh, functools.partial(device.respond, goal)),
+        devices.compile_for(
+            mesh, functools.partial(device.respond_in_parts, goal, devices.is_cpu(mesh)), donate_argnames="slots"
+        ),
     )
 
 
@@ -105,14 +109,15 @@ class Driver:
 
     def pixels(self, examples: np.ndarray) -> np.ndarray:
         """Returns the clean images of these examples, in float32."""
-        return np.asarray(self.images[examples], np.float32)
+        return inputs.as_pixels(self.images[examples])
 
     def own_pixels(self, examples: np.ndarray) -> np.ndarray:
-        """Reads one batch of clean images. Rows that other hosts classify are left black."""
+        """Reads and checks one batch of clean images. Rows that other hosts classify are left black."""
         own = devices.is_own(np.arange(len(examples)), self.batch_size, self.mesh)
         pixels = np.zeros((len(examples), *self.images.shape[1:]), np.float32)
         pixels[own] = self.images[examples[own]]
-        return pixels
+        inputs.check_pixels(pixels)
+        return inputs.as_pixels(pixels)
 
     def predict(self, pixels: np.ndarray, examples: np.ndarray | None = None) -> np.ndarray:
         """Returns the images' logits. `examples` are the test images they come from, which choose a random draw."""
@@ -198,14 +203,16 @@ class Driver:
         if model.function is not None:
             self.passes += len(age) * passes
             return compiled.advance(model.function, attack, slots)
-        was_open = slots.status.open
-        live = np.flatnonzero(devices.fetch(was_open))
+        live = np.flatnonzero(is_open := devices.fetch(slots.status.open))
+        respond, was_open = (
+            (compiled.respond, slots.status.open) if model.has_fixed_batch else (compiled.respond_in_parts, is_open)
+        )
         for with_gradient in attack.queries if len(live) else ():
             if model.randomised:
-                slots = compiled.respond(attack, slots, was_open, *eot.mean_feedback(model, attack, slots, live, age))
+                slots = respond(attack, slots, was_open, *eot.mean_feedback(model, attack, slots, live, age))
             else:
                 feedback = model.query(batch_loss(attack, slots.trial), slots.state.point, with_gradient, live)
-                slots = compiled.respond(attack, slots, was_open, feedback)
+                slots = respond(attack, slots, was_open, feedback)
         self.passes += len(age if model.has_fixed_batch else live) * passes * (eot.SAMPLES if model.randomised else 1)
         return slots
 
@@ -228,9 +235,10 @@ class Driver:
             return jax.random.fold_in(jax.random.PRNGKey(self.seed), np.uint32(zlib.crc32(name.encode())))
 
         name, variants = f"{stage.name} {stage.attack.threat.name}", range(len(targets))
-        if self.classifier.randomised:
-            return np.array([named(f"{name} {variant}") for variant in variants])
-        return np.array([jax.random.fold_in(named(name), variant) for variant in variants])
+        with jax.default_device(self.mesh.local_devices[0]):
+            if self.classifier.randomised:
+                return np.array([named(f"{name} {variant}") for variant in variants])
+            return np.array([jax.random.fold_in(named(name), variant) for variant in variants])
 
     def _assign(
         self, earlier: Assignments, free: np.ndarray, trials: list[np.ndarray], targets: np.ndarray, keys: np.ndarray

@@ -152,6 +152,39 @@ def respond(
     return after._replace(state=jax.vmap(choose)(was_open, after.state, slots.state))
 
 
+def respond_in_parts(
+    goal: Goal,
+    one_by_one: bool,
+    attack: Attack,
+    slots: Slots,
+    was_open: Any,
+    feedback: Feedback,
+    error_rate: Any = None,
+) -> Slots:
+    """Does what `respond` does, on one device, but skips the parts of the batch in which no trial was open.
+
+    On a CPU a part is one slot, so the work shrinks with the open trials. An accelerator gains more from a single part.
+    """
+    width = 1 if one_by_one else len(was_open)
+    is_busy = was_open.reshape(-1, width).any(1)
+    starts = width * jnp.flatnonzero(is_busy, size=len(is_busy))
+
+    def read(tree: Any, start: jax.Array) -> Any:
+        return jax.tree.map(lambda each: jax.lax.dynamic_slice_in_dim(each, start, width), tree)
+
+    def written(whole: Any, part: Any, start: jax.Array) -> Any:
+        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, 0), whole, part)
+
+    def respond_in(number: jax.Array, carried: Any) -> Any:
+        # A part is written in the next turn, before any reading. In the other order XLA would copy the whole batch.
+        whole, start = written(*carried), starts[number]
+        part = read((Slots(slots.trial, *whole), was_open, feedback, error_rate), start)
+        return whole, respond(goal, attack, *part)[1:], start
+
+    first = slots[1:], read(slots[1:], starts[0]), starts[0]
+    return Slots(slots.trial, *written(*jax.lax.fori_loop(0, is_busy.sum(), respond_in, first)))
+
+
 def _judge_and_update(goal: Goal, attack: Attack, slot: Slots, feedback: Feedback, error_rate: Any) -> Slots:
     """Decides whether one slot's point meets the goal, notes any diagnostics, and moves its attack on."""
     trial, state, found, old = slot

@@ -26,7 +26,7 @@ from arobust.runs.directory import RunDirectory
 from arobust.runs.evaluation_folder import EvaluationFolder, Samples, Verdicts
 from arobust.runs.provenance import Architecture, Provenance, hash_targets
 from arobust.runs.results import RadiusCurve, Results, StoredImages
-from arobust.runtime import devices, files, hosts, user_code
+from arobust.runtime import files, hosts, user_code
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def _attack(
         forward_passes=found.forward_passes,
         backward_passes=found.backward_passes,
         versions=records.library_versions(),
-        devices=devices.describe(evaluator.driver.mesh),
+        devices=evaluator.driver.classifier.describe_devices(),
         columns={column.name: evaluator.info(column) for column in columns},
         curves=_store_curves(folder, found, columns) or None,
         by_class=by_class_field(found),

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 from flax import nnx
 
 from arobust.adapters import modules, output_fingerprint
 from arobust.adapters.classifier import Classifier
+from arobust.adapters.ends import Ends
 from arobust.adapters.kinds import adapt
 from arobust.config import datasets
 from arobust.config.schema import DataSettings
@@ -38,11 +38,13 @@ class Subject:
     notes: Sequence[str] = ()  # the ways in which its data is not the usual one
     attacked_size: int | None = None  # the side of the test images, if they are enlarged for the model
     targets: Any = None  # the target class of each evaluated image, if only that counts as a success
+    batch: int | None = None  # the only batch size that the model takes
     _images: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def classifier(self) -> Classifier:
-        return adapt(self.model, (output_fingerprint.BATCH, *self.pixels(0).shape[1:]), randomised=self.randomised)
+        shape = output_fingerprint.BATCH, *self.pixels(0).shape[1:]
+        return adapt(self.model, shape, randomised=self.randomised, ends=Ends(batch=self.batch))
 
     @functools.cached_property
     def weights_sha256(self) -> str:
@@ -79,7 +81,9 @@ class Subject:
                 weights = checkpoint_files.read(self.checkpoints, step, ["weights"])["weights"]
             except DamagedError:
                 return None
-            return dataclasses.replace(self, model=modules.with_weights(self.model, jax.device_put(weights)), step=step)
+            return dataclasses.replace(
+                self, model=modules.with_weights(self.model, self.classifier.place(weights)), step=step
+            )
         return self if step == self.step or folder.read_provenance().weights_sha256 == self.weights_sha256 else None
 
     def changes_since(self, folder: EvaluationFolder) -> list[Part]:
