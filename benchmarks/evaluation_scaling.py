@@ -5,6 +5,7 @@ from pathlib import Path
 
 import arobust
 from arobust import data
+from arobust.runtime.memory import peak_bytes
 from benchmarks import robust_models, timing
 from benchmarks.autoattack_strength import parser_with_folders
 
@@ -15,7 +16,7 @@ def measure(models: Path, directory: str, suite: str, count: int) -> str:
     model, start = robust_models.load(models, "cnn_a_pgd_2px"), time.perf_counter()
     found = arobust.evaluate(model, data.EvaluationImages(split, 32), split.labels, eps={"linf": 2 / 255}, suite=suite)
     seconds, passes = time.perf_counter() - start, found.forward_passes + found.backward_passes
-    peak = timing.peak_memory() / 2**20
+    peak = peak_bytes() / 2**20
     return f"| {count:,} | {found.accuracy['worst_case']:.1%} | {passes:,} | {seconds:.0f} | {peak:.0f} |"
 
 

@@ -3,16 +3,12 @@
 import multiprocessing
 import os
 import platform
-import resource
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
-
-import jax
 
 from arobust.runtime import devices, tuning
 
@@ -42,12 +38,6 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     tuning.ask_for_huge_pages()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def peak_memory() -> int:
-    """Returns the most bytes that this process has used so far: on its accelerator, or else on the host."""
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or on_host
 
 
 def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:

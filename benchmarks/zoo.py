@@ -16,6 +16,7 @@ import numpy as np
 import arobust
 from arobust.config import paper
 from arobust.models import zoo
+from arobust.runtime.memory import peak_bytes
 from benchmarks import jax_work, timing
 
 QUICK = ("pvtv2_b1_cifar", "vgg16_cifar", "vit_cifar")
@@ -57,7 +58,7 @@ def alone(name: str, flags: argparse.Namespace) -> dict[str, Any]:
     model = arobust.create_model(name, num_classes=10, image_size=batch[0].shape[1])
     pgd, compiling = jax_work.training_step(model, *batch, "pgd", PAPERS_STEPS)
     seconds = {"one": _best_time(partial(pgd, 1), flags.rounds + 2)}
-    seconds["whole"], peak = _best_time(partial(pgd, PAPERS_STEPS), flags.rounds), timing.peak_memory()
+    seconds["whole"], peak = _best_time(partial(pgd, PAPERS_STEPS), flags.rounds), peak_bytes()
     from_host, operations = jax_work.attack_from_host(model, *batch, _HOST_STEPS)
     seconds["host"] = _best_time(from_host, flags.rounds + 2)
     iteration = (seconds["whole"] - seconds["one"]) / (PAPERS_STEPS - 1)

@@ -1,7 +1,7 @@
 """PGD training with early stopping: Rice et al., "Overfitting in Adversarially Robust Deep Learning" (2020).
 
 Published: 85.34% clean and 53.42% under AutoAttack at 8/255 (RobustBench, Rice2020Overfitting). That is of the best
-checkpoint, so follow the run with `arobust eval --checkpoint=best`. We have not run it at full length.
+checkpoint, which is the one evaluated here. We have not run it at full length.
 
 Departures: the best epoch is chosen by PGD-20 on held-out training images, where the authors' script uses PGD-10 on the
 test set. The attack does not move the running statistics. The input is normalised with the recipe's deviation.
@@ -30,4 +30,5 @@ def get_config() -> Any:
     config.attack.mode = "train"
     config.eval.suite = "autoattack"
     config.eval.norms = ("linf",)
+    config.eval.checkpoint = "best"
     return config

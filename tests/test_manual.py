@@ -1,5 +1,6 @@
 """The manual's examples, run as they stand."""
 
+import base64
 import contextlib
 import json
 import re
@@ -47,15 +48,13 @@ def test_a_users_own_network_and_images(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_users_own_objective_trains_resumes_and_is_reported(tmp_path, monkeypatch, capsys, one_device):
+def test_a_users_own_objective_and_optimizer_train_and_are_reported(tmp_path, monkeypatch, capsys, one_device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "alp.py").write_text(source := blocks("docs/training.md", "python")[0])
     assert len(source.splitlines()) < 20
-    command, run = (
-        [*blocks("docs/training.md", "sh")[0].split()[1:], *tiny_flags(train__checkpoint_every_epochs=1)[1:]],
-        tmp_path / "runs/alp",
-    )
+    quick = tiny_flags(model__name="small_cnn", train__checkpoint_every_epochs=1)[1:]
+    command, run = [*blocks("docs/training.md", "sh")[0].split()[1:], *quick], tmp_path / "runs/alp"
     assert main(command) == 0
     whole = final_state(run)
     shutil.rmtree(run / "checkpoints/6")
@@ -64,11 +63,32 @@ def test_a_users_own_objective_trains_resumes_and_is_reported(tmp_path, monkeypa
     assert "Resuming from step 3" in capsys.readouterr().err
     np.testing.assert_equal(final_state(run), whole)
 
+    assert "pairing" in (run / "metrics.jsonl").read_text()
+
+    (tmp_path / "signed.py").write_text(blocks("docs/training.md", "python")[1])
+    assert main([*shlex.split(blocks("docs/training.md", "sh")[1].replace("\\\n", ""))[1:], *quick]) == 0
+    weights = final_state(tmp_path / "runs/head")["weights"]
+    moved = {name for name, value in weights.items() if (value != whole["weights"][name]).any()}
+    assert moved == {"network.head.kernel", "network.head.bias"}
+
     (tmp_path / "alp.py").unlink()  # What was trained can be evaluated and reported without its objective.
     monkeypatch.delitem(sys.modules, "alp")
     assert main(["eval", f"--workdir={run}"]) == main(["verify", f"--workdir={run}"]) == 0
     assert "2 epochs of LogitPairing training" in (run / "report.html").read_text()
     assert "LogitPairing" in arobust.write_report([run], tmp_path / "joint").read_text()
+
+
+@pytest.mark.slow
+def test_the_manuals_plot_of_robust_overfitting(tmp_path, monkeypatch, one_device):
+    monkeypatch.chdir(tmp_path)
+    command = shlex.split(blocks("docs/training.md", "sh")[3].replace("\\\n", ""))[1:]
+    assert (
+        main([*command, *tiny_flags(train__epochs=8, train__monitor_every_epochs=4, train__monitor_examples=16)[1:]])
+        == 0
+    )
+    page = (tmp_path / "runs/epochs/report.html").read_text()
+    [plot] = re.findall(r'base64,([^"]*)" alt="Accuracy by checkpoint"', page)
+    assert b"the monitor's PGD-20" in base64.b64decode(plot)
 
 
 @pytest.mark.slow

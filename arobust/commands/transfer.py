@@ -11,8 +11,9 @@ from arobust.config import datasets
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.evaluation import suites, transfer
-from arobust.report import transfer_report
+from arobust.report import transfer_report, varied_keys
 from arobust.report.render import pages, terminal, text_formats
+from arobust.report.stored_run import read_run
 from arobust.runs import buckets, checkpoint_files, finding, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runtime import files
@@ -43,8 +44,13 @@ def main(subjects: list[str], output: str, trust_code: bool, overrides: Mapping[
                 started[name] = jobs.start_evaluator(job, test).driver
         shown = _view(first, whole)
         found = transfer.measure(started, first.eval.eps.linf, f"{test.full_fingerprint()} {shown}", folder / _PROGRESS)
-        notes = [f"{name}: {note}" for name, run in runs.items() for note in run.read_metadata().data_notes]
-        found = found._replace(notes=[*whole.warnings, *notes], test_examples=len(whole))
+        labels = varied_keys.run_labels([read_run(run, name) for name, run in runs.items()])
+        notes = [
+            f"{label}: {note}"
+            for label, run in zip(labels, runs.values(), strict=True)
+            for note in run.read_metadata().data_notes
+        ]
+        found = found._replace(names=labels, notes=[*whole.warnings, *notes], test_examples=len(whole))
         files.write_atomically(folder / _TABLE, text_formats.as_csv(transfer_report.csv_lines(found)))
         files.write_atomically(folder / _PAGE, pages.transfer_page(found))
     terminal.print_table(transfer_report.table(found), transfer_report.warnings(found))

@@ -47,7 +47,14 @@ COMMANDS = {
         "Attack a saved run's network.",
         needs=("workdir",),
         takes=("checkpoint", "trust_code", OVERRIDES, *HOST_FLAGS),
-        overrides="data.dir or any key under eval, as in --config.eval.suite=fast",
+        overrides="any key under eval, as in --config.eval.suite=fast, or data.name and data.dir for another test set",
+    ),
+    "estimate": Command(
+        "estimate",
+        "estimate --config=C | --study=S",
+        "Time a few steps, and predict the hours and the memory.",
+        takes=("config", "configs", "study", "methods", "seeds", "grid", "output", OVERRIDES),
+        overrides=_ANY_KEY,
     ),
     "analyze": Command(
         "analyze",
@@ -109,8 +116,8 @@ COMMAND_FLAGS = tuple(dict.fromkeys(flag for command in COMMANDS.values() for fl
 _TEXT_FLAGS = {
     "config": "A config file or a shipped config's name, with optional variations, as in cifar10_pvtv2:trades.",
     "workdir": "The directory of a run or sweep. Training and `sweep` default to one under runs/.",
-    "checkpoint": "Which weights: last (the default), best (by validation accuracy), or a kept step's number.",
-    "output": "Where to write: a file for `export`, a file or folder for `report`, a folder for `transfer`.",
+    "checkpoint": "Which weights: last, best (by validation accuracy) or a kept step; for `eval`, also all.",
+    "output": "A file for `export` or `estimate`, a file or folder for `report`, a folder for `transfer`.",
     "configs": "Config names, files or patterns, as in 'cifar100_*,cifar10_vit:nodecay'.",
     "study": "The runs behind a table of the paper (table1 to table8, figure1), or ours: quickstart, mixers.",
     "methods": "Values of train.method, as in pgd,trades,mart. By default, each config's own.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from arobust import data
 from arobust.errors import UserError
 from arobust.report import captions
 from arobust.report.stored_run import StoredRun, read_run
@@ -28,7 +29,8 @@ def main(workdir: str, all: bool, trust_code: bool, overrides: Mapping[str, str]
     if not trust_code:
         trust.check(run, settings, suites=",".join(each.suite for each in run.evaluations.readable_results()))
     model, step = networks.restore(run, None, str(max(checkpoint_files.saved_steps(run.checkpoints), default=0)))
-    job = jobs.Job(run, settings, model, None, jobs.load_split(settings, "test", run.read_metadata().class_names))
+    test = jobs.load_split(settings, "test", classes := run.read_metadata().class_names)
+    job = jobs.Job(run, settings, model, None, data.match_classes(test, classes) if "data.dir" in overrides else test)
     evaluations, analysis = verifying.check_evaluations(job, step, everything=all), verifying.check_analysis(job)
     checked = evaluations | ({run.analysis.name: analysis} if analysis else {})
     problems = [

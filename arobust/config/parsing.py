@@ -22,6 +22,8 @@ from arobust.errors import UserError, unknown
 from arobust.runtime.user_code import is_import_path
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# An item of a list such as a,b or ['a', 'b']. Brackets within it stay, as in the pattern blocks.[01].*
+_ITEM = re.compile(r"""(?:\[!\w+\]|[^\s,'"()\[\]])(?:\[[^\s,\]]+\]|[^\s,'"()\[\]])*""")
 _WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number, such as 0.5 or 8/255"}
 
 
@@ -132,7 +134,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
             raise UserError(f"{key} is a table of options. Set them one by one, as in {key}.NAME=VALUE.")
         return {name: _option(item, f"{key}.{name}") for name, item in sorted(value.items())}
     if origin is tuple:
-        items = re.findall(r"[^\s,'\"()\[\]]+", value) if isinstance(value, str) else value
+        items = _ITEM.findall(value) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
         return tuple(_convert(item, arguments[0], key) for item in items)
     if origin is Literal:
@@ -144,7 +146,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
             raise UserError(f"{key} is empty. Name a suite, such as fast, or for no attack leave eval.norms empty.")
         return ",".join(dict.fromkeys(names))
     if kind is Name:
-        name = _convert(value, str, key)
+        name = _convert(str(value) if isinstance(value, numbers.Integral) else value, str, key).strip()
         return name if is_import_path(name) else name.lower()
     if kind is str and (value is None or isinstance(value, str | os.PathLike)):
         return "" if value is None else os.fspath(value)

@@ -24,6 +24,7 @@ FROM_0_BELOW_1 = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 ABOVE_0_UP_TO_1 = Range("above 0 and at most 1", lambda value: 0 < value <= 1)
 EACH_BETWEEN_0_AND_1 = Range("shares of the run, each between 0 and 1", lambda shares: all(0 < x < 1 for x in shares))
 SEED = Range("from 0 to 2**31 - 1", lambda value: 0 <= value < 2**31)
+CHECKPOINT = Range("last, best, all or a step", lambda word: word in ("last", "best", "all") or word.isdecimal())
 THREE_IN_0_TO_1 = Range("three numbers in [0, 1]", lambda rgb: len(rgb) == 3 and 0 <= min(rgb) <= max(rgb) <= 1)
 THREE_ABOVE_0 = Range("three positive numbers", lambda rgb: len(rgb) == 3 and min(rgb) > 0)
 
@@ -84,6 +85,7 @@ class TrainSettings:
     awp_start_epoch: Annotated[float, AT_LEAST_0] = 0.0
     label_smoothing: Annotated[float, FROM_0_BELOW_1] = 0.0
     cutmix: bool = False
+    freeze: tuple[str, ...] = ()
     epochs: Annotated[int, AT_LEAST_0] = 100
     batch_size: Annotated[int, ABOVE_0] = 128
     accumulation_steps: Annotated[int, ABOVE_0] = 1
@@ -99,7 +101,7 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    name: Name = Name("adamw")  # a name in training/optimizer.py, or a user's function
     schedule: Literal["cosine", "step", "triangle", "one_cycle"] = "cosine"
     learning_rate: Annotated[float, AT_LEAST_0] = 1e-3
     final_learning_rate: Annotated[float, AT_LEAST_0] = 5e-6
@@ -135,6 +137,7 @@ class EvalSettings:
     suite: Names = Names("paper,fast")
     norms: tuple[ThreatName, ...] = CONVEX_BALLS
     eps: Radii = field(default_factory=lambda: Radii())
+    checkpoint: Annotated[Name, CHECKPOINT] = Name("last")
     targets: Literal["next", "random"] | None = None
     examples: Annotated[int | None, ABOVE_0] = None
     batch_size: Annotated[int | None, ABOVE_0] = None

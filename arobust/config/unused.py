@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from arobust.attacks.threats import BALLS
 from arobust.config import keys, recipes
 from arobust.config.schema import Settings
+from arobust.runtime.user_code import is_import_path
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,9 @@ def _reasons(settings: Settings) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("optimizer.peak_momentum",), "momentum moves only under the schedules `triangle` and `one_cycle`"
     if optimizer.name == "muon":
         yield ("optimizer.nesterov",), "Muon always uses Nesterov's momentum"
+    if is_import_path(optimizer.name):
+        own = ("weight_decay", "decay_norms_and_biases", "momentum", "peak_momentum", "nesterov")
+        yield tuple(f"optimizer.{key}" for key in own), f"{optimizer.name} is given only the learning rate"
     if not optimizer.weight_decay:
         yield ("optimizer.decay_norms_and_biases",), "optimizer.weight_decay is 0"
     if settings.data.name == "digits":

@@ -7,6 +7,7 @@ Importing this package is cheap: grain, TFDS and scikit-learn are imported where
 """
 
 # ruff: noqa: F401 (the imports are what the package offers)
+from arobust.data.class_matching import match_classes
 from arobust.data.datasets.catalog import DATASETS, check_name, load_split, resolve_directory
 from arobust.data.formats.class_order import ClassOrder
 from arobust.data.formats.extra_npz import ExtraImages

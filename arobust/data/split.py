@@ -86,7 +86,7 @@ class Split:
         if not self.is_listed and np.all(self.labels[:-1] <= self.labels[1:]):
             rank_in_class = np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
             indices = np.sort(np.argsort(rank_in_class, kind="stable")[:n])
-        return self._take(indices)
+        return self.take(indices)
 
     def hold_out(self, n: int) -> tuple["Split", "Split | None"]:
         """Returns all but `n` examples, and those `n`, or None for 0. They are scattered, and the same in every run."""
@@ -95,9 +95,10 @@ class Split:
         if not n:
             return self, None
         order = np.random.RandomState(0).permutation(len(self))  # NumPy promises that these numbers never change.
-        return self._take(np.sort(order[n:])), self._take(np.sort(order[:n]))
+        return self.take(np.sort(order[n:])), self.take(np.sort(order[:n]))
 
-    def _take(self, indices: np.ndarray) -> "Split":
+    def take(self, indices: np.ndarray) -> "Split":
+        """Returns these examples, in this order."""
         images: Images
         if isinstance(self.images, np.ndarray):
             images = self.images[indices]

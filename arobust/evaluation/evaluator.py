@@ -161,7 +161,10 @@ class Evaluator:
         total, title = int(waiting.sum()), f"{column.name}: {stage.title or stage.name}"
         search = Search(progress.distances(before=stage.name), self._partners) if column.is_nearest else None
         shown, rendezvous = time.monotonic(), Rendezvous()
-        with progress_bar(title, total, "trial", show=self.show_progress) as bar:
+        place = (
+            f" (stage {[each.name for each in column.stages].index(stage.name) + 1} of at most {len(column.stages)})"
+        )
+        with progress_bar(title + place * (len(column.stages) > 1), total, "trial", show=self.show_progress) as bar:
 
             def show(in_slots: float) -> None:
                 bar.set_postfix_str(accuracy(), refresh=False)

@@ -1,6 +1,7 @@
 """How reports and the terminal name and phrase things: attacks, radii, titles and one-line summaries."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +83,23 @@ def bound(column: str, results: Results) -> str:
     return columns.AT_MOST * columns.is_upper_bound(column, results.columns)
 
 
+def format_count(count: int) -> str:
+    """Returns a number to three digits.
+
+    >>> [format_count(each) for each in (650, 4_810, 142_000, 999_900, 13_500_000)]
+    ['650', '4.81k', '142k', '1M', '13.5M']
+    """
+    rounded = float(f"{count:.3g}")
+    unit, letter = next((unit, letter) for unit, letter in ((1e6, "M"), (1e3, "k"), (1, "")) if max(rounded, 1) >= unit)
+    return f"{rounded / unit:g}{letter}"
+
+
+def name_test_set(results: Results) -> str:
+    """Returns the data set's name. A user's own images beside those of the run go by that of their file or folder."""
+    is_own_files = results.test_set == "custom" and results.data_dir
+    return f"custom ({PurePath(results.data_dir or '').name})" if is_own_files else results.dataset
+
+
 def count_images(examples: int, whole: int | None) -> str:
     """Returns a phrase such as "100 of the 500 test images"."""
     return f"{examples:,} {f'of the {whole:,} ' if whole and whole > examples else ''}test images"
@@ -121,7 +139,7 @@ def _title(results: Results) -> str:
         f"the suites {results.suite.replace(',', ' and ')}" if "," in results.suite else f"the {results.suite} suite"
     )
     attacks = f"{suite} at {radii}{', towards target classes' * bool(results.targets_sha256)}" if radii else "no attack"
-    return f"{results.dataset}, {count_images(results.examples, results.test_examples)}: {attacks}"
+    return f"{name_test_set(results)}, {count_images(results.examples, results.test_examples)}: {attacks}"
 
 
 def strength_notes(results: Results) -> list[str]:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from arobust.config.paper import Counterpart
 from arobust.report import captions, published, statistics, varied_keys
 from arobust.report.stored_run import StoredEvaluation, StoredRun
 from arobust.runs.analysis import Analysis
@@ -29,6 +29,10 @@ class Member(NamedTuple):
         return self.evaluation.results
 
     @property
+    def is_last(self) -> bool:
+        return self.results.step >= self.run.total_steps
+
+    @property
     def analysis(self) -> Analysis | None:
         """The run's weight analysis, if it is of the weights that were evaluated and found any layers."""
         found = self.run.analysis
@@ -40,12 +44,24 @@ class Row:
     """Runs that differ only in their seed, shown as one row of a table."""
 
     members: list[Member]
-    label: str = ""
+    name: str = ""  # of its runs
+    label: str = ""  # that name, and which checkpoint it is
 
     @property
     def run(self) -> StoredRun:
         """The first seed's run, which stands for all of them wherever the seed does not matter."""
         return self.members[0].run
+
+    @property
+    def epoch(self) -> float:
+        """How many epochs the first seed's weights were trained for."""
+        epochs = self.run.training.settings.train.epochs if self.run.training else 0
+        return epochs * self.members[0].results.step / max(self.run.total_steps, 1)
+
+    @property
+    def counterpart(self) -> Counterpart:
+        """The paper's experiment, whose figures are of the run's own test set alone."""
+        return Counterpart() if self.members[0].results.test_set else self.run.counterpart
 
     @property
     def method(self) -> str:
@@ -78,6 +94,11 @@ class Row:
     def worst_case(self) -> float:
         return float(self.correct["worst_case"].mean())
 
+    def surviving(self, threats: Collection[str]) -> np.ndarray:
+        """Returns, by (seed, example), which images withstood all attacks under these threats."""
+        columns = [name for name, info in self.members[0].results.columns.items() if info.norm in threats]
+        return np.logical_and.reduce([self.correct[name] for name in ("clean", *columns)])
+
     @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(text for member in self.members for text in member.run.warnings(member.results)))
@@ -105,9 +126,9 @@ class Row:
 
         There are none if the paper has no such experiment.
         """
-        if not self.run.counterpart.experiment:
+        if not self.counterpart.experiment:
             return []
-        results, paper, total_steps = self.members[0].results, self.run.counterpart, self.run.total_steps
+        results, paper, total_steps = self.members[0].results, self.counterpart, self.run.total_steps
         found = [*paper.departures, *(note.rstrip(".") for note in results.data_notes)]
         if self.members[0].is_best:
             found.append("it is the checkpoint that did best on held-out training images")
@@ -128,7 +149,7 @@ class Row:
 
     def published(self, column: str) -> float | None:
         """Returns the paper's figure in percent, if it has one for this attack at this radius."""
-        results, paper = self.members[0].results, self.run.counterpart
+        results, paper = self.members[0].results, self.counterpart
         if results.targets_sha256 and column != "clean":
             return None
         if column.endswith("worst_case"):
@@ -144,11 +165,14 @@ class Row:
 class Comparison:
     """One table: rows that met the same attacks, at the same radii, on the same images. The most robust is first.
 
+    `history` has a row for every checkpoint that was evaluated. Only the newest and the best are ranked, since picking
+    among the others would choose on test images.
     `is_first_sight` is false if an earlier table has the same rows, and so has already shown how they were trained.
     """
 
     rows: list[Row]
     title: str
+    history: list[Row]
     is_first_sight: bool = True
 
     @property
@@ -162,8 +186,14 @@ class Comparison:
         return varied_keys.find([row.run for row in self.rows])
 
     @property
+    def earlier(self) -> list[Row]:
+        """The rows of `history` that the ranking leaves out."""
+        ranked = {member.evaluation.folder.path for row in self.rows for member in row.members}
+        return [row for row in self.history if any(each.evaluation.folder.path not in ranked for each in row.members)]
+
+    @property
     def has_counterpart(self) -> bool:
-        return any(row.run.counterpart.experiment for row in self.rows)
+        return any(row.counterpart.experiment for row in self.rows)
 
     @property
     def columns(self) -> list[str]:
@@ -218,18 +248,14 @@ class Comparison:
 
 
 def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
-    """Groups the evaluations of each run's newest and best weights into tables, with the most telling one first."""
-    members = []
-    for run in runs:
-        newest = max(each.results.step for each in run.evaluations)
-        for each in sorted(run.evaluations, key=lambda each: each.folder.path):
-            if is_best := each.results.step == run.best_step:
-                members.append(Member(run, each, is_best=True))
-            if each.results.step == newest and (newest == run.total_steps or not is_best):
-                members.append(Member(run, each))
+    """Groups the runs' evaluations into tables, with the most telling one first."""
+    members = [Member(run, each) for run in runs for each in sorted(run.evaluations, key=lambda each: each.folder.path)]
     tables = _group(members, _share_a_table)
     titles = captions.distinct_titles([first.results for first, *_ in tables])
-    found = [Comparison(_ranked(_rows(members)), title) for members, title in zip(tables, titles, strict=True)]
+    found = [
+        Comparison(_ranked(_labelled(_rows(members))), title, _history(members))
+        for members, title in zip(tables, titles, strict=True)
+    ]
     found.sort(key=_precedence)
     shown = [{(each.run.name, each.results.step) for row in table.rows for each in row.members} for table in found]
     for place, table in enumerate(found):
@@ -238,10 +264,11 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
 
 
 def _precedence(comparison: Comparison) -> tuple[float, ...]:
-    """Orders tables by strong attacks first, then the most rows and norms, and then the lowest figures."""
+    """Orders tables: the runs' own weights and images, strong attacks, more rows and norms, and lower figures first."""
     results, rows = comparison.first_results, comparison.rows
     left = sum(row.worst_case for row in rows) if comparison.is_ranked else 0
-    return not comparison.is_ranked, results.is_upper_bound, -len(rows), -len(results.eps), left
+    is_aside = bool(results.test_set) or not any(each.is_best or each.is_last for row in rows for each in row.members)
+    return not comparison.is_ranked, is_aside, results.is_upper_bound, -len(rows), -len(results.eps), left
 
 
 def _group(members: list[Member], belong_together: Callable[[Member, Member], bool]) -> list[list[Member]]:
@@ -264,15 +291,27 @@ def _share_a_row(first: Member, second: Member) -> bool:
 
 
 def _rows(members: list[Member]) -> list[Row]:
-    return [row for row in map(Row, _group(members, _share_a_row)) if not _repeats_the_last(row)]
+    """Returns the rows of each run's best and newest weights."""
+    shown = []
+    for member in members:
+        step, newest = member.results.step, max(each.results.step for each in members if each.run is member.run)
+        shown += [member._replace(is_best=True)] * (is_best := step == member.run.best_step)
+        shown += [member] * (step == newest and (member.is_last or not is_best))
+    rows = map(Row, _group(shown, _share_a_row))
+    return [row for row in rows if not all(each.is_best and each.is_last for each in row.members)]
 
 
-def _repeats_the_last(row: Row) -> bool:
-    return all(member.is_best and member.results.step == member.run.total_steps for member in row.members)
+def _history(members: list[Member]) -> list[Row]:
+    rows = _labelled(list(map(Row, _group(members, _share_a_row))))
+    return sorted(rows, key=lambda row: (row.name, row.epoch))
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """Sorts the rows, and labels them by a grid's keys or their runs' names, without seeds if that is unambiguous."""
+    return sorted(rows, key=lambda row: (-row.worst_case if "worst_case" in row.correct else 0, row.label))
+
+
+def _labelled(rows: list[Row]) -> list[Row]:
+    """Labels the rows by a grid's keys or their runs' names, without seeds if that is unambiguous."""
 
     def checkpoint(row: Row) -> str:
         first = row.members[0]
@@ -283,10 +322,10 @@ def _ranked(rows: list[Row]) -> list[Row]:
         return " (last)" * (first.run.best_step is not None)
 
     names = varied_keys.labels([row.run for row in rows]) or [
-        ", ".join(dict.fromkeys(re.sub(r"-seed\d+$", "", member.run.name) for member in row.members)) for row in rows
+        ", ".join(dict.fromkeys(varied_keys.without_seed(member.run.name) for member in row.members)) for row in rows
     ]
     labels = [name + checkpoint(row) for name, row in zip(names, rows, strict=True)]
-    for row, label in zip(rows, labels, strict=True):
-        in_full = ", ".join(member.run.name for member in row.members) + checkpoint(row)
-        row.label = label if labels.count(label) == 1 else in_full
-    return sorted(rows, key=lambda row: (-row.worst_case if "worst_case" in row.correct else 0, row.label))
+    for row, name, label in zip(rows, names, labels, strict=True):
+        row.name = name if labels.count(label) == 1 else ", ".join(member.run.name for member in row.members)
+        row.label = row.name + checkpoint(row)
+    return rows

@@ -67,6 +67,15 @@ class StoredRun:
         return self.training.metadata.total_steps if self.training else 0
 
     @property
+    def monitor_radii(self) -> dict[str, float]:
+        """The radius of each norm in which PGD measured the accuracies by epoch."""
+        if not self.training:
+            return {}
+        return self.training.metadata.training_radii or {
+            self.training.settings.attack.norm: self.training.settings.attack.eps
+        }
+
+    @property
     def class_names(self) -> list[str]:
         """The name of each class, or its number if the run has no names."""
         if self.training:
@@ -145,5 +154,11 @@ def read_run(run: RunDirectory, name: str) -> StoredRun:
         damage.append(f"{run.analysis} is damaged, so those weights are not shown; `arobust analyze` rebuilds it.")
     every = [each.results for each in evaluations]
     first = [strongest(every, each) for each in every if main and each.evaluation == main.evaluation]
-    evaluations.sort(key=lambda each: (each.results not in first, strongest(every, each.results) is not each.results))
+    evaluations.sort(
+        key=lambda each: (
+            each.results not in first,
+            bool(each.results.test_set),
+            strongest(every, each.results) is not each.results,
+        )
+    )
     return StoredRun(name, training, run.read_metrics(), analysis, evaluations, damage)

@@ -55,6 +55,7 @@ def finding(comparison: Comparison) -> str:
 def all_tables(comparison: Comparison) -> list[Table]:
     found = [
         ranking(comparison),
+        earlier_checkpoints(comparison),
         distances(comparison),
         by_class(comparison),
         *corruptions(comparison),
@@ -69,17 +70,17 @@ def ranking(comparison: Comparison) -> Table:
     baselines = {row: comparison.vanilla_baseline(row) for row in comparison.rows}
     shows_vanilla = any(baseline not in (None, row) for row, baseline in baselines.items())
     headers = [Cell("Rank"), Cell("Run", "network"), Cell("Training", "seeds")]
-    headers += [*map(Cell, comparison.keys), Cell("Params", "millions")]
+    keys = [] if varied_keys.labels([row.run for row in comparison.rows]) else comparison.keys  # or the names say them
+    headers += [*map(Cell, keys), Cell("Params")]
     headers += [Cell("Vanilla", "clean")] if shows_vanilla else []
-    described = [describe_column(column, comparison.first_results) for column in comparison.columns]
-    headers += [Cell(name, radius and f"radius {radius}") for name, radius in described]
+    headers += _attack_headers(comparison)
     lines = []
     for index, row in enumerate(comparison.rows):
         rank = "\N{EN DASH}".join(map(str, dict.fromkeys(comparison.ranks(index))))
         seeds = f"{len(row.members)} seed" + "s" * (len(row.members) > 1)
         line = [Cell(rank), _name(row)._replace(detail=row.run.model_name), Cell(method_name(row.run.training), seeds)]
-        line += [Cell(varied_keys.text(row.run, key)) for key in comparison.keys]
-        line += [Cell(f"{row.run.parameters / 1e6:.2f}")]
+        line += [Cell(varied_keys.text(row.run, key)) for key in keys]
+        line += [Cell(captions.format_count(row.run.parameters))]
         line += [_vanilla_accuracy(row, baselines[row])] if shows_vanilla else []
         lines.append(line + [_accuracy(row, column) for column in comparison.columns])
     notes = [
@@ -97,11 +98,35 @@ def ranking(comparison: Comparison) -> Table:
     notes += _grouped(comparison, lambda row: captions.describe_baseline(row.run.baseline(row.members[0].results)))
     notes += [f"† {line}" for line in _grouped(comparison, _departure_note)]
     notes += _grouped(comparison, lambda row: [] if row.departures else row.members[0].results.data_notes)
-    return Table("Robustness", headers, lines, notes, text_columns=3 + len(comparison.keys))
+    return Table("Robustness", headers, lines, notes, text_columns=3 + len(keys))
+
+
+def _attack_headers(comparison: Comparison) -> list[Cell]:
+    described = [describe_column(column, comparison.first_results) for column in comparison.columns]
+    return [Cell(name, radius and f"radius {radius}") for name, radius in described]
+
+
+def earlier_checkpoints(comparison: Comparison) -> Table:
+    """Returns the accuracies of the checkpoints that were evaluated but are not ranked."""
+    lines = [
+        [
+            Cell(row.label),
+            Cell(f"{row.epoch:.4g}"),
+            *(_accuracy(row, name)._replace(paper="") for name in comparison.columns),
+        ]
+        for row in comparison.earlier
+    ]
+    note = "They are not ranked: the best of them would be chosen on test images, and so look better than it is."
+    return Table("Earlier checkpoints", [Cell("Run"), Cell("Epoch"), *_attack_headers(comparison)], lines, [note])
 
 
 def warnings(comparison: Comparison) -> list[str]:
-    return _grouped(comparison, lambda row: row.warnings)
+    return _grouped(comparison, lambda row: row.warnings) + earlier_warnings(comparison)
+
+
+def earlier_warnings(comparison: Comparison) -> list[str]:
+    ranked = {text for row in comparison.rows for text in row.warnings}
+    return [f"{row.label}: {text}" for row in comparison.earlier for text in row.warnings if text not in ranked]
 
 
 def data_notes(comparison: Comparison) -> list[str]:
@@ -254,7 +279,7 @@ def _accuracy(row: Row, column: str) -> Cell:
 
 def _vanilla_accuracy(row: Row, baseline: Row | None) -> Cell:
     """Returns the clean accuracy of `baseline`, which is `row` trained without an attack, and the paper's figure."""
-    paper = published.figure(row.run.counterpart.experiment.replace(f":{row.method}", ":vanilla"), "clean")
+    paper = published.figure(row.counterpart.experiment.replace(f":{row.method}", ":vanilla"), "clean")
     return Cell(_percent(baseline.correct["clean"].mean()) if baseline else "", paper=_paper(paper))
 
 

@@ -1,8 +1,5 @@
 """Turns the verdicts of `transfer` into a table, lines of CSV and warnings."""
 
-import os
-import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +8,6 @@ from arobust.attacks.threats import format_radius
 from arobust.report import captions, statistics
 from arobust.report.tables import Cell, Table
 from arobust.runs.results import Transfer
-
-_LONGEST_WHOLE_NAME = 24
-
-
-def short_names(names: Sequence[str]) -> list[str]:
-    """Returns long names without the leading words that they all share, as those of one sweep do."""
-    shared = re.match(r".*[-./](?=[A-Za-z])", os.path.commonprefix(list(names)))  # noqa: RUF071 (not paths)
-    is_long = max(map(len, names)) > _LONGEST_WHOLE_NAME
-    return [name[shared.end() :] if shared and is_long else name for name in names]
 
 
 def table(found: Transfer) -> Table:
@@ -33,7 +21,7 @@ def table(found: Transfer) -> Table:
     rows = [[Cell("None (clean)"), *map(cell, found.clean)]]
     rows += [
         [Cell(f"{n}: {name}"), *map(cell, row)]
-        for n, name, row in zip(numbers, short_names(found.names), found.correct, strict=True)
+        for n, name, row in zip(numbers, found.names, found.correct, strict=True)
     ]
     images = captions.count_images(found.clean.shape[1], found.test_examples)
     title = f"Transfer at Linf {format_radius('linf', found.eps)}, on {images}"

@@ -1,5 +1,6 @@
 """Finds the config keys in which the rows of a grid or an ablation differ, and names the rows by them."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from numbers import Real
@@ -26,6 +27,18 @@ def labels(runs: Sequence[StoredRun]) -> list[str] | None:
     if not shown or not all(any(f"-{key}=" in run.name for key in run.single_values) for run in runs):
         return None
     return [describe(run, shown, runs) for run in runs]
+
+
+def run_labels(runs: Sequence[StoredRun]) -> list[str]:
+    """Returns the name that a report's row has for each single run, with the seed where that tells runs apart."""
+    names = labels(runs) or [without_seed(run.name) for run in runs]
+    seeds = [f", seed {run.training.settings.seed}" if run.training else "" for run in runs]
+    names = [name + seed * (names.count(name) > 1) for name, seed in zip(names, seeds, strict=True)]
+    return [name if names.count(name) == 1 else run.name for name, run in zip(names, runs, strict=True)]
+
+
+def without_seed(name: str) -> str:
+    return re.sub(r"-seed\d+$", "", name)
 
 
 def describe(run: StoredRun, shown: Sequence[str], among: Sequence[StoredRun]) -> str:

@@ -8,7 +8,7 @@ from arobust.errors import UserError
 from arobust.runs import checkpoint_files
 from arobust.runs.directory import RunDirectory
 
-BEST, LAST = "best", "last"
+BEST, LAST, ALL = "best", "last", "all"
 Log = Iterable[Mapping[str, float]]
 
 
@@ -58,6 +58,18 @@ def find_step(run: RunDirectory, choice: str | None) -> int:
             f"{', '.join(map(str, saved))}.\nA run keeps more of them with a higher train.keep_checkpoints."
         )
     return step
+
+
+def find_steps(run: RunDirectory, choice: str) -> list[int]:
+    """Returns the kept steps that an `eval.checkpoint` names, the newest first."""
+    saved = checkpoint_files.saved_steps(run.checkpoints)
+    return saved[::-1] if choice == ALL and saved else [find_step(run, choice)]
+
+
+def headline_step(run: RunDirectory, choice: str) -> int | None:
+    """Returns the step that stands for a run with this `eval.checkpoint`. Of "all", that is the last."""
+    total = run.read_metadata().total_steps
+    return best_step(run.read_metrics(), total) if choice == BEST else int(choice) if choice.isdecimal() else total
 
 
 def how_to_name(run: RunDirectory, step: int) -> str:

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -138,10 +138,14 @@ def set_aside(directory: Path, after_step: int) -> None:
             logger.warning("The damaged checkpoint of step %d is kept as %s.", step, place)
 
 
-def keep_newest(directory: Path, count: int, best_up_to: Callable[[int], int | None]) -> None:
-    """Keeps the newest `count` checkpoints and, for each, the best one up to its step. Deletes the rest."""
+def keep_newest(directory: Path, count: int, routine: Collection[int], best_up_to: Callable[[int], int | None]) -> None:
+    """Keeps the newest `count` checkpoints and, for each, the best one up to its step. Deletes the rest.
+
+    Beyond the newest two, `routine` steps come first, or saves by the clock would push all earlier epochs out.
+    """
     saved = saved_steps(directory)
-    for step in set(saved[:-count]) - set(map(best_up_to, saved[-count:])):
+    kept = sorted(saved, key=lambda step: (step in saved[-2:] or step in routine, step))[-count:]
+    for step in set(saved) - {*kept, *map(best_up_to, kept)}:
         _discard(directory, step)
 
 

@@ -1,7 +1,9 @@
-"""Writes the training log: metrics.jsonl, and the same numbers as TensorBoard events."""
+"""Writes the training log: metrics.jsonl, and the same numbers as TensorBoard events. Evaluations add theirs."""
 
+import contextlib
 import json
 import time
+import zlib
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +12,9 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
+from arobust.runs import records
 from arobust.runs.directory import RunDirectory
+from arobust.runs.results import Results
 from arobust.runtime import files, hosts
 
 
@@ -56,3 +60,19 @@ class MetricsLog:
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
+
+
+def write_evaluation(run: RunDirectory, results: Results, *, is_own: bool) -> None:
+    """Adds an evaluation's accuracies to TensorBoard at its step, once.
+
+    They go under eval/ if it `is_own`, as the run's config asks for. Others get a group for each setting.
+    """
+    ending = f".{results.evaluation}-{zlib.crc32(json.dumps(results.accuracy).encode()):08x}"
+    if any(run.events.glob(f"*{ending}")):
+        return
+    setting = records.replace(results, weights_sha256="").folder_name
+    run.events.mkdir(exist_ok=True)
+    with contextlib.closing(EventsWriter(str(run.events.absolute() / "events"), ending)) as writer:
+        for column, accuracy in results.accuracy.items():
+            summary = scalar(f"eval{'' if is_own else f'_{setting}'}/{column}", accuracy)
+            writer.write_event(Event(wall_time=time.time(), step=results.step, summary=summary))

@@ -29,6 +29,7 @@ DEFAULTS_CHANGED_SINCE_1: list[tuple[Fields, Fields]] = [
     ({"eval.suite": "paper"}, {"eval.suite": "paper,fast"}),
     ({"eval.suite": "paper_pgd"}, {"eval.suite": "paper_pgd,fast"}),
     ({"eval.suite": "pgd"}, {"eval.suite": "fast"}),
+    ({"eval.checkpoint": "last"}, {"eval.checkpoint": "best"}),
     ({"data.augmentation": ("pad_crop", "flip")}, {"data.augmentation": ("reflect_pad_crop", "flip")}),
     (
         {"model.name": "preactresnet18_cifar", "model.options": {}},

@@ -25,7 +25,7 @@ Part = Literal["weights", "computation", "images", "attacks"]
 _PARTS: dict[Part, tuple[str, ...]] = {
     "weights": ("weights_sha256",),
     "computation": ("computation",),
-    "images": ("examples", "data_sha256", "full_data_sha256", "preprocessing"),
+    "images": ("examples", "data_sha256", "full_data_sha256", "preprocessing", "test_set"),
     "attacks": ("suite", "suite_revision", "eps", "seed", "search_precision", "targets_sha256"),
 }
 _MAY_BE_UNKNOWN = ("computation", "full_data_sha256")
@@ -71,6 +71,7 @@ class Provenance(Record, frozen=True, kw_only=True):
     data_dir: str | None
     preprocessing: Preprocessing
     targets_sha256: str | None = None  # a hash of the images' target classes, if only those count as a success
+    test_set: str = ""  # the `data.name` of the images, if that is not the run's own
 
     def differences(self, other: "Provenance") -> list[Part]:
         """Returns the parts in which the two differ. If there are none, they give the same figures."""
@@ -78,7 +79,8 @@ class Provenance(Record, frozen=True, kw_only=True):
 
     def is_comparable(self, other: "Provenance") -> bool:
         """Returns whether both met the same attacks on the same images, with whatever model and seed."""
-        return not any(self._differs(other, name) for name in {*_PARTS["images"], *_PARTS["attacks"]} - {"seed"})
+        names = {*_PARTS["images"], *_PARTS["attacks"]} - {"seed", "test_set"}
+        return not any(self._differs(other, name) for name in names)
 
     def is_of_same_subject(self, other: "Provenance") -> bool:
         """Returns whether both are of the same weights, images and target classes, under whatever attacks."""
@@ -110,6 +112,7 @@ class RunMetadata(Record, frozen=True):
     training_radii: dict[str, float]  # the radius of each norm that training attacks in
     initial_weights_sha256: str | None = None  # the hash of the tensors that `model.weights` named, if it was set
     objective_sha256: str | None = None  # the hash of the code of a user's own objective, or in format 1 of its file
+    optimizer_sha256: str | None = None  # likewise, of a user's own optimizer
     extra_examples: int = 0
     extra_data_sha256: str | None = None
     architecture: Architecture | None = None  # what the network computed when its training began
@@ -127,7 +130,8 @@ class Training:
     def _experiment(self) -> tuple[object, ...]:
         stored = self.metadata
         sources = stored.train_data_sha256, stored.extra_data_sha256, stored.initial_weights_sha256
-        return keys.training_values(self.settings), stored.objective_sha256, stored.parameters, sources
+        code = stored.objective_sha256, stored.optimizer_sha256
+        return keys.training_values(self.settings), code, stored.parameters, sources
 
 
 def are_seeds(first: tuple[Training | None, Provenance], second: tuple[Training | None, Provenance]) -> bool:

@@ -1,12 +1,13 @@
 """Decides whether a command goes on with the run that its workdir holds, and which values that run keeps."""
 
 import dataclasses
+import shlex
 from typing import Any
 
 from arobust.config import keys, parsing
 from arobust.config.schema import Settings
 from arobust.errors import UserError
-from arobust.runs import checkpoint_choice, migrations, provenance
+from arobust.runs import checkpoint_choice, checkpoint_files, migrations, provenance
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import RunMetadata
 from arobust.runtime import user_code
@@ -31,6 +32,8 @@ def as_begun(run: RunDirectory, settings: Settings) -> Settings:
         for key, value in keys.fixed_values(settings).items()
         if value != before[key]
     ]
+    if len(differences) == 1 and settings.train.epochs > stored.train.epochs > 0:
+        raise _more_epochs_error(run, stored.train.epochs, settings.train.epochs)
     if differences:
         more = f", and {len(differences) - 3} more keys differ" if len(differences) > 3 else ""
         raise UserError(
@@ -38,6 +41,17 @@ def as_begun(run: RunDirectory, settings: Settings) -> Settings:
             "Choose another --workdir, or resume with that run's settings."
         )
     return dataclasses.replace(settings, is_from_format_1=stored.is_from_format_1)
+
+
+def _more_epochs_error(run: RunDirectory, planned: int, asked: int) -> UserError:
+    saved = checkpoint_files.saved_steps(run.checkpoints)
+    is_finished = bool(saved) and saved[-1] == run.read_metadata().total_steps
+    return UserError(
+        f"The workdir {run} belongs to another config: train.epochs is {planned} there and {asked} here.\n"
+        f"Its learning rate's schedule ends after {planned}. {'To' if is_finished else 'Finish it first. Then, to'} "
+        "continue from its weights with a new schedule, use another --workdir and\n"
+        f"--config.model.weights={shlex.quote(str(run))} --config.train.epochs={asked - planned}"
+    )
 
 
 def _kept_values(stored: Settings, settings: Settings) -> dict[str, Any]:
@@ -68,14 +82,21 @@ def check_same_training(run: RunDirectory, stored: RunMetadata, now: RunMetadata
             "Check data.dir, or choose another --workdir."
         )
     is_same = {
-        "objective (train.method)": stored.objective_sha256 == now.objective_sha256 or not now.total_steps,
+        "objective (train.method)": _may_be_same_code(stored.objective_sha256, now.objective_sha256),
+        "optimizer (optimizer.name)": _may_be_same_code(stored.optimizer_sha256, now.optimizer_sha256),
         "network": provenance.may_be_same(stored.architecture, now.architecture),
     }
-    for what in (what for what, holds in is_same.items() if not holds):
+    for what in (what for what, holds in is_same.items() if not holds and (now.total_steps or what == "network")):
         raise UserError(
             f"The code of the {what} has changed since the run in {run} began, so it would mix two trainings.\n"
             "Undo the edit, or choose another --workdir. There, model.weights=RUN:STEP starts from this run's weights."
         )
+
+
+def _may_be_same_code(stored: str | None, now: str | None) -> bool:
+    """Compares two hashes of code. Those of bytecode start with Python's version, and say nothing across versions."""
+    pythons = {each.partition(":")[0] for each in (stored, now) if each and ":" in each}
+    return stored in (now, None) or len(pythons) > 1
 
 
 def check_best_is_known(run: RunDirectory, step: int) -> None:

@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import symtable
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def _sources(module: str, names: frozenset[str] | None, seen: set) -> Iterator[s
         used.update(*map(_reads, needed))
     yield from (ast.unparse(_without_docstrings(each)) for each in needed)
     for other, wanted in (pair for each in needed for node in ast.walk(each) for pair in _imports(node, module)):
-        if _is_users(other):
+        if not is_installed(other):
             yield from _sources(other, wanted, seen)
 
 
@@ -93,11 +92,8 @@ def _file(module: str) -> Path | None:
     return Path(path) if path and Path(path).is_file() else None
 
 
-def _is_users(module: str) -> bool:
-    """Tells the user's own modules from arobust and installed libraries, whose upgrades are no edit."""
-    path = _file(module)
-    if path is None or module.partition(".")[0] == "arobust":
-        return False
-    return not (
-        {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
-    )
+def is_installed(module: str) -> bool:
+    """Tells arobust, Python and installed libraries, whose upgrades are no edit, from the user's own modules."""
+    if module.partition(".")[0] in ("arobust", *sys.stdlib_module_names):
+        return True
+    return bool((path := _file(module)) and {"site-packages", "dist-packages"} & set(path.parts))

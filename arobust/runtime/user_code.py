@@ -1,21 +1,44 @@
-"""Imports what a config names as "package.module:name": a user's own network, objective or attack."""
+"""Imports what a config names as "package.module:name": a user's own network, objective, optimizer or attack."""
 
+import contextlib
+import contextvars
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from arobust.errors import UserError
+
+_GIVEN = contextvars.ContextVar[Mapping[str, Any]]("given")
 
 
 def is_import_path(name: str) -> bool:
     return ":" in name
 
 
+@contextlib.contextmanager
+def naming(value: Any) -> Iterator[str]:
+    """Yields a name for a class or an instance that may not be importable. Meanwhile, that name stands for it."""
+    kind = value if isinstance(value, type) else type(value)
+    token = _GIVEN.set({(name := f"{kind.__module__}:{kind.__name__}"): value})
+    try:
+        yield name
+    finally:
+        _GIVEN.reset(token)
+
+
+def is_given(name: str) -> bool:
+    """Returns whether `name` comes from `naming`."""
+    return name in _GIVEN.get({})
+
+
 def import_named(name: str, what: str) -> Any:
     """Returns the object that `name` stands for. `what` says what it should be, for the error message."""
+    if is_given(name):
+        return _GIVEN.get()[name]
     module, _, attribute = name.partition(":")
     _search_working_directory()
     try:

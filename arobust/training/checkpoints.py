@@ -5,6 +5,7 @@ An objective's own state is there too, under "objective".
 """
 
 import time
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -22,10 +23,10 @@ _SLOW_UPLOAD_SECONDS = 5
 
 
 class Checkpoints:
-    """Saves a run's state in the background, on the leading host, and keeps the newest `keep` and the best."""
+    """Saves a run's state in the background, on the leading host, and keeps `keep` of them and the best."""
 
-    def __init__(self, run: RunDirectory, keep: int) -> None:
-        self._directory, self._keep, self._after_save = run.checkpoints, keep, run.publish
+    def __init__(self, run: RunDirectory, keep: int, routine: Collection[int] = ()) -> None:
+        self._directory, self._keep, self._routine, self._after_save = run.checkpoints, keep, routine, run.publish
         self._upload_seconds = 0.0  # of the last save
         self._writer = ThreadPoolExecutor(1, "arobust-checkpoint")
         self._writing: Future | None = None
@@ -92,7 +93,9 @@ class Checkpoints:
 
     def _write(self, step: int, tables: dict[str, checkpoint_files.Arrays], progress: dict, log: list) -> None:
         checkpoint_files.write(self._directory, step, tables, progress)
-        checkpoint_files.keep_newest(self._directory, self._keep, partial(checkpoint_choice.best_step, log))
+        checkpoint_files.keep_newest(
+            self._directory, self._keep, self._routine, partial(checkpoint_choice.best_step, log)
+        )
         tuning.return_free_memory()
         start = time.monotonic()
         self._after_save()

@@ -3,17 +3,19 @@
 import inspect
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from arobust.adapters import modules
 from arobust.attacks.threats import threat_model
 from arobust.config.schema import Settings
 from arobust.errors import UserError
 from arobust.runtime import failures, user_code
-from arobust.training import objectives, step
+from arobust.training import freezing, objectives, step
 from arobust.training.plan import TrainingPlan
 
 logger = logging.getLogger(__name__)
@@ -51,19 +53,47 @@ def _check_radii(radii: object, method: str) -> None:
         threat_model(norm, eps, called=f"radii[{norm!r}] of {method}")
 
 
-def try_own_objective(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> None:
-    """Traces a step without running it, if the objective is a user's own, and raises a short message if that fails."""
-    if not plan.total_steps or not user_code.is_import_path(plan.train.method):
+def try_own_code(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> None:
+    """Checks `train.freeze`. With a user's objective or optimizer it traces a step, and explains any failure."""
+    if not plan.total_steps:
+        return
+    freezing.frozen_names(model, plan.train.freeze)
+    named = {"objective": plan.train.method, "optimizer": plan.optimizer.name}
+    if not (own := [f"{what} {name}" for what, name in named.items() if user_code.is_import_path(name)]):
         return
     _ = plan.objective  # Built outside the traces, or the arrays that its constructor makes would be tracers.
     size, side = plan.train.batch_size, plan.image_size
     batch = jax.ShapeDtypeStruct((size, side, side, 3), jnp.uint8), jax.ShapeDtypeStruct((size,), jnp.int32)
     try:
+        _refuse_parameters(plan)
         step.compile_step(model, plan, mesh).trace(jax.eval_shape(lambda: step.first_state(model, plan)), *batch)
     except UserError:
         raise
     except Exception as error:
         raise UserError(
-            f"The objective {plan.train.method} failed with {type(error).__name__}: {failures.first_line(error)}\n"
+            f"The {' or the '.join(own)} failed with {type(error).__name__}: {failures.first_line(error)}\n"
             "Its methods are compiled, so use JAX's functions in them. --verbosity=1 shows where it failed."
         ) from error
+
+
+def _refuse_parameters(plan: TrainingPlan) -> None:
+    """Raises for a parameter on the objective, which no optimizer would see. A teacher's are meant to stay fixed."""
+    objective = plan.objective
+    for name, value in [*inspect.getmembers_static(objective), ("init()", objective.init())]:
+        for leaf in jax.tree.leaves(value, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable | nnx.Module)):
+            has_parameters = isinstance(leaf, nnx.Module) and modules.count_parameters(leaf)
+            if isinstance(leaf, nnx.Param) or (has_parameters and not _is_teacher(leaf, plan)):
+                raise UserError(
+                    f"`{name}` of the objective {plan.train.method} has parameters, which would never be trained.\n"
+                    "Put them in the network, and reach them in `loss` through `network.module`. If they are meant to "
+                    "stay fixed, keep a plain array, or a function that calls the module."
+                )
+
+
+def _is_teacher(module: Any, plan: TrainingPlan) -> bool:
+    """Tells whether a module is a whole classifier of the run's images."""
+    images = jax.ShapeDtypeStruct((2, plan.image_size, plan.image_size, 3), jnp.float32)
+    try:
+        return jax.eval_shape(modules.as_classifier(module), images).shape == (2, plan.classes)
+    except Exception:  # A module that takes something else may fail in any way.
+        return False

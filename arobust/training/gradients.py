@@ -1,5 +1,7 @@
 """Takes the gradient of a step's batch: it calls the objective on each accumulation step, and sums what they give."""
 
+import functools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +18,8 @@ from arobust.attacks.base import Trial
 from arobust.attacks.pytrees import shapes_and_dtypes
 from arobust.errors import UserError
 from arobust.kernels.loops import for_attack
-from arobust.training import soft_labels
+from arobust.runs import log_terms
+from arobust.training import freezing, soft_labels
 from arobust.training.attacker import Attacker, WarmUp
 from arobust.training.objectives.base import Batch, Network
 from arobust.training.plan import TrainingPlan
@@ -34,9 +37,10 @@ class Found(NamedTuple):
     attacked: Any
 
 
-def split_weights(model: nnx.Module) -> tuple[Weights, Weights]:
-    """Returns the parameters and the buffers."""
-    return modules.get_weights(model, nnx.Param), modules.get_weights(model, nnx.Not(nnx.Param))
+def split_weights(model: nnx.Module, frozen: Collection[str] = ()) -> tuple[Weights, Weights]:
+    """Returns the parameters that are trained, and all other weights, which count as buffers."""
+    params = {name: value for name, value in modules.get_weights(model, nnx.Param).items() if name not in frozen}
+    return params, {name: value for name, value in modules.get_weights(model).items() if name not in params}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class GradientTaker:
     @property
     def epoch(self) -> jax.Array:
         return self.step / self.plan.steps_per_epoch
+
+    @functools.cached_property
+    def frozen(self) -> frozenset[str]:
+        return freezing.frozen_names(self.model, self.plan.train.freeze)
 
     def take(self, params: Weights, buffers: Weights, state: Any, earlier: Found | None = None) -> Found:
         """Attacks the batch and differentiates the loss. With `earlier`, its attacked images are used again."""
@@ -83,14 +91,15 @@ class GradientTaker:
         if attacked is None:
             attacked = objective.attack(attacker, batch)
 
-        def loss_at(params: Weights) -> tuple[jax.Array, tuple[Weights, jax.Array]]:
+        def loss_at(params: Weights) -> tuple[jax.Array, tuple[Weights, jax.Array, Metrics]]:
             trained = self._network(params | buffers, update_key, training=True)
-            loss, logits = _checked(objective.loss(Network(trained), batch, attacked), logits_shape)
-            return loss, (split_weights(trained)[1], logits)
+            loss, logits, terms = _checked(objective.loss(Network(trained), batch, attacked), logits_shape)
+            return loss, (split_weights(trained, self.frozen)[1], logits, terms)
 
-        (loss, (moved, logits)), gradients = jax.value_and_grad(loss_at, has_aux=True)(params)
+        (loss, (moved, logits, terms)), gradients = jax.value_and_grad(loss_at, has_aux=True)(params)
+        moved |= {name: buffers[name] for name in self.frozen}
         answers = logits.argmax(-1)
-        metrics = {"loss": loss, "accuracy": (answers == batch.labels).mean()}
+        metrics = terms | {"loss": loss, "accuracy": (answers == batch.labels).mean()}
         metrics["top_class_share"] = jax.nn.one_hot(answers, plan.classes).mean(0).max()
         if objective.radii is None:
             metrics["attack_eps"] = attacker.threat.eps
@@ -101,6 +110,7 @@ class GradientTaker:
     def _network(self, weights: Weights, key: jax.Array, *, training: bool) -> nnx.Module:
         copy = modules.with_weights(modules.in_mode(self.model, training=training), weights)
         modules.reseed(copy, key)
+        freezing.use_running_statistics(copy, self.frozen)
         return copy
 
     def _attacker(self, weights: Weights, trials: Trial, key: jax.Array) -> Attacker:
@@ -118,14 +128,21 @@ class GradientTaker:
         return Attacker(fast, trials, self.plan.attack, warm_up, microbatches)
 
 
-def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-    shapes = [jnp.shape(each) for each in (returned if isinstance(returned, tuple | list) else [returned])]
-    if shapes != [(), logits_shape]:
+def _checked(returned: Any, logits_shape: tuple[int, int]) -> tuple[jax.Array, jax.Array, Metrics]:
+    """Returns the loss, the logits and the terms to log, from what an objective's `loss` has returned."""
+    parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+    terms = parts.pop() if len(parts) == 3 and isinstance(parts[2], Mapping) else {}
+    if (shapes := [getattr(each, "shape", ()) for each in parts]) != [(), logits_shape]:
         raise UserError(
             f"An objective's `loss` must return a scalar and logits of shape {logits_shape}, not the shapes {shapes}.\n"
-            "End it with something like `return losses.mean(), logits`."
+            'End it with something like `return loss, logits`, or `return loss, logits, {"term": term}`.'
         )
-    return tuple(returned)
+    for name, value in terms.items():
+        if not (isinstance(name, str) and name.strip()) or name in log_terms.BUILT_IN:
+            raise UserError(f"An objective cannot log a term as {name!r}. Choose a name that the log does not use.")
+        if not jnp.isscalar(value):
+            raise UserError(f"The objective's term {name!r} must be a single number. Log its mean, for instance.")
+    return parts[0], parts[1], {name: jnp.float32(value) for name, value in terms.items()}
 
 
 def _like(new: Any, old: Any) -> Any:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from arobust.adapters import modules
 from arobust.errors import DamagedError, UserError
-from arobust.runs import checkpoint_choice, checkpoint_files
+from arobust.runs import checkpoint_choice, checkpoint_files, log_terms
 from arobust.runs.columns import AT_MOST
 from arobust.runs.directory import RunDirectory
 from arobust.runs.metrics import MetricsLog
@@ -66,7 +66,7 @@ def fit(
     listener: Listener,
 ) -> None:
     """Trains `model` in place to the plan's last step, starting from the run's newest checkpoint if it has one."""
-    checkpoints = Checkpoints(run, plan.train.keep_checkpoints)
+    checkpoints = Checkpoints(run, plan.train.keep_checkpoints, plan.routine_checkpoints)
     state, progress = checkpoints.restore(initial_state(model, plan, mesh))
     start = checkpoints.latest_step or 0
     if progress:
@@ -100,9 +100,10 @@ def _summarize(values: dict[str, float]) -> str:
     accuracies = [
         f"{name.replace('_', ' ')} {AT_MOST * ('robust' in name)}{value:.1%}"
         for name, value in values.items()
-        if "accuracy" in name
+        if "accuracy" in name and name in log_terms.BUILT_IN
     ]
-    return ", ".join([f"loss {values['loss']:.3f}", *accuracies])
+    terms = [f"{name} {values[name]:.4g}" for name in log_terms.of_objective([values])]
+    return ", ".join([f"loss {values['loss']:.3f}", *terms, *accuracies])
 
 
 def _on_this_host(weights: modules.Weights) -> modules.Weights:

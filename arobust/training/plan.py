@@ -25,6 +25,12 @@ class TrainingPlan:
     def total_steps(self) -> int:
         return self.steps_per_epoch * self.train.epochs
 
+    @property
+    def routine_checkpoints(self) -> list[int]:
+        """The steps that `train.checkpoint_every_epochs` saves, and the last."""
+        interval = max(self.steps_per_epoch * self.train.checkpoint_every_epochs, 1)
+        return [*range(interval, self.total_steps, interval), self.total_steps]
+
     @functools.cached_property
     def objective(self) -> objectives.Objective:
         return objectives.build(self.train, self.image_size)

@@ -14,14 +14,14 @@ from arobust.adapters.modules import Weights
 from arobust.attacks.base import Trial, example_keys
 from arobust.kernels import gpu
 from arobust.runtime import devices
-from arobust.training import awp, schedules, soft_labels
+from arobust.training import awp, freezing, schedules, soft_labels
 from arobust.training.gradients import GradientTaker, Metrics, split_weights
 from arobust.training.optimizer import build_optimizer, subject_to_decay
 from arobust.training.plan import TrainingPlan
 
 
 class TrainState(NamedTuple):
-    """Everything that a step changes. `buffers` are the weights that have no gradient, such as running statistics."""
+    """Everything that a step changes. `buffers` get no gradient: they are running statistics or frozen weights."""
 
     step: jax.Array
     params: Weights
@@ -38,7 +38,7 @@ class TrainState(NamedTuple):
 
 def first_state(model: nnx.Module, plan: TrainingPlan) -> TrainState:
     """Returns the state before the first step. It shares its arrays with the model."""
-    params, buffers = split_weights(model)
+    params, buffers = split_weights(model, freezing.frozen_names(model, plan.train.freeze))
     average = params | buffers if plan.train.average_decay else {}
     own = jax.tree.map(jnp.asarray, plan.objective.init()) if plan.total_steps else ()
     return TrainState(jnp.int32(0), params, buffers, build_optimizer(plan).init(params), average, own)
@@ -91,9 +91,11 @@ def compile_step(model: nnx.Module, plan: TrainingPlan, mesh: Mesh) -> jax.stage
         gradients, gradient_norm = found.gradients, optax.tree.norm(found.gradients)
         if devices.is_gpu(mesh):
             gradients, gradient_norm = gpu.arrange_for_update(gradients)
-        updates, optimizer_state = optimizer.update(gradients, state.optimizer, subject_to_decay(plan, at))
+        decayed, loss = subject_to_decay(plan, at), found.metrics["loss"]
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, decayed, value=loss)
         params, buffers = optax.apply_updates(state.params, updates), found.buffers
         average = state.average and schedules.update_average(plan, state.step, state.average, params | buffers)
+        average |= {name: buffers[name] for name in taker.frozen if average}  # Averaging would round them.
         new_state = TrainState(state.step + 1, params, buffers, optimizer_state, average, found.objective)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
         metrics = found.metrics | {"gradient_norm": gradient_norm}

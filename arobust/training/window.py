@@ -37,7 +37,8 @@ class Window:
     def take_means(self) -> dict[str, float]:
         """Returns the means, and starts a new window."""
         self._read()
-        means = {name: total / self.steps for name, total in self.sums.items()}
+        # An objective's term may be undefined for a batch, and JSON has no NaN.
+        means = {name: total / self.steps for name, total in self.sums.items() if math.isfinite(total)}
         self.steps, self.sums = 0, {}
         return means
 

@@ -1,6 +1,8 @@
 """Attacks a run's network, and updates the run's analysis and report."""
 
+import dataclasses
 import functools
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -8,11 +10,12 @@ from collections.abc import Mapping
 from arobust.analysis.stored_analysis import analyze_run
 from arobust.config import parsing, unused
 from arobust.config.schema import Settings
+from arobust.errors import UserError
 from arobust.evaluation import suites
 from arobust.evaluation.engine.batch_size import LEAST_BATCH
 from arobust.evaluation.stored import corruption_scores, run_evaluation
 from arobust.report.render import pages
-from arobust.runs import checkpoint_choice, trust
+from arobust.runs import checkpoint_choice, checkpoint_files, metrics, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.results import Results
 from arobust.runtime import hosts
@@ -20,6 +23,8 @@ from arobust.weights import networks, starting_weights
 from arobust.workflows import job as jobs
 from arobust.workflows import training
 from arobust.workflows.job import Job
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(run: RunDirectory, overrides: Mapping[str, str], *, trust_code: bool) -> Job:
@@ -37,13 +42,12 @@ def prepare(run: RunDirectory, overrides: Mapping[str, str], *, trust_code: bool
     class_names = hosts.from_leader(lambda: run.read_metadata().class_names)
 
     def load() -> Job:
-        settings = jobs.with_overrides(stored, overrides, allowed=("eval.", "data.dir"))
-        model, test = networks.build(settings, len(class_names)), jobs.load_split(settings, "test", class_names)
-        jobs.check_classes(test, class_names)
-        job = Job(run, settings, model, None, test)
+        settings = jobs.with_overrides(stored, overrides, allowed=("eval.", *jobs.TEST_SET_KEYS))
+        model = networks.build(settings, len(class_names))
+        job = jobs.on_test_set(run, stored, settings, model, class_names)
         unused.warn(settings, overrides, jobs.unused_counts(job))
         if hosts.is_leader() and not settings.train.epochs:
-            starting_weights.start(model, run, settings, test)  # which raises if `model.weights` was replaced
+            starting_weights.start(model, run, stored, job.test)  # which raises if `model.weights` was replaced
         return job
 
     job = hosts.on_each(load)
@@ -51,33 +55,51 @@ def prepare(run: RunDirectory, overrides: Mapping[str, str], *, trust_code: bool
     return job
 
 
-def evaluate_and_report(job: Job, step: int) -> Results:
-    """Evaluates the job's network, which holds the weights of `step`. The run must be locked."""
-    settings, suite = job.settings, suites.find(job.settings.eval.suite)
-    subject = jobs.subject_of(job.run, settings, job.model, step, job.test, suite.randomised)
+def evaluate_and_report(job: Job) -> Results:
+    """Evaluates the checkpoints that `eval.checkpoint` names, and returns the newest one's results.
+
+    The run must be locked. Every host must call it.
+    """
+    steps = hosts.from_leader(lambda: checkpoint_choice.find_steps(job.run, job.settings.eval.checkpoint))
+    found: list[Results] = []
+    for step in steps:
+        if len(steps) > 1:
+            logger.info("Checkpoint %d of %d: step %d", len(found) + 1, len(steps), step)
+        found.append(_evaluate(job, jobs.restore_weights(job, str(step))))
+    return found[0]
+
+
+def _evaluate(job: Job, step: int) -> Results:
+    """Evaluates the job's network, which holds the weights of `step`, and brings the run's other files up to date."""
+    run, settings, suite = job.run, job.settings, suites.find(job.settings.eval.suite)
+    subject = jobs.subject_of(run, settings, job.model, step, job.test, suite.randomised, job.test_set)
     subset, corrupted = job.test.first(settings.eval.examples or 0), corruption_scores.find(settings, job.test)
     subject.targets = jobs.target_classes(settings, subset)
     start = functools.partial(jobs.start_evaluator, job, subset, randomised=suite.randomised, targets=subject.targets)
-    results = run_evaluation.evaluate(job.run, subject, suite, settings.eval, settings.seed, start, corrupted)
+    results = run_evaluation.evaluate(run, subject, suite, settings.eval, settings.seed, start, corrupted)
 
     def report() -> None:
-        _update_main_results(job.run, settings, results)
-        # The analysis belongs to the run, so it is of its latest weights, and follows its stored settings.
-        own = parsing.override(job.run.read_settings(), {"data.dir": job.settings.data.dir})
-        if checkpoint_choice.is_last(job.run, step) or job.run.read_analysis() is None:
-            analyze_run(job.run, own, job.model, step)
-        pages.write_run_page(job.run)
+        own = run.read_settings()
+        if not job.test_set:
+            _update_main_results(run, settings, results)
+            # The analysis belongs to the run, so it is of its latest weights, and follows its stored settings.
+            if checkpoint_choice.is_last(run, step) or run.read_analysis() is None:
+                analyze_run(run, parsing.override(own, {"data.dir": settings.data.dir}), job.model, step)
+        is_own = dataclasses.replace(settings.eval, checkpoint=own.eval.checkpoint) == own.eval
+        metrics.write_evaluation(run, results, is_own=is_own and not job.test_set)
+        pages.write_run_page(run)
 
     hosts.from_leader(report)
     return results
 
 
 def _update_main_results(run: RunDirectory, settings: Settings, results: Results) -> None:
-    """Makes the top results.json the strongest evaluation of the final weights, at the run's own radii and images."""
-    own, final_step, store = run.read_settings(), run.read_metadata().total_steps, run.evaluations
+    """Makes the top results.json the strongest evaluation at the run's own checkpoint, radii and images."""
+    own, store = run.read_settings(), run.evaluations
+    wanted = own.eval.radii, checkpoint_choice.headline_step(run, own.eval.checkpoint), not own.eval.targets
 
     def answers_the_config(each: Results) -> bool:
-        return (each.eps, each.step, not each.targets_sha256) == (own.eval.radii, final_step, not own.eval.targets)
+        return (each.eps, each.step, not each.targets_sha256) == wanted and not each.test_set
 
     main, is_own = store.read_main(), answers_the_config(results) and settings.eval.examples == own.eval.examples
     # Another data.dir may hold the same images, moved, or another test set. So it replaces no results.
@@ -98,9 +120,26 @@ def train_and_evaluate(settings: Settings, workdir: str | os.PathLike[str]) -> t
     with training.prepared(settings, workdir) as job:
         # Missing files, and a network that cannot be evaluated, show before training.
         hosts.on_each(lambda: corruption_scores.find(job.settings, job.test))
+        hosts.from_leader(lambda: _check_checkpoint(job))
         if job.settings.train.epochs and networks.is_factory(job.settings.model.name):
             is_random = suites.is_randomised(job.settings.eval.suite)
             jobs.start_evaluator(job, job.test.first(LEAST_BATCH), randomised=is_random, show_progress=False)
         with job.run.locked():
             training.fit(job)
-            return job.run, evaluate_and_report(job, training.make_plan(job).total_steps)
+            return job.run, evaluate_and_report(job)
+
+
+def _check_checkpoint(job: Job) -> None:
+    """Raises if training will not leave the checkpoint that `eval.checkpoint` names."""
+    choice, train = job.settings.eval.checkpoint, job.settings.train
+    if choice == checkpoint_choice.BEST and not job.validation:
+        raise UserError(
+            "eval.checkpoint is best, but training holds out no images to choose it on.\n"
+            "Set data.validation_examples, such as to 1000, or eval.checkpoint=last."
+        )
+    kept = training.make_plan(job).routine_checkpoints[-train.keep_checkpoints :]
+    if choice.isdecimal() and int(choice) not in (*kept, *checkpoint_files.saved_steps(job.run.checkpoints)):
+        raise UserError(
+            f"eval.checkpoint is {choice}, but the run will keep only the steps {', '.join(map(str, kept))}.\n"
+            "Choose one of those, or change train.checkpoint_every_epochs and train.keep_checkpoints."
+        )

@@ -1,5 +1,6 @@
 """What the commands that use a network share: its run, settings and data, checked on every host."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,19 +24,21 @@ from arobust.runs import records
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import RunMetadata, training_method
 from arobust.runtime import devices, hosts
-from arobust.training import objectives
+from arobust.training import objectives, optimizer
 from arobust.weights import networks
 from arobust.weights.loading import Origin
 
 logger = logging.getLogger(__name__)
 
+TEST_SET_KEYS = ("data.name", "data.dir", "data.test_list", "data.class_order")
 _KEYS_OF_EACH_HOST = ("data.dir", "data.extra", "data.workers", "eval.corruptions_dir")
 
 
 class Job(NamedTuple):
     """A run with its network and data in memory. `train` is None if there is nothing to train.
 
-    `origin` describes the weights that the network started with. Only the leading host knows it.
+    `origin` describes the weights that the network started with. Only the leading host knows it. `test_set` is the
+    `data.name` of the test images if that is not the run's own.
     """
 
     run: RunDirectory
@@ -46,12 +49,14 @@ class Job(NamedTuple):
     origin: Origin = Origin()
     validation: data.Split | None = None
     extra: data.ExtraImages | None = None
+    test_set: str = ""
 
 
 def check_settings(settings: Settings) -> None:
     """Raises for any mistake that shows without loading the data, importing the user's code or using a device."""
     validation.check_ranges(settings)
     objectives.check_name(settings.train.method)
+    optimizer.check_name(settings.optimizer.name)
     suites.check_names(settings.eval.suite)
     if suites.is_randomised(settings.eval.suite) and settings.eval.curves:
         raise UserError(
@@ -61,7 +66,9 @@ def check_settings(settings: Settings) -> None:
 
 def with_overrides(stored: Settings, overrides: Mapping[str, str], allowed: tuple[str, ...]) -> Settings:
     """Returns a saved run's settings with the command line's overrides, each of which must be among `allowed`."""
-    settings = parsing.choose(stored, overrides)
+    is_other = overrides.get("data.name", stored.data.name) != stored.data.name
+    start = parsing.override(stored, {"data.test_list": "", "data.class_order": None}) if is_other else stored
+    settings = parsing.choose(start, overrides)
     validation.check_overrides(overrides, allowed)
     check_settings(settings)
     return with_absolute_paths(settings)
@@ -87,6 +94,20 @@ def load_split(settings: Settings, name: SplitName, class_names: Sequence[str] |
     for warning in split.warnings:
         logger.warning("%s", warning)
     return split
+
+
+def on_test_set(
+    run: RunDirectory, stored: Settings, settings: Settings, model: nnx.Module, class_names: Sequence[str]
+) -> Job:
+    """Returns the job of a saved run on the test set that `settings` name, with its labels matched to the network's."""
+    other = settings.data.name * (settings.data.name != stored.data.name)
+    if other:  # An earlier release's rules are for the run's own images.
+        settings = dataclasses.replace(settings, is_from_format_1=False)
+    test = load_split(settings, "test", class_names)
+    if other or settings.data.dir != stored.data.dir:
+        test = data.match_classes(test, class_names)
+    check_classes(test, class_names)
+    return Job(run, settings, model, None, test, test_set=other)
 
 
 def check_suite(job: Job) -> None:
@@ -158,13 +179,13 @@ def target_classes(settings: Settings, test: data.Split) -> np.ndarray | None:
 
 
 def subject_of(
-    run: RunDirectory, settings: Settings, model: Any, step: int, test: TestSet, randomised: bool
+    run: RunDirectory, settings: Settings, model: Any, step: int, test: TestSet, randomised: bool, test_set: str = ""
 ) -> Subject:
     """Describes a run's network, with the weights of `step`, for a stored evaluation. Every host must call it."""
     metadata = records.from_leader(run.read_metadata, RunMetadata)
     notes = list(dict.fromkeys([*metadata.data_notes, *test.warnings]))
     small = datasets.attacked_size(settings, test) if isinstance(test, data.Split) else None
-    about = settings.model.name, training_method(settings.train), notes, small
+    about = settings.model.name, training_method(settings.train), notes, small, test_set
     return Subject(model, test, settings.data, len(metadata.class_names), randomised, step, run.checkpoints, *about)
 
 

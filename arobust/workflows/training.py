@@ -23,8 +23,9 @@ from arobust.errors import UserError
 from arobust.runs import checkpoint_files, records, resuming, trust
 from arobust.runs.directory import RunDirectory
 from arobust.runs.provenance import OWN_MODEL, Architecture, RunMetadata
-from arobust.runtime import code_hashes, devices, hosts, user_code
+from arobust.runtime import code_hashes, devices, hosts, object_hashes, user_code
 from arobust.training import checks, loop
+from arobust.training.objectives.base import Objective
 from arobust.training.plan import TrainingPlan
 from arobust.weights import loading, networks, sources, starting_weights
 from arobust.workflows import job as jobs
@@ -39,6 +40,7 @@ def train(
     workdir: str | os.PathLike[str],
     *,
     model: nnx.Module | None = None,
+    objective: Objective | type[Objective] | None = None,
     callback: monitors.Callback | None = None,
 ) -> nnx.Module:
     """Trains a network, or resumes its training. After `jax.distributed.initialize`, call it on every host.
@@ -48,6 +50,8 @@ def train(
         workdir: The run directory, which gets the checkpoints and the log. It may be a `gs://` path.
         model: Your own NNX module, from NHWC pixels in [0, 1] to logits. It is trained in place, instead of the
             network that `config.model.name` names.
+        objective: Your own `Objective`, as from a notebook, instead of the one that `config.train.method` names. It is
+            an instance, or a class to be made with `config.train.options`.
         callback: A function that is given each new record of the training log, a dictionary with `step`, `epoch`,
             `loss` and the other metrics. With several hosts, only the first calls it.
 
@@ -65,8 +69,14 @@ def train(
     """
     if not (callback is None or callable(callback)):
         raise UserError(f"callback must be a function that takes a dictionary of metrics. It is {callback!r}.")
-    with prepared(recipes.read(config), workdir, model) as job, job.run.locked():
-        fit(job, callback)
+    settings = recipes.read(config)
+    with contextlib.ExitStack() as held:
+        if objective is not None:
+            if not issubclass(objective if isinstance(objective, type) else type(objective), Objective):
+                raise UserError(f"objective must be an arobust.Objective, or a subclass of it. It is {objective!r}.")
+            settings = parsing.choose(settings, {"train.method": held.enter_context(user_code.naming(objective))})
+        with prepared(settings, workdir, model) as job, job.run.locked():
+            fit(job, callback)
     return job.model
 
 
@@ -99,7 +109,7 @@ def _checked(settings: Settings, *, is_given: bool) -> Settings:
         settings = parsing.override(settings, {"model.name": OWN_MODEL})
     jobs.check_settings(settings)
     networks.make_room_for_pytorch(settings)
-    validation.check_batch(settings, _mesh(settings).size)
+    validation.check_batch(settings, mesh_of(settings).size)
     return jobs.with_absolute_paths(settings)
 
 
@@ -141,7 +151,7 @@ def _load(
     job = Job(run, settings, model, train, test, start, held_out, extra)
     job = job._replace(test=_apart_from_training(job))
     jobs.check_suite(job)
-    checks.try_own_objective(model, make_plan(job), _mesh(settings))
+    checks.try_own_code(model, make_plan(job), mesh_of(settings))
 
     reasons |= networks.unused_keys(model, settings, is_given=is_given) | jobs.unused_counts(job)
     if not test.order_is_ambiguous:
@@ -176,9 +186,8 @@ def make_plan(job: Job) -> TrainingPlan:
 
 def fit(job: Job, callback: monitors.Callback | None = None) -> None:
     """Brings the job's network to the end of training, from the newest checkpoint. The run must be locked."""
-    run, settings, plan, mesh = job.run, job.settings, make_plan(job), _mesh(job.settings)
+    run, settings, plan, mesh = job.run, job.settings, make_plan(job), mesh_of(job.settings)
     radii, method = plan.radii if plan.total_steps else {}, settings.train.method
-    hash_of = code_hashes.of_file if settings.is_from_format_1 else code_hashes.of_code
     classifier = adapt(job.model, (2, settings.data.image_size, settings.data.image_size, 3))
     metadata = RunMetadata(
         class_names=list(job.test.class_names),
@@ -191,7 +200,8 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         devices=devices.describe(mesh) if classifier.is_trainable else classifier.describe_devices(),
         initial_weights_sha256=job.origin.sha256,
         training_radii=radii,
-        objective_sha256=hash_of(method) if user_code.is_import_path(method) else None,
+        objective_sha256=_hash_code(method, settings),
+        optimizer_sha256=_hash_code(settings.optimizer.name, settings),
         extra_examples=len(job.extra or ()),
         extra_data_sha256=job.extra.fingerprint() if job.extra else None,
         is_from_format_1=settings.is_from_format_1,
@@ -211,8 +221,18 @@ def fit(job: Job, callback: monitors.Callback | None = None) -> None:
         sample = f"up to {settings.train.monitor_examples:,} images of each set"
         logger.info("The train and test accuracies by epoch are on %s, and the robust ones under PGD-20.", sample)
     watching = monitors.monitors(job, radii), monitors.listener(settings, callback)
-    loop.fit(job.model, plan, mesh, functools.partial(_batches, job), run, *watching)
+    loop.fit(job.model, plan, mesh, functools.partial(batches, job), run, *watching)
     job.model.eval()
+
+
+def _hash_code(name: str, settings: Settings) -> str | None:
+    """Returns a hash of the user's objective or optimizer of this name, or None for one of ours."""
+    if not (user_code.is_import_path(name) and settings.train.epochs):
+        return None
+    if settings.is_from_format_1:
+        return code_hashes.of_file(name)
+    of_source = None if user_code.is_given(name) else code_hashes.of_code(name)
+    return of_source or object_hashes.of_object(user_code.import_named(name, "code"))
 
 
 def _claim(job: Job, metadata: RunMetadata) -> None:
@@ -234,11 +254,12 @@ def _claim(job: Job, metadata: RunMetadata) -> None:
     trust.remember(settings, f"{settings.model.name},{settings.eval.suite}")
 
 
-def _mesh(settings: Settings) -> Mesh:
+def mesh_of(settings: Settings) -> Mesh:
     return devices.mesh_for(settings.data.image_size, settings.train.batch_size // settings.train.accumulation_steps)
 
 
-def _batches(job: Job, start_step: int) -> Any:
+def batches(job: Job, start_step: int) -> Any:
+    """Returns this host's share of the training batches, from this step on."""
     assert job.train is not None
     return data.training_batches(
         job.train,
@@ -251,7 +272,7 @@ def _batches(job: Job, start_step: int) -> Any:
         process_index=hosts.index(),
         process_count=hosts.count(),
         workers=job.settings.data.workers,
-        feeds_accelerator=not devices.is_cpu(_mesh(job.settings)),
+        feeds_accelerator=not devices.is_cpu(mesh_of(job.settings)),
         extra=job.extra,
         extra_per_batch=job.settings.extra_per_batch,
     )

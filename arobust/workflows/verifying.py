@@ -42,7 +42,10 @@ def check_evaluations(job: Job, step: int, *, everything: bool) -> dict[str, Che
     subject, found = jobs.subject_of(job.run, job.settings, job.model, step, job.test, randomised=False), {}
     for folder in job.run.evaluations.finished():
         try:
-            found[folder.path.name] = _check(job, subject, folder, everything)
+            is_own = not folder.read_results().test_set
+            found[folder.path.name] = (
+                _check(job, subject, folder, everything) if is_own else _check_other(job, step, folder, everything)
+            )
         except DamagedError as error:
             found[folder.path.name] = Checked([str(error)])
         except UnfitModelError as error:
@@ -55,6 +58,21 @@ def check_evaluations(job: Job, step: int, *, everything: bool) -> dict[str, Che
             refutations = (_refutation(job, each.results, other) for other in sound)
             found[name] = each._replace(doubt=next(filter(None, refutations), ""))
     return found
+
+
+def _check_other(job: Job, step: int, folder: EvaluationFolder, everything: bool) -> Checked:
+    """Checks an evaluation on another data set, which is read from where the results say."""
+    results = folder.read_results()
+    try:
+        place = {"data.name": results.test_set, "data.dir": results.data_dir or ""}
+        settings = jobs.with_overrides(job.settings, place, jobs.TEST_SET_KEYS)
+        other = jobs.on_test_set(job.run, job.settings, settings, job.model, job.test.class_names)
+    except UserError as error:
+        return Checked([], f"its test set cannot be read. {str(error).splitlines()[0].rstrip('.')}")
+    subject = jobs.subject_of(job.run, other.settings, job.model, step, other.test, False, other.test_set)
+    if "images" in subject.changes_since(folder):  # as when a list chose them
+        return Checked([], f"it is of other images than {results.test_set} has there now")
+    return _check(other, subject, folder, everything)
 
 
 def _check(job: Job, subject: Subject, folder: EvaluationFolder, everything: bool) -> Checked:
@@ -141,8 +159,13 @@ def _refutation(job: Job, ours: Results, theirs: Results) -> str:
     """Says how `theirs` leaves fewer of the images that both attacked, at no larger radius. Empty if it does not."""
     if ours.weights_sha256 != theirs.weights_sha256 or ours.targets_sha256 != theirs.targets_sha256:
         return ""
+    if (ours.test_set or theirs.test_set) and not ours.is_of_same_subject(theirs):
+        return ""
     numbered = dataclasses.replace(job.test, images=np.arange(len(job.test)))
-    places = [np.asarray(numbered.first(each.examples).images) for each in (ours, theirs)]
+    places = [
+        np.arange(each.examples) if each.test_set else np.asarray(numbered.first(each.examples).images)
+        for each in (ours, theirs)
+    ]
     shared, *rows = np.intersect1d(places[0], places[1], return_indices=True)
 
     def survivors(results: Results, rows: np.ndarray, norm: str) -> int:

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from arobust.cli import main
+from arobust.commands.sweep import selection
 from arobust.config import config_files, keys
 from arobust.runtime import files
 from tests.helpers import ROOT
@@ -36,9 +37,18 @@ def test_every_combination_gets_a_readable_folder(capsys):
         for eps in ("8over255", "0.1")
     ]
     grid = "--grid=model.options.depth=1", "--grid=eval.norms=[linf,l2],l1", "--grid=seed=3", "--methods=trades"
-    assert folders(capsys, "--configs=digits_vit", *grid) == [
-        f"digits_vit-trades-eval.norms={norms}-model.options.depth=1-seed3" for norms in ("linf,l2", "l1")
-    ]
+    assert folders(capsys, "--configs=digits_vit", *grid) == ["digits_vit-trades-model.options.depth=1-seed3"]
+
+
+def test_a_grid_over_eval_gives_one_run_several_evaluations_unless_it_is_stored_as_several(tmp_path):
+    def rounds():
+        flags = dict.fromkeys(("study", "methods", "seeds")) | {"overrides": {}, "workdir": tmp_path}
+        found = selection.select_runs(patterns="quickstart", grid={"eval.eps.l2": ["1", "2"]}, **flags)
+        return [{name: settings.eval.eps.l2 for name, settings in runs.items()} for runs in found]
+
+    assert rounds() == [{"quickstart-pgd-seed0": 1}, {"quickstart-pgd-seed0": 2}]
+    (tmp_path / "quickstart-pgd-eval.eps.l2=1-seed0").mkdir()
+    assert rounds() == [{f"quickstart-pgd-eval.eps.l2={eps}-seed0": eps for eps in (1, 2)}]
 
 
 def test_texts_that_differ_never_share_a_folder(tmp_path, capsys):

@@ -14,8 +14,12 @@ from arobust.attacks.base import Feedback, Trial
 from arobust.attacks.projected_gradient import MomentumFgsm
 from arobust.attacks.threats import Linf
 from arobust.cli import main
+from arobust.config import parsing
+from arobust.config.schema import Settings
 from arobust.evaluation import transfer
-from arobust.report import transfer_report
+from arobust.report import varied_keys
+from arobust.report.stored_run import StoredRun
+from arobust.runs.provenance import Training
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -68,17 +72,13 @@ def test_momentum_sums_gradients_over_their_mean_magnitude():
     np.testing.assert_allclose([state.momentum.ravel(), state.point.ravel()], [[0.5, -1.5], [0.7, 0.3]], rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("start", "ends", "shown"),
-    [
-        ("laptop-pgd-model.options.mixer=", ["mlp-seed0", "pooling-seed0"], "mixer="),
-        ("quickstart-pgd-attack.eps=0.", ["1-seed0", "2-seed0"], "eps=0."),
-        ("quickstart-optimizer.learning_rate=1e-", ["05", "06"], "learning_rate=1e-"),
-        ("my-net", ["1", "2"], "my-net"),
-    ],
-)
-def test_long_names_lose_what_they_share_but_no_part_of_a_value(start, ends, shown):
-    assert transfer_report.short_names([start + end for end in ends]) == [shown + end for end in ends]
+def test_runs_of_a_grid_are_named_as_the_report_names_them(tmp_path):
+    def stored(steps, seed):
+        settings = parsing.override(Settings(), {"attack.steps": steps, "seed": seed})
+        return StoredRun(f"a-pgd-attack.steps={steps}-seed{seed}", Training(settings, None), [], None, [], [])
+
+    runs = [stored(1, 0), stored(1, 1), stored(5, 0)]
+    assert varied_keys.run_labels(runs) == ["steps=1, seed 0", "steps=1, seed 1", "steps=5"]
 
 
 def test_the_matrix_of_two_linear_models_is_its_closed_form(runs, tmp_path, capsys):

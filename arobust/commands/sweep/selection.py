@@ -1,6 +1,5 @@
 """Works out which runs a sweep's flags ask for."""
 
-import collections
 import fnmatch
 import glob
 import itertools
@@ -42,27 +41,36 @@ def select_runs(
     chosen = studies.find(study) if study else studies.Study(_expand(patterns or ""))
     loaded = {name: config_files.load_settings(name) for name in chosen.experiments}
     axes = {**{key: values for key, values in chosen.grid.items() if key not in overridden}, **grid}
+    # Keys under `eval` vary the evaluations of one run, unless a stored sweep has a run for each of their values.
+    of_eval = {key: values for key, values in axes.items() if key.startswith("eval.")}
+    of_eval = {key: values for key, values in of_eval.items() if not any(workdir.glob(f"*-{glob.escape(key)}=*"))}
+    axes = {key: values for key, values in axes.items() if key not in of_eval}
     choices = (
         _choices("seed", _seeds(seeds) if "seed" in overridden else chosen.seeds),
         chosen.experiments,
         _choices("train.method", _items(methods)),
-        list(itertools.product(*itertools.starmap(_choices, axes.items()))),
+        _points(axes),
     )
 
     def runs(evaluation: Mapping[str, Any]) -> dict[str, Settings]:
         found: dict[str, Settings] = {}
         configs = {}
         for seed, name, method, point in itertools.product(*choices):
-            typed = parsing.from_flags({**overrides, **collections.ChainMap(*point)})
+            typed = parsing.from_flags({**overrides, **point})
             settings = derived.completed(parsing.choose(loaded[name], {**evaluation, **typed, **seed, **method}))
-            folder = folders.name(name, settings, {*chosen.grid, *grid})
+            folder = folders.name(name, settings, {*chosen.grid, *grid} - of_eval.keys())
             if found.setdefault(folder, settings) != settings:
                 raise UserError(f"Two different configs would share the folder {folder}. Rename one of the files.")
             configs[folder] = name
         # A grid's values are part of each name, and the report labels its rows by them.
         return found if chosen.grid or grid else folders.with_stored_names(found, configs, workdir)
 
-    return [runs(evaluation) for evaluation in chosen.evaluations]
+    return [runs({**evaluation, **point}) for point in _points(of_eval) for evaluation in chosen.evaluations]
+
+
+def _points(axes: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """Returns every combination of the keys' values."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def parse_grid(flags: Sequence[str]) -> dict[str, list[str]]:

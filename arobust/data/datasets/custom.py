@@ -1,8 +1,8 @@
-"""Loads the user's own images, from class folders or from an `.npz` file."""
+"""Loads the user's own images, from class folders or from NumPy's files."""
 
 from pathlib import Path
 
-from arobust.data.formats import class_folders, tiny_imagenet
+from arobust.data.formats import class_folders, npy_pair, tiny_imagenet
 from arobust.data.formats.image_decoding import is_hidden
 from arobust.data.formats.image_index import labelled
 from arobust.data.formats.npz import read_arrays
@@ -24,14 +24,16 @@ _OTHER_FORMATS = {
     ".arrow": ("Arrow", "datasets.load_from_disk"),
     ".h5": ("HDF5", "h5py.File"),
     ".hdf5": ("HDF5", "h5py.File"),
-    ".npy": (".npy", "numpy.load"),
+    ".npy": ("unpaired .npy", "numpy.load"),
     ".pt": ("PyTorch", "torch.load"),
 }
 
 
 def load_custom(path: Path, split: SplitName) -> Split:
-    """Loads a split from `path`: an `.npz` file, a folder that holds just one, or a folder of split folders."""
+    """Loads a split from `path`: an `.npz` file or a pair of `.npy` files, their folder, or one of split folders."""
     if path.is_file():
+        if pairs := npy_pair.find_pairs(path):
+            return npy_pair.read_pair(pairs, split)
         try:
             return read_arrays(path, split)
         except UserError:
@@ -46,6 +48,8 @@ def load_custom(path: Path, split: SplitName) -> Split:
             "Point --config.data.dir at the one that has both splits."
         )
     if not files:
+        if pairs := npy_pair.find_pairs(path):
+            return npy_pair.read_pair(pairs, split)
         _refuse_other_formats(sorted([*path.iterdir(), *path.glob("data/*")]))  # The Hugging Face Hub uses data/.
         raise _layout_error(
             path, f"{path} has no folders for the splits and no .npz file.\nPoint --config.data.dir at {LAYOUTS}."

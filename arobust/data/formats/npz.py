@@ -48,14 +48,14 @@ def _read(path: Path, archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
             f"it has no {split} images and labels, only {', '.join(archive.files[:8]) or 'an empty list'}.\n"
             f"Save them as x_{split} and y_{split}, or as {split}_images and {split}_labels."
         )
-    labels = _labels(archive, pair[1])
+    labels = as_labels(_load(archive, pair[1]), pair[1])
     if "class_names" in keys:
         class_names, origin = _class_names(archive, keys["class_names"]), keys["class_names"]
         notes = _unused_label_notes(pair[1], labels, len(class_names)) if split == "train" else ()
     else:
         # The training labels define the classes. A file for evaluation alone has only its test labels to go by.
         origin = (_find_pair(keys, "train") or pair)[1]
-        defining = _labels(archive, origin)
+        defining = as_labels(_load(archive, origin), origin)
         class_names = tuple(map(str, range(defining.max() + 1)))
         # Without names, nothing says that the labels which are never used are classes.
         cure = "If they are right as they are, list every class in an array class_names, such as numpy.arange(N)."
@@ -66,11 +66,16 @@ def _read(path: Path, archive: np.lib.npyio.NpzFile, split: SplitName) -> Split:
             f"{pair[1]} has the label {labels.max()}, but {origin} gives the classes 0 to {len(class_names) - 1}.\n"
             "Number the classes from 0, and list them all in class_names."
         )
-    stored = _channels_last(_load(archive, pair[0]), pair[0], len(labels))
-    pixels = stored if stored.dtype == np.uint8 else _to_uint8(stored, pair[0])
+    return as_split(_load(archive, pair[0]), pair[0], labels, class_names, split).with_notes(*notes)
+
+
+def as_split(images: np.ndarray, key: str, labels: np.ndarray, class_names: tuple[str, ...], split: SplitName) -> Split:
+    """Returns the array named `key` as a split of RGB images, or raises ValueError."""
+    stored = _channels_last(images, key, len(labels))
+    pixels = stored if stored.dtype == np.uint8 else _to_uint8(stored, key)
     is_exact = split == "train" or _has_8_bits(stored, pixels)  # Augmentation works in 8 bits.
     unrounded = None if is_exact else _as_rgb(stored.astype(np.float32).clip(0, 1))
-    return Split(_as_rgb(pixels), labels, class_names, notes, unrounded=unrounded)
+    return Split(_as_rgb(pixels), labels, class_names, unrounded=unrounded)
 
 
 def _unused_label_notes(key: str, labels: np.ndarray, classes: int) -> tuple[Note, ...]:
@@ -114,8 +119,8 @@ def _load(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
         raise ValueError(f"{key} is damaged ({error}).\nSave the file again.") from error
 
 
-def _labels(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
-    labels = _load(archive, key)
+def as_labels(labels: np.ndarray, key: str) -> np.ndarray:
+    """Returns the array named `key` as flat int32 labels, or raises ValueError."""
     # A column or a row is as good as a flat array.
     if not labels.size or not labels.ndim or max(labels.shape) < labels.size:
         raise ValueError(

@@ -24,11 +24,12 @@ REASONS: dict[Part, str] = {
 
 def set_aside(run: RunDirectory, subject: Subject) -> None:
     """Sets aside each of the run's evaluations that is outdated or damaged."""
+    here = subject.data_dir, subject.test_set
     for folder in run.evaluations.folders():
         try:
-            place = _read_and_mend(run.evaluations, folder).data_dir
+            stored = _read_and_mend(run.evaluations, folder)
             # An evaluation of images from elsewhere is of another test set, and stays valid.
-            is_here = place is not None and place == subject.data_dir
+            is_here = stored.data_dir is not None and (stored.data_dir, stored.test_set) == here
             reasons = [REASONS[part] for part in subject.changes_since(folder) if part != "images" or is_here]
         except DamagedError as error:
             reasons = [str(error).rstrip(".")]

@@ -61,6 +61,7 @@ def evaluate(
             architecture=None,
             data_dir=subject.data_dir,
             targets_sha256=targets,
+            test_set=subject.test_set,
             **subject.identify_images(options.examples or len(subject.test)),
         )
         return _open(run, subject, wanted).path.name

@@ -37,6 +37,7 @@ class Subject:
     method: str = NO_TRAINING  # how it was trained
     notes: Sequence[str] = ()  # the ways in which its data is not the usual one
     attacked_size: int | None = None  # the side of the test images, if they are enlarged for the model
+    test_set: str = ""  # the name of the test set, if it is not the run's own
     targets: Any = None  # the target class of each evaluated image, if only that counts as a success
     batch: int | None = None  # the only batch size that the model takes
     _images: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)

@@ -15,10 +15,21 @@ from arobust.report import statistics, tables, varied_keys
 from arobust.report.captions import KINDS, method_name
 from arobust.report.comparison import Comparison, Row
 from arobust.report.plots import curves, run_plots
-from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded, shorten
+from arobust.report.plots.style import (
+    BLUE,
+    GRAY,
+    GREEN,
+    ORANGE,
+    PURPLE,
+    WIDTH,
+    as_percent,
+    embedded,
+    panels_of,
+    shorten,
+)
+from arobust.runs import log_terms
 from arobust.runs.columns import weak_norms
 
-_PANELS_ACROSS = 5
 _PALETTE = (BLUE, ORANGE, GREEN, PURPLE, GRAY)
 _FAMILY_COLORS = {"CNN": BLUE, "transformer": ORANGE, "hybrid": GREEN, "other": GRAY}
 _MARKERS = {"pgd": "o", "trades": "D", "vanilla": "X", "mart": "P", "max": "^", "eat": "v", "ramp": "<"}
@@ -29,26 +40,21 @@ _LINES = {"pgd": "-", "trades": "--", "vanilla": ":"}
 def accuracy_by_norm(comparison: Comparison) -> Figure:
     """Draws each row's clean accuracy, its accuracy under all attacks of each threat, and its worst case."""
     rows, shared = comparison.rows, comparison.first_results
-    panels = {"Clean": ["clean"]}
+    panels: dict[str, list[str]] = {"Clean": []}
     for norm, eps in shared.eps.items():
-        columns = [name for name, info in shared.columns.items() if info.norm == norm]
         is_weak = norm in weak_norms(shared.columns)
-        panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + ", at most" * is_weak] = columns
+        panels[f"{norm_title(norm)} at {format_radius(norm, eps)}" + ", at most" * is_weak] = [norm]
     if len(shared.eps) > 1:  # or it would repeat the panel before it
-        panels["Worst case" + ", at most" * shared.is_upper_bound] = ["worst_case"]
-    down = -(-len(panels) // _PANELS_ACROSS)
-    figure = Figure(figsize=(WIDTH, 0.4 + down * (0.8 + 0.26 * len(rows))))
-    grid = figure.subplots(down, -(-len(panels) // down), sharey=True, squeeze=False).ravel()
-    for axes in grid[len(panels) :]:
-        axes.remove()
-    for axes, (title, columns) in zip(grid, panels.items(), strict=False):
+        panels["Worst case" + ", at most" * shared.is_upper_bound] = list(shared.eps)
+    figure = Figure(figsize=(WIDTH, 1.2 + 0.26 * len(rows)))
+    for axes, (title, threats) in zip(panels_of(figure, len(panels), 5, sharey=True), panels.items(), strict=True):
         for place, row in enumerate(rows):
-            value, low, high = statistics.accuracy(np.logical_and.reduce([row.correct[name] for name in columns]))
+            value, low, high = statistics.accuracy(row.surviving(threats))
             axes.errorbar(value, place, xerr=[[value - low], [high - value]], clip_on=False, **_point(comparison, row))
         axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), [shorten(row.label) for row in rows])
         axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
-        axes.set_xlim(np.clip(axes.get_xlim(), 0, 1))
+        axes.set_xlim(*np.clip(axes.get_xlim(), 0, 1))
         as_percent(axes, "x")
     _point_legend(figure, comparison, rows)
     return figure
@@ -99,6 +105,49 @@ def radius_curves(comparison: Comparison) -> Figure | None:
 
 
 @embedded
+def accuracy_by_checkpoint(comparison: Comparison) -> Figure | None:
+    """Draws each run's evaluated checkpoints by epoch, beside the monitor's PGD under the same threats."""
+    by_name = (list(rows) for _, rows in itertools.groupby(comparison.history, key=lambda row: row.name))
+    series, shared = [rows for rows in by_name if len(rows) > 1], comparison.first_results
+    if not (comparison.earlier and comparison.is_ranked and series):
+        return None
+
+    def trained(row: Row) -> list[str]:
+        """Returns the threats of the monitor, if they were all evaluated at its radii on its test set."""
+        radii = row.run.monitor_radii
+        return (
+            list(radii)
+            if radii.items() <= shared.eps.items() and not (shared.test_set or shared.targets_sha256)
+            else []
+        )
+
+    panels = {"Under the threats of training": trained} if any(trained(rows[0]) for rows in series) else {}
+    if any(set(trained(rows[0])) != set(shared.eps) for rows in series):
+        panels["Worst case"] = lambda row: list(shared.eps)
+    figure = Figure(figsize=(WIDTH if len(panels) > 1 else 0.65 * WIDTH, 3.4))
+    styles = {f"the suite {shared.suite}": {"color": "#5b6472", "marker": "o"}}
+    colors = dict(zip((rows[0].name for rows in series), _palette(len(series)), strict=False))
+    for axes, (title, threats) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for rows in (rows for rows in series if threats(rows[0])):
+            value, low, high = np.array([statistics.accuracy(row.surviving(threats(row))) for row in rows]).T
+            epochs, color = [row.epoch for row in rows], colors[rows[0].name]
+            axes.plot(epochs, value, color=color, marker="o")
+            axes.fill_between(epochs, low, high, color=color, alpha=0.15, linewidth=0)
+            if threats is trained and (monitor := rows[0].monitored("test_robust_accuracy")):
+                axes.plot(list(monitor), list(monitor.values()), "--", color=color, marker="x")
+                styles["the monitor's PGD-20"] = {"color": "#5b6472", "linestyle": "--", "marker": "x"}
+        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.locator_params("x", integer=True)
+        as_percent(axes)
+    _legend(
+        figure,
+        styles | {name: {"color": color, "linewidth": 5} for name, color in colors.items() if len(colors) > 1},
+        4,
+    )
+    return figure
+
+
+@embedded
 def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     rows = [row for row in comparison.rows if row.analyses]
     if len(rows) < 2:
@@ -142,20 +191,22 @@ def training_curves(comparison: Comparison) -> Figure | None:
     rows = [row for row in comparison.rows if row.monitored("loss")]
     if not rows:
         return None
-    figure = _with_line_legend(comparison, rows)
     titles = {
         "loss": "Loss",
         "train_robust_accuracy": "Robust accuracy, training",
         "test_robust_accuracy": "Robust accuracy, test",
     }
     titles = {name: title for name, title in titles.items() if any(row.monitored(name) for row in rows)}
-    for axes, (name, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
+    terms = log_terms.of_objective(record for row in rows for record in row.run.metrics)
+    titles |= {name: shorten(name) for name in terms}
+    figure = _with_line_legend(comparison, rows)
+    for axes, (name, title) in zip(panels_of(figure, len(titles), 3), titles.items(), strict=True):
         for row in rows:
             points = row.monitored(name)
             axes.plot(list(points), list(points.values()), marker="o" * (len(points) < 12), **_line(comparison, row))
-        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.set(title=title, xlabel="epoch", ylim=(None if name in terms else 0, None))
         axes.locator_params("x", integer=True)
-        if name != "loss":
+        if name not in ("loss", *terms):
             as_percent(axes)
     return figure
 
@@ -186,9 +237,12 @@ def _color(comparison: Comparison, row: Row) -> Any:
     keys = [each.run.model_name for each in rows]
     if len(set(zip(keys, (each.method for each in rows), strict=True))) < len(rows):
         keys = [each.label for each in rows]
-    place = sorted(set(keys)).index(keys[rows.index(row)])
-    palette = _PALETTE if len(set(keys)) <= len(_PALETTE) else matplotlib.colormaps["tab20"](range(20))
-    return palette[place % len(palette)]
+    return _palette(len(set(keys)))[sorted(set(keys)).index(keys[rows.index(row)])]
+
+
+def _palette(count: int) -> list[Any]:
+    colors = _PALETTE if count <= len(_PALETTE) else matplotlib.colormaps["tab20"](range(20))
+    return list(itertools.islice(itertools.cycle(colors), count))
 
 
 def _line(comparison: Comparison, row: Row) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from arobust.report import statistics, transfer_report
+from arobust.report import statistics
 from arobust.report.comparison import Comparison
 from arobust.report.plots.style import GRAY, WIDTH, embedded, shorten
 from arobust.runs.results import Transfer
@@ -57,7 +57,7 @@ def transfer(found: Transfer) -> Figure:
     figure = Figure(figsize=(3.5 + 1.2 * side, 1 + 0.8 * side))
     axes = figure.subplots()
     _draw_shares(axes, shares, (shares - shares.min()) / (np.ptp(shares) or 1))
-    _number_the_rows(axes, transfer_report.short_names(found.names))
+    _number_the_rows(axes, found.names)
     axes.set(ylabel="source of the attack")
     axes.set_title("target", loc="center")
     return figure

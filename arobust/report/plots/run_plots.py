@@ -9,8 +9,20 @@ from scipy import ndimage
 
 from arobust.report.captions import KINDS
 from arobust.report.plots import curves
-from arobust.report.plots.style import BLUE, GRAY, GREEN, ORANGE, PURPLE, WIDTH, as_percent, embedded
+from arobust.report.plots.style import (
+    BLUE,
+    GRAY,
+    GREEN,
+    ORANGE,
+    PURPLE,
+    WIDTH,
+    as_percent,
+    embedded,
+    panels_of,
+    shorten,
+)
 from arobust.report.stored_run import StoredEvaluation
+from arobust.runs import log_terms
 from arobust.runs.analysis import Histogram
 
 KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
@@ -18,8 +30,11 @@ KIND_COLORS = dict(zip(KINDS, (ORANGE, PURPLE, BLUE, GREEN), strict=True))
 
 @embedded
 def training_curves(records: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(9.5, 3))
-    loss, accuracy, rate = figure.subplots(1, 3, width_ratios=(3, 4, 3))
+    figure, terms = Figure(figsize=(WIDTH, 3)), log_terms.of_objective(records)
+    loss, accuracy, rate, *others = panels_of(figure, 3 + len(terms), 4)
+    for axes, name in zip(others, terms, strict=True):
+        _draw(axes, records, name, color=BLUE)
+        axes.set(title=shorten(name), xlabel="epoch")
     _draw(loss, records, "loss", color=BLUE)
     _draw(rate, records, "learning_rate", color=BLUE)
     _draw(accuracy, records, "accuracy", color=GRAY, label="training batches", linewidth=1)

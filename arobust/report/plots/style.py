@@ -54,6 +54,16 @@ def embedded(draw: Callable[P, Figure | None]) -> Callable[P, str | None]:
     return as_source
 
 
+def panels_of(figure: Figure, count: int, most_across: int, **options: Any) -> list[Axes]:
+    """Adds `count` panels in as few lines as hold them. The figure, which is one line high, grows to fit."""
+    down = -(-count // most_across)
+    figure.set_figheight(figure.get_figheight() * (0.15 + 0.85 * down))
+    grid = list(figure.subplots(down, -(-count // down), squeeze=False, **options).ravel())
+    for axes in grid[count:]:
+        axes.remove()
+    return grid[:count]
+
+
 def as_percent(axes: Axes, axis: str = "y") -> None:
     getattr(axes, f"{axis}axis").set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
 

@@ -6,7 +6,7 @@ import jinja2
 
 from arobust.config import keys
 from arobust.report import captions, paths, tables, transfer_report
-from arobust.report.comparison import Comparison
+from arobust.report.comparison import Comparison, compare
 from arobust.report.plots import comparison_plots, gallery, heat_maps, run_plots
 from arobust.report.stored_run import read_run
 from arobust.runs.directory import RunDirectory
@@ -27,10 +27,20 @@ _TEMPLATES.globals |= {"gallery": gallery, "captions": captions, "tables": table
 def write_run_page(directory: RunDirectory) -> None:
     """Writes a run's own report.html, with all of its evaluations, its weights, its training curves and its config."""
     run = read_run(directory, directory.path.resolve().name)
-    titles = captions.distinct_titles([each.results for each in run.evaluations])
+    # Earlier checkpoints get no section each, but a plot and a table under the newest.
+    histories = {table.history[-1].members[0].results.evaluation: table for table in compare([run]) if table.earlier}
+    earlier = {row.members[0].results.evaluation for table in histories.values() for row in table.earlier}
+    shown = [
+        each
+        for each in run.evaluations
+        if each.results.evaluation not in earlier - {run.evaluations[0].results.evaluation}
+    ]
+    titles = captions.distinct_titles([each.results for each in shown])
     page = _TEMPLATES.get_template("run.html").render(
         run=run,
-        evaluations=zip(titles, run.evaluations, strict=True),
+        evaluations=zip(titles, shown, strict=True),
+        histories=histories,
+        by_checkpoint=comparison_plots.accuracy_by_checkpoint,
         config=keys.nested(run.training.settings) if run.training else {},
         plots=run_plots,
     )

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from arobust.report import captions, tables
-from arobust.report.comparison import Comparison
+from arobust.report.comparison import Comparison, compare
 from arobust.report.stored_run import StoredRun
 from arobust.runs.analysis import Analysis
 from arobust.runs.results import Results
@@ -21,13 +21,24 @@ def print_results(run: StoredRun, results: Results) -> None:
     ]
     about = "; ".join(filter(None, [captions.method_key(run.training) or "not trained here", run.checkpoint(results)]))
     images = captions.count_images(results.examples, results.test_examples)
-    title = f"{results.model} ({about}) on {images} of {results.dataset}"
+    title = f"{results.model} ({about}) on {images} of {captions.name_test_set(results)}"
     notes = [captions.describe_corruptions(results.corruptions)] if results.corruptions else []
     notes += captions.strength_notes(results)
     for evaluation in (each for each in run.evaluations if each.results.evaluation == results.evaluation):
         notes += captions.findings(run, evaluation)
     notes += [f"Warning: {warning}" for warning in (*run.warnings(results), *results.data_notes)]
     _print(title, ("Attack", "Radius", "Accuracy", "95% interval"), rows, notes)
+    for table in compare([run]):
+        if any(row.members[0].results.evaluation == results.evaluation for row in table.rows):
+            _print_earlier(table)
+
+
+def _print_earlier(comparison: Comparison) -> None:
+    table = tables.earlier_checkpoints(comparison)
+    shown = [0, 1, 2, -1][: 3 + comparison.is_ranked]
+    headings = ("Run", "Epoch", "Clean, %", "Worst case, %")[: len(shown)]
+    if table.rows:
+        _print(table.title, headings, ([row[each].text for each in shown] for row in table.rows), table.notes)
 
 
 def print_analysis(analysis: Analysis) -> None:
@@ -45,6 +56,7 @@ def print_comparison(comparison: Comparison) -> None:
     notes = [tables.finding(comparison), *captions.strength_notes(comparison.first_results) * comparison.is_ranked]
     notes += [f"Warning: {warning}" for warning in (*tables.warnings(comparison), *tables.data_notes(comparison))]
     _print(comparison.title, ("Rank", "Run", "Clean, %", "Worst case, %")[:shown], rows, notes, text_columns=2)
+    _print_earlier(comparison)
 
 
 def print_table(table: tables.Table, warnings: Iterable[str]) -> None:

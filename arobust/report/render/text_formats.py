@@ -91,8 +91,8 @@ def accuracies_csv(comparisons: Sequence[Comparison]) -> str:
     lines: list[list[Any]] = [[*f"{header} high seed_deviation paper departures warnings at_most".split(), *keys]]
     for number, comparison in enumerate(comparisons, start=1):
         shared = comparison.first_results
-        for index, row in enumerate(comparison.rows):
-            run, ranks = row.run, comparison.ranks(index) or (None, None)
+        for index, row in enumerate([*comparison.rows, *comparison.earlier]):
+            run, ranks = row.run, (index < len(comparison.rows) and comparison.ranks(index)) or (None, None)
             start = [number, shared.dataset, shared.examples, shared.suite, row.label, run.model_name, run.family]
             start += [method_key(run.training) or "untrained here", len(row.members), *ranks]
             remarks = "; ".join(row.departures or row.members[0].results.data_notes), " ".join(row.warnings)
@@ -124,9 +124,7 @@ def measures_csv(comparisons: Sequence[Comparison]) -> str:
     """Returns a CSV line for each median distance, corruption accuracy and weight measure of each single run."""
     lines: list[list[Any]] = [["table", "run", "seed", "measure", "of", "severity", "source", "value", "step"]]
     for number, comparison in enumerate(comparisons, start=1):
-        # A run's best checkpoint may also be its last, and so be in two rows.
-        members = {member.evaluation.folder.path: member for row in comparison.rows for member in row.members}
-        for member in members.values():
+        for member in (member for row in comparison.history for member in row.members):
             start = [number, member.run.name, member.results.seed]
             lines += [[*start, *cells, member.results.step] for cells in _measures(member)]
     return as_csv(lines)

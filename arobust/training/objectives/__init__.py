@@ -39,9 +39,10 @@ def check_name(method: str) -> None:
 
 
 def find(method: str) -> Callable[..., Objective]:
-    """Returns the class that `train.method` names."""
+    """Returns what makes the objective that `train.method` names, which is usually its class."""
     check_name(method)
-    return OBJECTIVES.get(method) or user_code.import_named(method, "objective")
+    found = OBJECTIVES.get(method) or user_code.import_named(method, "objective")
+    return (lambda: found) if isinstance(found, Objective) else found
 
 
 def build(train: TrainSettings, image_size: int) -> Objective:

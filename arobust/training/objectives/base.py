@@ -59,9 +59,10 @@ class Network(NamedTuple):
 class Objective:
     """An objective says how a training batch is attacked, and what loss follows.
 
-    Define `loss`, and any of the other methods, and name the subclass in `train.method` as "package.module:Class".
-    Its constructor is given `train.options.*`. The methods become part of the compiled training step, so they use JAX's
-    functions, and see the whole batch across devices. Keep changing values in the state from `init`, not on `self`.
+    Define `loss`, and any of the other methods, and name the subclass in `train.method` as "package.module:Class",
+    or pass it to `arobust.train`. Its constructor is given `train.options.*`. The methods become part of the compiled
+    training step, so they use JAX's functions, and see the whole batch across devices. Keep changing values in the
+    state from `init`, not on `self`, and parameters that are to be trained in the network.
 
     Attributes:
         radii: The radius of each norm that it trains against, such as {"l1": 12}. The default attack, the monitor,
@@ -100,8 +101,10 @@ class Objective:
             raise UserError(f"The objective {type(self).__name__} has several `radii`, so it must define `attack`.")
         return attacker.pgd(*next(iter(self.radii.items()))) if self.radii else batch.images
 
-    def loss(self, network: Network, batch: Batch, attacked: Any) -> tuple[jax.Array, jax.Array]:
+    def loss(self, network: Network, batch: Batch, attacked: Any) -> tuple[Any, ...]:
         """Returns the scalar to minimise, and the logits of the attacked images, whose accuracy is logged.
+
+        A dictionary of scalars may follow as a third value. Each is logged under its name.
 
         Args:
             network: A function from images to logits, in training mode. `network.module` is the NNX module.
