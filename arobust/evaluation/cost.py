@@ -79,6 +79,7 @@ def _trials_of_a_survivor(column: Column, classes: int) -> list[tuple[Stage, flo
     clean = Clean(np.zeros(count, int), np.ones(count, bool), np.tile(ranks + 1, (1, count)), margins)
     reached = margins + np.linspace(0.2, 0.99, count)
     progress, found = Progress.open(clean.correct, (1, 1, 1)), []
+    progress.gradient_errors[:] = 0
     for stage in column.stages:
         targets = stage.choose_targets(clean, progress)
         progress.begin(stage.name, targets, clean.correct)
