@@ -151,11 +151,13 @@ class Evaluator:
     def _run(self, column: Column, stage: Stage, progress: Progress, spared: np.ndarray) -> None:
         """Runs a stage's open trials, while it shows progress, saves now and then, and obeys signals.
 
-        `spared` marks the examples that are not under attack. If correct, they count in the accuracy that is shown.
+        `spared` marks the examples that are not under attack. If any of those is correct, no accuracy can be shown.
         """
 
         def accuracy() -> str:
-            return f"accuracy so far {(progress.unbroken | (spared & self.clean.correct)).mean():.1%}"
+            if (spared & self.clean.correct).any():
+                return f"{progress.unbroken.sum():,} of a sample of {(~spared).sum():,} are left"
+            return f"accuracy so far {progress.unbroken.mean():.1%}"
 
         waiting, earlier_passes = progress.open_trials(stage.name, stage.goal), progress.passes - self.driver.passes
         total, title = int(waiting.sum()), f"{column.name}: {stage.title or stage.name}"

@@ -142,6 +142,12 @@ def _title(results: Results) -> str:
     return f"{name_test_set(results)}, {count_images(results.examples, results.test_examples)}: {attacks}"
 
 
+def headline(results: Results) -> str:
+    """Returns the sentence that a run's page starts with."""
+    share = f"{bound('worst_case', results)}{results.accuracy['worst_case']:.1%}"
+    return f"In the worst case, {share} of the test images are classified correctly: those that survive every attack."
+
+
 def strength_notes(results: Results) -> list[str]:
     return columns.notes(results.columns)
 

@@ -200,6 +200,11 @@ class Comparison:
         return list(self.rows[0].correct)
 
     @property
+    def shown_columns(self) -> list[str]:
+        """The columns that tables show. The worst case of a single attack would only repeat it."""
+        return self.columns[:2] if len(self.first_results.columns) == 1 else self.columns
+
+    @property
     def is_ranked(self) -> bool:
         """Whether any attack was run. Without one, the rows have no worst case, and go by name."""
         return bool(self.first_results.columns)

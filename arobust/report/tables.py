@@ -82,7 +82,7 @@ def ranking(comparison: Comparison) -> Table:
         line += [Cell(varied_keys.text(row.run, key)) for key in keys]
         line += [Cell(captions.format_count(row.run.parameters))]
         line += [_vanilla_accuracy(row, baselines[row])] if shows_vanilla else []
-        lines.append(line + [_accuracy(row, column) for column in comparison.columns])
+        lines.append(line + [_accuracy(row, column) for column in comparison.shown_columns])
     notes = [
         *strength_notes(comparison.first_results),
         "Accuracy in percent, with its 95% interval over test images. With several seeds: their mean ± standard "
@@ -102,7 +102,7 @@ def ranking(comparison: Comparison) -> Table:
 
 
 def _attack_headers(comparison: Comparison) -> list[Cell]:
-    described = [describe_column(column, comparison.first_results) for column in comparison.columns]
+    described = [describe_column(column, comparison.first_results) for column in comparison.shown_columns]
     return [Cell(name, radius and f"radius {radius}") for name, radius in described]
 
 
@@ -112,7 +112,7 @@ def earlier_checkpoints(comparison: Comparison) -> Table:
         [
             Cell(row.label),
             Cell(f"{row.epoch:.4g}"),
-            *(_accuracy(row, name)._replace(paper="") for name in comparison.columns),
+            *(_accuracy(row, name)._replace(paper="") for name in comparison.shown_columns),
         ]
         for row in comparison.earlier
     ]

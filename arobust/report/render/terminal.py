@@ -50,7 +50,7 @@ def print_analysis(analysis: Analysis) -> None:
 def print_comparison(comparison: Comparison) -> None:
     shown = 4 if comparison.is_ranked else 3
     rows = [
-        (line[0].text, row.label, line[-len(comparison.columns)].text, line[-1].text)[:shown]
+        (line[0].text, row.label, line[-len(comparison.shown_columns)].text, line[-1].text)[:shown]
         for row, line in zip(comparison.rows, tables.ranking(comparison).rows, strict=True)
     ]
     notes = [tables.finding(comparison), *captions.strength_notes(comparison.first_results) * comparison.is_ranked]
