@@ -16,6 +16,8 @@ from arobust.runs.checkpoint_choice import BEST
 from arobust.runs.provenance import NO_TRAINING, are_seeds, training_method
 from arobust.runs.results import CorruptionScores, Results
 
+_NEXT_TO_NOTHING = 0.01  # as a worst case
+
 
 class Member(NamedTuple):
     """One seed of a row: a run, and one of its evaluations. `is_best` says that it stands for the best checkpoint."""
@@ -167,7 +169,7 @@ class Comparison:
 
     `history` has a row for every checkpoint that was evaluated. Only the newest and the best are ranked, since picking
     among the others would choose on test images.
-    `is_first_sight` is false if an earlier table has the same rows, and so has already shown how they were trained.
+    `is_first_sight` is false if an earlier table has the same rows, and so has shown their training and weights.
     """
 
     rows: list[Row]
@@ -261,19 +263,24 @@ def compare(runs: Sequence[StoredRun]) -> list[Comparison]:
         Comparison(_ranked(_labelled(_rows(members))), title, _history(members))
         for members, title in zip(tables, titles, strict=True)
     ]
-    found.sort(key=_precedence)
+    found = sorted(found, key=functools.partial(_precedence, among=found))
     shown = [{(each.run.name, each.results.step) for row in table.rows for each in row.members} for table in found]
     for place, table in enumerate(found):
         table.is_first_sight = shown[place] not in shown[:place]
     return found
 
 
-def _precedence(comparison: Comparison) -> tuple[float, ...]:
-    """Orders tables: the runs' own weights and images, strong attacks, more rows and norms, and lower figures first."""
+def _precedence(comparison: Comparison, among: Sequence[Comparison]) -> tuple[float, ...]:
+    """Orders tables: the runs' own weights and images, strong attacks, more rows and norms, and lower figures first.
+
+    Radii that leave no row anything come late, unless that table refutes another at the same radii.
+    """
     results, rows = comparison.first_results, comparison.rows
-    left = sum(row.worst_case for row in rows) if comparison.is_ranked else 0
+    left = [row.worst_case for row in rows] if comparison.is_ranked else [0]
     is_aside = bool(results.test_set) or not any(each.is_best or each.is_last for row in rows for each in row.members)
-    return not comparison.is_ranked, is_aside, results.is_upper_bound, -len(rows), -len(results.eps), left
+    is_empty = max(left) < _NEXT_TO_NOTHING and sum(each.first_results.eps == results.eps for each in among) == 1
+    kind = not comparison.is_ranked, is_aside, results.is_upper_bound, is_empty
+    return *kind, -len(rows), -results.examples, -len(results.eps), sum(left)
 
 
 def _group(members: list[Member], belong_together: Callable[[Member, Member], bool]) -> list[list[Member]]:

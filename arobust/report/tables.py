@@ -43,6 +43,8 @@ def finding(comparison: Comparison) -> str:
     tied = [row.label for row, p in zip(others, comparison.p_values[0, 1:], strict=True) if p >= statistics.LEVEL]
     if not others:
         return f"{best.label} keeps {score} in the worst case."
+    if not best.worst_case:
+        return "No row keeps a single image in the worst case."
     if comparison.first_results.is_upper_bound:
         return f"{best.label} keeps the most, {score}, but weak attacks cannot say which is the most robust."
     if not tied:
@@ -59,9 +61,8 @@ def all_tables(comparison: Comparison) -> list[Table]:
         distances(comparison),
         by_class(comparison),
         *corruptions(comparison),
-        sparsity(comparison),
     ]
-    found += [by_epoch(comparison)] if comparison.is_first_sight else []
+    found += [sparsity(comparison), by_epoch(comparison)] if comparison.is_first_sight else []
     return [table for table in found if table.rows]
 
 
@@ -154,7 +155,8 @@ def by_class(comparison: Comparison) -> Table:
     labels, names = comparison.rows[0].members[0].evaluation.verdicts.labels, comparison.rows[0].run.class_names
     classes, lines = np.unique(labels), []
     shown = classes if len(classes) <= _CLASSES_SHOWN else classes[:0]
-    for row in comparison.rows if len(classes) > 1 else ():
+    has_figures = len(classes) > 1 and comparison.rows[0].correct[comparison.columns[-1]].any()
+    for row in comparison.rows if has_figures else ():
         shares = figures.by_class(row.correct[comparison.columns[-1]].mean(0), labels, 0)
         worst = Cell(names[np.nanargmin(shares)], _percent(np.nanmin(shares)))
         lines.append([_name(row), worst, *(Cell(_percent(shares[each])) for each in shown)])

@@ -150,7 +150,7 @@ def accuracy_by_checkpoint(comparison: Comparison) -> Figure | None:
 @embedded
 def sparsity_against_accuracy(comparison: Comparison) -> Figure | None:
     rows = [row for row in comparison.rows if row.analyses]
-    if len(rows) < 2:
+    if len(rows) < 2 or not rows[0].worst_case:
         return None
     figure = Figure(figsize=(WIDTH, 3.8 if len(rows) < 12 else 6))
     axes = figure.subplots()
