@@ -67,9 +67,9 @@ def test_a_users_own_objective_and_optimizer_train_and_are_reported(tmp_path, mo
 
     (tmp_path / "signed.py").write_text(blocks("docs/training.md", "python")[1])
     assert main([*shlex.split(blocks("docs/training.md", "sh")[1].replace("\\\n", ""))[1:], *quick]) == 0
-    weights = final_state(tmp_path / "runs/head")["weights"]
+    weights = final_state(tmp_path / "runs/frozen")["weights"]
     moved = {name for name, value in weights.items() if (value != whole["weights"][name]).any()}
-    assert moved == {"network.head.kernel", "network.head.bias"}
+    assert moved == {f"network.{layer}.{name}" for layer in ("hidden", "head") for name in ("kernel", "bias")}
 
     (tmp_path / "alp.py").unlink()  # What was trained can be evaluated and reported without its objective.
     monkeypatch.delitem(sys.modules, "alp")

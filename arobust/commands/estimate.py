@@ -50,7 +50,7 @@ def main(
     found = _estimate(runs)
     total = _total(list(found.values()))
     terminal.print_table(_table(found, total), [])
-    print("Evaluation takes the shorter time if every image breaks at once, and the longer if all survive.")
+    print("Evaluation's time grows in step with the share of images that survive, here from none to all.")
     for name, each in found.items():
         if each.accumulation_steps != runs[name][0].train.accumulation_steps:
             print(

@@ -33,7 +33,7 @@ def check_overrides(overridden: Iterable[str], allowed: tuple[str, ...]) -> None
     """Raises unless each overridden key is one of `allowed`, where "eval." stands for that whole section."""
     for key in overridden:
         if not key.startswith(allowed):
-            listed = " and ".join(name + "*" * name.endswith(".") for name in allowed)
+            listed = ", ".join(name + "*" * name.endswith(".") for name in allowed)
             raise UserError(f"{key} is fixed for a saved run. This command takes only {listed}.")
 
 

@@ -123,6 +123,7 @@ def distinct_titles(evaluations: Sequence[Results]) -> list[str]:
         lambda results: f"suite revision {results.suite_revision}",
         lambda results: f"{results.search_precision} search precision",
         lambda results: f"targets {(results.targets_sha256 or '')[:8]}",
+        lambda results: f"from {PurePath(results.data_dir or 'arrays').name}" * (results.dataset == "custom"),
         lambda results: f"images {(results.full_data_sha256 or results.data_sha256)[:8]}",
     ]
     titles = []

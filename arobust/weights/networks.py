@@ -197,8 +197,9 @@ def restore(run: RunDirectory, into: nnx.Module | None = None, checkpoint: str |
 
     Without `into` it imports the factory that the run names, so the caller must have checked that with `trust`.
     """
+    make_room_for_pytorch(settings := run.read_settings())  # Reading a checkpoint starts JAX.
     stored, step = read_weights(run, checkpoint)
-    model = build(run.read_settings(), len(run.read_metadata().class_names)) if into is None else into
+    model = build(settings, len(run.read_metadata().class_names)) if into is None else into
     modules.check_fit(modules.get_weights(model), stored, run)
     modules.set_weights(model, kind_of(model).place(stored))
     model.eval()

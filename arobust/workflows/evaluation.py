@@ -42,7 +42,10 @@ def prepare(run: RunDirectory, overrides: Mapping[str, str], *, trust_code: bool
     class_names = hosts.from_leader(lambda: run.read_metadata().class_names)
 
     def load() -> Job:
-        settings = jobs.with_overrides(stored, overrides, allowed=("eval.", *jobs.TEST_SET_KEYS))
+        # Under the run's own name and folder, other images would pass for a change, and outdate its evaluations.
+        own = {"data.name": stored.data.name, "data.dir": stored.data.dir}
+        is_other = any(overrides.get(key, value) != value for key, value in own.items())
+        settings = jobs.with_overrides(stored, overrides, ("eval.", *(jobs.TEST_SET_KEYS if is_other else own)))
         model = networks.build(settings, len(class_names))
         job = jobs.on_test_set(run, stored, settings, model, class_names)
         unused.warn(settings, overrides, jobs.unused_counts(job))

@@ -103,7 +103,7 @@ def test_an_edited_network_outdates_the_other_checkpoints_figures_too(run, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("choice", "message"), [("9", "kept steps: 6, 15"), ("worst", "Choose best, last")])
+@pytest.mark.parametrize(("choice", "message"), [("9", "kept steps: 6, 15"), ("worst", "last, best, all or a step")])
 def test_a_checkpoint_that_is_not_kept_is_refused(run, choice, message, capsys):
     assert main(["eval", f"--workdir={run}", f"--checkpoint={choice}"]) == 2
     assert message in capsys.readouterr().err

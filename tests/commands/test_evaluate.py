@@ -104,7 +104,6 @@ def test_corruptions_are_added_to_an_evaluation_and_resume(evaluated, tmp_path, 
     assert len(judged) == 16 and "Common corruptions (regenerated, 32 px edition)" in capsys.readouterr().out
     results, folder = results_and_folder(run)
     scores = results.pop("corruptions")
-    assert results["stored"].pop("distance_linf")["images"] == round(results["accuracy"]["clean"] * results["examples"])
     assert results == results_and_folder(evaluated)[0]
 
     test = data.load_split("digits", "", "test").first(40)

@@ -102,6 +102,7 @@ def test_a_grid_that_is_killed_and_restarted_ends_in_one_report(tmp_path):
         (line["table"], line["run"], line["model.options.mixer"], line["model.options.depth"]) for line in lines
     } == {("1", f"mixer={mixer}, depth={depth}", mixer, depth) for mixer in ("identity", "mlp") for depth in "12"}
     page, markdown, latex = ((tmp_path / f"report.{ending}").read_text() for ending in ("html", "md", "tex"))
-    assert all("model.options.depth" in text and "†" not in text for text in (page, markdown, latex))
+    assert all("mixer=mlp, depth=2" in text and "†" not in text for text in (page, markdown, latex))
+    assert "model.options.depth" not in markdown  # The rows' names say it already.
     assert "Accuracy against the grid" in page and "Liu et al" not in page
     assert page.index("<h3>Training") < page.index("Adversarial examples") < page.index("Weight sparsity")

@@ -52,6 +52,11 @@ def test_a_pair_of_files_is_found_by_its_folder_or_either_file_and_never_guessed
             data.load_split("custom", str(file), "test")
 
 
+def test_the_runs_own_test_set_cannot_be_changed_under_its_name(finished, capsys):
+    assert main(["eval", f"--workdir={finished}", "--config.data.test_list=some.txt"]) == 2
+    assert "data.test_list is fixed" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_it_stands_beside_the_runs_own_and_is_verified(finished, tmp_path, capsys):
     own, other = (

@@ -108,8 +108,9 @@ def test_passes_are_counted_and_refilling_does_not_retrace():
     jax.effects_barrier()
     assert found.forward_passes == sum(seen)
     assert 21 * found.robust.sum() <= found.backward_passes < 21 * len(images)
-    # Once for the output's shape, twice to recognise the model, twice to predict, and once to attack.
-    assert traces.count((4, 6, 6, 3)) == len(traces) <= 6
+    # Once for the output's shape, twice to recognise the model, twice to predict, and once to attack. One more trace
+    # asks whether it takes other batch sizes.
+    assert traces.count((4, 6, 6, 3)) == len(traces) - 1 <= 6
 
 
 def test_an_nnx_model_is_evaluated_frozen_and_left_unchanged():

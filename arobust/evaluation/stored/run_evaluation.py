@@ -197,8 +197,9 @@ def _take_samples(evaluator: Evaluator, store: ImageStore) -> Samples | None:
 
 
 def _has_current_curves(results: Results) -> bool:
-    made_by = {(curve.suite, curve.suite_revision) for curve in (results.curves or {}).values()}
-    return made_by == {(distance.NAME, distance.REVISION)}
+    """Tells whether its curves can stand. Those without distances are an earlier release's, and are never replaced."""
+    curves = list((results.curves or {}).values())
+    return bool(curves) and all(each.suite_revision == distance.REVISION for each in curves if each.has_distances)
 
 
 def _add_curves(
