@@ -32,7 +32,7 @@ class JaxModule(torch.nn.Module):  # type: ignore[name-defined]
             )
         # Attacks drop the images that they have broken, and JAX compiles for each batch size.
         padding = images.new_zeros(2 ** max(len(images) - 1, 1).bit_length() - len(images), *images.shape[1:])
-        padded = torch.cat([images, padding]).permute(0, 2, 3, 1).float()
+        padded = torch.cat([images, padding]).float()
         return _Call.apply(padded, self.function, self.is_built_in)[: len(images)]
 
 
@@ -41,7 +41,7 @@ class _Call(torch.autograd.Function):  # type: ignore[name-defined]
     def forward(context: Any, images: Any, function: Partial, is_built_in: bool) -> Any:
         context.device = jax.local_devices()[0]
         forward, with_pull_back, context.backward_program = _programs(context.device, is_built_in)
-        pixels = tensors.to_jax(images, context.device)
+        pixels = tensors.to_jax(images.permute(0, 2, 3, 1), context.device)
         if context.needs_input_grad[0]:
             logits, context.pull_back = with_pull_back(function, pixels)
         else:
@@ -52,7 +52,9 @@ class _Call(torch.autograd.Function):  # type: ignore[name-defined]
     @torch.autograd.function.once_differentiable
     def backward(context: Any, outer: Any) -> tuple[Any, None, None]:
         [gradient] = context.backward_program(context.pull_back, tensors.to_jax(outer, context.device))
-        return tensors.to_tensor(gradient).to(outer.device, copy=True), None, None
+        # Contiguous, as a PyTorch layer's would be, since attack libraries call `view` on it.
+        gradient = tensors.to_tensor(gradient).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        return gradient.to(outer.device), None, None
 
 
 @functools.cache

@@ -24,7 +24,7 @@ def test_logits_and_gradients_are_jaxs_at_any_batch_size():
         torch.autograd.grad(logits[:, 0].sum(), images, retain_graph=True)  # as FAB does, for each class
         [found] = torch.autograd.grad(logits[:, 3].sum(), images)
         assert relative_error(logits.detach().numpy(), expected[:count]) < 1e-5
-        assert relative_error(found.permute(0, 2, 3, 1).numpy(), gradient[:count]) < 1e-4
+        assert relative_error(found.permute(0, 2, 3, 1).numpy(), gradient[:count]) < 1e-4 and found.is_contiguous()
     with pytest.raises(arobust.UserError, match="batch, channels, height, width"):
         module(torch.tensor(pixels))
 
@@ -35,7 +35,8 @@ def test_the_authors_autoattack_leaves_as_many_images_as_ours(tmp_path, one_devi
     assert main(["train", "--config=quickstart", f"--workdir={tmp_path}"]) == 0
     network, (images, labels) = arobust.load_model(tmp_path), arobust.load_data("digits", examples=100)
     ours = arobust.evaluate(network, images, labels, eps={"linf": 0.2}).robust.sum()
-    module, task = arobust.to_torch(network), (torch.tensor(images[:]).permute(0, 3, 1, 2), torch.tensor(labels).long())
+    module = arobust.to_torch(network)
+    task = torch.tensor(images[:]).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels).long()
     attacked, _ = pyautoattack.AutoAttack(module, norm="Linf", eps=0.2, seed=0).run_standard_evaluation(*task)
     print(ours, theirs := int((module(attacked).argmax(1) == task[1]).sum()))
     assert 10 < ours < 90 and abs(theirs - ours) <= 1
