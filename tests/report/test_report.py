@@ -106,7 +106,7 @@ def test_rows_are_ranked_with_ties_seeds_and_the_papers_figures(add_run, tmp_pat
     assert [line["departures"] for line in worst] == ["", "", departures, ""]
     assert [line["significant"] for line in read_csv(tmp_path / "runs/report-tests.csv")].count("False") == 1
     markdown = (tmp_path / "runs/report.md").read_text()
-    assert "| 1 | pvt (pvtv2\\_b1\\_cifar) | TRADES (2 seeds) | 0 | 80.0 (paper 88.34) | 80.0 ± 0.0 (" in markdown
+    assert "| 1 | pvt (pvtv2\\_b1\\_cifar) | TRADES (2 seeds) | 766 | 80.0 (paper 88.34) | 80.0 ± 0.0 (" in markdown
     assert "short †" in markdown and "vit †" not in markdown and "Common corruptions (regenerated)" in markdown
 
 
