@@ -155,8 +155,7 @@ def by_class(comparison: Comparison) -> Table:
     labels, names = comparison.rows[0].members[0].evaluation.verdicts.labels, comparison.rows[0].run.class_names
     classes, lines = np.unique(labels), []
     shown = classes if len(classes) <= _CLASSES_SHOWN else classes[:0]
-    has_figures = len(classes) > 1 and comparison.rows[0].correct[comparison.columns[-1]].any()
-    for row in comparison.rows if has_figures else ():
+    for row in comparison.rows if len(classes) > 1 else ():
         shares = figures.by_class(row.correct[comparison.columns[-1]].mean(0), labels, 0)
         worst = Cell(names[np.nanargmin(shares)], _percent(np.nanmin(shares)))
         lines.append([_name(row), worst, *(Cell(_percent(shares[each])) for each in shown)])
