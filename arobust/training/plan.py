@@ -31,6 +31,11 @@ class TrainingPlan:
         interval = max(self.steps_per_epoch * self.train.checkpoint_every_epochs, 1)
         return [*range(interval, self.total_steps, interval), self.total_steps]
 
+    @property
+    def kept_checkpoints(self) -> list[int]:
+        """The routine steps that `train.keep_checkpoints` leaves at the end."""
+        return self.routine_checkpoints[-self.train.keep_checkpoints :]
+
     @functools.cached_property
     def objective(self) -> objectives.Objective:
         return objectives.build(self.train, self.image_size)

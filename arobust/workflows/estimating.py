@@ -22,7 +22,7 @@ from arobust.workflows import job as jobs
 from arobust.workflows import training
 from arobust.workflows.job import Job
 
-# The keys that change the time of a step, and of those the ones that change the time of an attack's round.
+# The keys that change the time of every pass through the network, and those that change only a training step's.
 _OF_NETWORK = ("model.", "data.", "eval.batch_size", "eval.search_precision")
 _OF_STEP = (
     *("train.method", "train.options", "train.awp_gamma", "train.cutmix", "train.freeze", "train.batch_size"),
@@ -55,7 +55,7 @@ def estimate(runs: Sequence[Sequence[Settings]]) -> list[Estimate]:
     """
     timed: dict[str, tuple[Job, float, training_cost.StepCost | None]] = {}
     for settings, *_ in runs:
-        if (kind := _values(settings, _OF_STEP) + str(not settings.train.epochs)) not in timed:
+        if (kind := _step_of(settings)) not in timed:
             timed[kind] = _time_training(settings)
     job = next(iter(timed.values()))[0]
     examples = max(each.eval.examples or len(job.test) for run in runs for each in run)
@@ -65,7 +65,7 @@ def estimate(runs: Sequence[Sequence[Settings]]) -> list[Estimate]:
     ).driver
     starting, rates, found = time.monotonic() - begun, evaluation_cost.measure(driver), []
     for run in runs:
-        job, loading, step = timed[_values(run[0], _OF_STEP) + str(not run[0].train.epochs)]
+        job, loading, step = timed[_step_of(run[0])]
         job = job._replace(settings=dataclasses.replace(run[0], data=job.settings.data))
         seconds = loading + step.of_training(training.make_plan(job)) + _monitoring(job, rates, starting) if step else 0
         ranges = [
@@ -83,6 +83,11 @@ def estimate_from_text(runs: list[list[str]]) -> list[Any]:
     return estimate([[parsing.from_text(each) for each in run] for run in runs])
 
 
+def _step_of(settings: Settings) -> str:
+    """Returns a text that is the same for runs of one network whose step needs timing only once."""
+    return _values(settings, _OF_STEP) + str(not settings.train.epochs)
+
+
 def _values(settings: Settings, prefixes: tuple[str, ...]) -> str:
     return repr({key: value for key, value in keys.values(settings).items() if key.startswith(prefixes)})
 
@@ -91,16 +96,11 @@ def _time_training(settings: Settings) -> tuple[Job, float, training_cost.StepCo
     """Returns the job, the seconds that it took to load, and the cost of its step if it trains."""
     begun = time.monotonic()
     with tempfile.TemporaryDirectory() as unused, training.prepared(settings, unused) as job:
-        loading, plan, batches = (
-            time.monotonic() - begun,
-            training.make_plan(job),
-            functools.partial(training.batches, job),
-        )
-        return (
-            job,
-            loading,
-            training_cost.measure(job.model, plan, training.mesh_of(settings), batches) if plan.total_steps else None,
-        )
+        loading, plan = time.monotonic() - begun, training.make_plan(job)
+        if not plan.total_steps:
+            return job, loading, None
+        batches = functools.partial(training.batches, job)
+        return job, loading, training_cost.measure(job.model, plan, training.mesh_of(settings), batches)
 
 
 def _monitoring(job: Job, rates: evaluation_cost.Rates, starting: float) -> float:
@@ -125,11 +125,8 @@ def _evaluating(job: Job, rates: evaluation_cost.Rates, starting: float) -> tupl
     columns = suites.find(options.suite).columns_for(threats, classes)
     if options.curves and not any(column.is_nearest for column in columns):
         columns += [each for ball in threats if isinstance(ball, NormBall) for each in distance.columns(ball, classes)]
-    kept = training.make_plan(job).routine_checkpoints[-job.settings.train.keep_checkpoints :]
-    checkpoints, corrupted = (
-        len(kept) if options.checkpoint == ALL else 1,
-        options.corruptions * _CORRUPTED_SETS * examples * rates.forward,
-    )
+    checkpoints = len(training.make_plan(job).kept_checkpoints) if options.checkpoint == ALL else 1
+    corrupted = options.corruptions * _CORRUPTED_SETS * examples * rates.forward
     attacking = evaluation_cost.seconds_range(columns, rates, examples, classes)
     least, most = (
         starting + compiling + checkpoints * (seconds + corrupted)

@@ -134,13 +134,13 @@ def train_and_evaluate(settings: Settings, workdir: str | os.PathLike[str]) -> t
 
 def _check_checkpoint(job: Job) -> None:
     """Raises if training will not leave the checkpoint that `eval.checkpoint` names."""
-    choice, train = job.settings.eval.checkpoint, job.settings.train
+    choice = job.settings.eval.checkpoint
     if choice == checkpoint_choice.BEST and not job.validation:
         raise UserError(
             "eval.checkpoint is best, but training holds out no images to choose it on.\n"
             "Set data.validation_examples, such as to 1000, or eval.checkpoint=last."
         )
-    kept = training.make_plan(job).routine_checkpoints[-train.keep_checkpoints :]
+    kept = training.make_plan(job).kept_checkpoints
     if choice.isdecimal() and int(choice) not in (*kept, *checkpoint_files.saved_steps(job.run.checkpoints)):
         raise UserError(
             f"eval.checkpoint is {choice}, but the run will keep only the steps {', '.join(map(str, kept))}.\n"
