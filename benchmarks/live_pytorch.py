@@ -1,14 +1,14 @@
 """Times arobust and `pyautoattack` on the same live PyTorch module. It needs the `torch` extra.
 
-Each contender runs in a new Python process, so its time includes its imports and all compilation.
+Each contender runs in a new Python process, so its time includes its imports and all compilation. The processes
+take turns of two seconds.
 """
 
 import argparse
 import logging
-import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +42,15 @@ def attack(contender: str, task: str, models: str, name: str, norm: str, eps: st
         print(int(arobust.evaluate(model, images, labels, eps={norm: eps}, suite=contender).robust.sum()))
 
 
-def _row(contender: str, task: str, case: dict[str, Any], flags: argparse.Namespace) -> dict[str, Any]:
-    start, words = time.perf_counter(), map(str, [flags.models, case["model"], case["norm"], case["eps"]])
-    output = subprocess.run([sys.executable, "-c", _CHILD, contender, task, *words], check=True, stdout=subprocess.PIPE)
-    about = {"Model": f"`{case['model']}`", "Radius": f"{case['norm']} {case['eps']:.3g}", "Attack": contender}
-    return about | {"Robust": int(output.stdout.split()[-1]), "Seconds": f"{time.perf_counter() - start:.0f}"}
+def _rows(task: str, case: dict[str, Any], flags: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    from benchmarks import timing
+
+    words = [str(each) for each in (task, flags.models, case["model"], case["norm"], case["eps"])]
+    commands = {contender: [sys.executable, "-c", _CHILD, contender, *words] for contender in flags.contenders}
+    for contender, runs in timing.time_commands_in_turns(commands).items():
+        about = {"Model": f"`{case['model']}`", "Radius": f"{case['norm']} {case['eps']:.3g}", "Attack": contender}
+        seconds = f"{np.mean([run.seconds for run in runs]):.1f}"
+        yield about | {"Robust": int(runs[0].output.split()[-1]), "Seconds": seconds, "Runs": len(runs)}
 
 
 def main() -> None:
@@ -57,7 +61,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", type=int, help="places in autoattack.json; by default resnet20's")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--images", type=int, help="by default, as many as the reference has")
-    flags, rows = parser.parse_args(), []
+    flags, rows = parser.parse_args(), list[dict[str, Any]]()
     cases = robust_models.reference_cases(flags.models)
     for case in [cases[place] for place in flags.cases or ()] or [
         each for each in cases if "resnet20" in each["model"]
@@ -65,9 +69,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             images, labels = first_images(flags.data, flags.images or case["images"])
             np.savez(task := f"{scratch}/task.npz", images=images, labels=labels)
-            for contender in flags.contenders:
-                rows.append(_row(contender, task, case, flags))
-                print(rows[-1], file=sys.stderr, flush=True)
+            rows += _rows(task, case, flags)
     print(timing.describe_machine("torch", "pyautoattack"), timing.markdown_table(rows), sep="\n\n")
 
 

@@ -1,14 +1,18 @@
 """Provides what the benchmarks share: fair timing, tables, and a description of the machine."""
 
+import contextlib
 import multiprocessing
 import os
 import platform
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
 
 from arobust.runtime import devices, tuning
 
@@ -29,6 +33,43 @@ def time_in_turns(contenders: Mapping[str, Callable[[], object]], rounds: int) -
         for name, function in contenders.items():
             seconds[name].append(time_once(function))
     return seconds
+
+
+class Finished(NamedTuple):
+    seconds: float
+    output: str
+
+
+def time_commands_in_turns(commands: Mapping[str, Sequence[str]], turn: float = 2.0) -> dict[str, list[Finished]]:
+    """Returns the runs of each command, which is repeated until all have ended once.
+
+    One runs for `turn` seconds while the others are suspended, so that a machine whose speed drifts slows all alike.
+    """
+    finished: dict[str, list[Finished]] = {name: [] for name in commands}
+    running: dict[str, psutil.Popen] = {}
+    seconds = dict.fromkeys(commands, 0.0)
+    try:
+        while not all(finished.values()):
+            for name, command in commands.items():
+                start = time.perf_counter()
+                if name not in running:
+                    running[name], seconds[name] = psutil.Popen(command, stdout=subprocess.PIPE, text=True), 0
+                process, output = running[name], None
+                process.resume()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output = process.communicate(timeout=turn)[0]
+                seconds[name] += time.perf_counter() - start
+                if output is None:
+                    process.suspend()
+                elif running.pop(name).returncode:
+                    raise subprocess.CalledProcessError(process.returncode, command)
+                else:
+                    finished[name].append(Finished(seconds[name], output))
+    finally:
+        for process in running.values():
+            process.kill()
+            process.communicate()
+    return finished
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
