@@ -22,7 +22,7 @@ from arobust.adapters.classifier import Classifier, Memory
 from arobust.adapters.feedback import Feedback
 from arobust.adapters.pytorch_network import TorchNetwork
 from arobust.errors import UserError
-from arobust.runtime import devices, failures, shared_gpu
+from arobust.runtime import devices, failures, shared_gpu, tuning
 
 if TYPE_CHECKING:
     from arobust.adapters.torch_caller import TorchCaller
@@ -36,6 +36,7 @@ class TorchClassifier(Classifier):
 
     def __post_init__(self) -> None:
         self._torch, self._most_images, self._most_seen = sys.modules["torch"], sys.maxsize, 0
+        tuning.reuse_freed_memory()
 
     @staticmethod
     def accepts(model: Any) -> bool:
@@ -135,7 +136,7 @@ class TorchClassifier(Classifier):
             with mistakes.explained_pytorch_gradient() if with_gradient else torch.no_grad():
                 output = self._caller(images)[: len(part)]
                 logits[part] = output.detach().to(batch.device)
-                found[:] = [_loss_of_logits(loss, tensors.to_jax(logits.clone(), home), with_gradient)]
+                found[:] = [_loss_program(self.mesh)(loss, tensors.to_jax(logits.clone(), home), with_gradient)]
                 if with_gradient:
                     outer = tensors.to_tensor(found[0].gradient)[part].to(output.device)
                     gradient[part] = _pull_back(output, images, outer)[: len(part)]
@@ -199,13 +200,15 @@ def _in_mode(module: Any, *, training: bool) -> Any:
 
 
 def _pull_back(logits: Any, images: Any, outer: Any) -> Any:
-    grad = sys.modules["torch"].autograd.grad
-    if not logits.requires_grad or (gradient := grad(logits, images, outer, allow_unused=True)[0]) is None:
+    # Given `outer` as an argument, PyTorch would import SymPy to compare the shapes, which takes a second.
+    grad, total = sys.modules["torch"].autograd.grad, (logits * outer).sum()
+    if not total.requires_grad or (gradient := grad(total, images, allow_unused=True)[0]) is None:
         raise mistakes.no_gradient("its logits are not connected to its input", is_pytorch=True)
     return gradient
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _loss_of_logits(loss: Partial, logits: jax.Array, with_gradient: bool) -> Feedback:
-    """Returns the loss, and its gradient with respect to the logits."""
-    return feedback.query(lambda same: same, loss, logits, with_gradient)
+@functools.cache
+def _loss_program(mesh: Mesh) -> Callable[[Partial, jax.Array, bool], Feedback]:
+    """Returns the program that gives the loss, and if asked its gradient with respect to the logits."""
+    of_logits = functools.partial(feedback.query, lambda same: same)
+    return devices.compile_for(mesh, of_logits, is_minor=True, static_argnums=2)

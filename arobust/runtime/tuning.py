@@ -5,6 +5,7 @@ Only the console entry point and a sweep's workers turn them on. Calling arobust
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import platform
@@ -59,6 +60,16 @@ def ask_for_huge_pages() -> bool:
         return False
     os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [tunables, "glibc.malloc.hugetlb=1"]))
     return True
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Lets glibc keep up to 62 MB of freed memory, as it does by itself once a program has freed a large array.
+
+    Until then it hands PyTorch's activations back after every pass, and the page faults take a third of the next.
+    This sets nothing, so it needs no `turn_on`, and limits that the user has given to glibc still hold.
+    """
+    bytes(31 * 2**20)  # It keeps twice the largest block so far, if that was under 32 MB.
 
 
 def return_free_memory() -> None:

@@ -60,6 +60,7 @@ MODULES = {
     "squeezed inside": lambda: Around(lambda inner, x: inner[1](x.flatten(1).squeeze())[:, :]),
     "a map of one pixel": lambda: Around(lambda inner, x: inner(x)[..., None, None]),
     "a dictionary": lambda: Around(lambda inner, x: {"features": x, "logits": inner(x)}),
+    "a class ruled out": lambda: Around(lambda inner, x: nn.functional.pad(inner(x), (0, 1), value=-torch.inf)),
     "inference tensors": zero_shot,
     "made in inference mode": torch.inference_mode()(plain),
     "bfloat16": lambda: plain().bfloat16(),
@@ -111,6 +112,12 @@ def test_a_failure_is_given_its_true_cause(call, message):
 def test_a_model_for_one_batch_size_gets_it(size, tmp_path):
     model = Around(lambda inner, x: inner(x.reshape(size, 48)))
     assert_as_plain(arobust.evaluate(model, IMAGES, LABELS, batch_size=size, workdir=tmp_path, **OPTIONS))
+
+
+def test_gradients_flow_under_the_callers_no_grad():
+    with torch.no_grad():
+        found = arobust.evaluate(plain(), IMAGES, LABELS, **OPTIONS)
+    assert_as_plain(found)
 
 
 def test_the_batch_halves_until_it_fits(caplog):

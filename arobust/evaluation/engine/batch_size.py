@@ -18,15 +18,18 @@ _COST_IN_A_SMALL_BATCH = 1.2  # of an image, as a multiple of its cost in a full
 _PIXELS_OF_COMPILING = 2**20  # Compiling a model takes about as long as attacking this many pixels for one round.
 
 
-def choose(wanted: int | None, shape: tuple[int, ...], device_count: int, memory: Memory | None) -> int:
+def choose(
+    wanted: int | None, shape: tuple[int, ...], device_count: int, memory: Memory | None, *, skips_idle: bool = False
+) -> int:
     """Returns a batch size for images of this shape: a multiple of the device count, and no more than they need.
 
-    Unless a size is `wanted`, it follows from the accelerator's `memory`, which is None on a CPU.
+    Unless a size is `wanted`, it follows from the accelerator's `memory`, which is None on a CPU. With
+    `skips_idle`, the model is not run on slots without a trial.
     """
     pixels = shape[1] * shape[2]
     if wanted is None and memory is None:
         # A larger batch is a little faster, but idles once few examples are left.
-        most = 64 if shape[0] >= 400 else 32
+        most = 64 if shape[0] >= 400 or skips_idle else 32
         wanted = int(np.clip(most * 32 * 32 // pixels, LEAST_BATCH, most))
     elif wanted is None and memory is not None:
         fitting = _SHARE_OF_MEMORY * memory.total / (memory.per_image + _IMAGES_IN_A_SLOT * 4 * math.prod(shape[1:]))

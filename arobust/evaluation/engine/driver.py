@@ -49,13 +49,12 @@ class Programs(NamedTuple):
 def programs(mesh: Mesh, goal: Goal, searches_at_highest: bool, built_in: bool) -> Programs:
     """Returns the programs for a mesh. With `built_in`, they are only for models that `modules.is_built_in` accepts."""
     advance = functools.partial(device.advance, goal)
+    in_parts = functools.partial(device.respond_in_parts, goal, devices.is_cpu(mesh))
     return Programs(
         devices.compile_for(mesh, device.refill, is_minor=True, donate_argnames="slots"),
         devices.compile_for(mesh, advance, at_highest=searches_at_highest, built_in=built_in, donate_argnames="slots"),
         devices.compile_for(mesh, functools.partial(device.respond, goal)),
-        devices.compile_for(
-            mesh, functools.partial(device.respond_in_parts, goal, devices.is_cpu(mesh)), donate_argnames="slots"
-        ),
+        devices.compile_for(mesh, in_parts, is_minor=True, donate_argnames="slots"),
     )
 
 
@@ -90,7 +89,9 @@ class Driver:
     ) -> None:
         self.classifier, self.images, self.labels, self.mesh = classifier, images, labels, classifier.mesh
         memory = None if batch_size else classifier.memory()
-        self.batch_size = batch_sizes.choose(batch_size, images.shape, self.mesh.size, memory)
+        # A randomised module's draws depend on the batch, so another size would change its stored figures.
+        skips_idle = not classifier.has_fixed_batch and not classifier.randomised
+        self.batch_size = batch_sizes.choose(batch_size, images.shape, self.mesh.size, memory, skips_idle=skips_idle)
         self.seed, self.required, self.passes = seed, required, np.zeros(2, np.int64)
         # A pass without a gradient keeps no activations, and on a CPU costs a sixth less for each image at 64 than 32.
         self._most_forward_slots = batch_size or 3 * self.batch_size
