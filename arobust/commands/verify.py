@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from arobust import data
 from arobust.errors import UserError
 from arobust.report import captions
 from arobust.report.stored_run import StoredRun, read_run
@@ -23,14 +22,13 @@ _NEVER_CHECKED = (
 
 def main(workdir: str, all: bool, trust_code: bool, overrides: Mapping[str, str]) -> None:
     run = RunDirectory.open(workdir)
-    settings = jobs.with_overrides(run.read_settings(), overrides, allowed=("data.dir", "eval.batch_size"))
+    settings = jobs.with_overrides(own := run.read_settings(), overrides, allowed=("data.dir", "eval.batch_size"))
     if not run.evaluations.finished():
         raise UserError(f"{run} has no finished evaluation to verify. Run `arobust eval` first.")
     if not trust_code:
         trust.check(run, settings, suites=",".join(each.suite for each in run.evaluations.readable_results()))
     model, step = networks.restore(run, None, str(max(checkpoint_files.saved_steps(run.checkpoints), default=0)))
-    test = jobs.load_split(settings, "test", classes := run.read_metadata().class_names)
-    job = jobs.Job(run, settings, model, None, data.match_classes(test, classes) if "data.dir" in overrides else test)
+    job = jobs.on_test_set(run, own, settings, model, run.read_metadata().class_names)
     evaluations, analysis = verifying.check_evaluations(job, step, everything=all), verifying.check_analysis(job)
     checked = evaluations | ({run.analysis.name: analysis} if analysis else {})
     problems = [

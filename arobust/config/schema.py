@@ -130,6 +130,11 @@ class AttackSettings:
     warmup_epochs: Annotated[float, AT_LEAST_0] = 0.0
     mode: Literal["eval", "train"] = "eval"
 
+    @property
+    def radii(self) -> dict[str, float]:
+        """The one radius by its norm. A run that trains against no attack is still monitored under it."""
+        return {self.norm: self.eps}
+
 
 @dataclass(frozen=True)
 class EvalSettings:

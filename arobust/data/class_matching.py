@@ -34,8 +34,7 @@ def match_classes(test: Split, class_names: Sequence[str]) -> Split:
         test, labels=np.array(labels, np.int32)[test.labels], class_names=tuple(class_names), notes=notes
     )
     # `first` takes some images of each class only from a split that is sorted by class.
-    is_sorted = not test.is_listed and np.all(test.labels[:-1] <= test.labels[1:])
-    return matched.take(np.argsort(matched.labels, kind="stable")) if is_sorted else matched
+    return matched.take(np.argsort(matched.labels, kind="stable")) if test.is_sorted_by_class else matched
 
 
 def _plain(name: str) -> str:

@@ -73,17 +73,19 @@ class Split:
         """Returns this split with those of `notes` added that it does not have yet."""
         return dataclasses.replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
-    def first(self, n: int) -> "Split":
-        """Returns the first `n` examples, or all for 0.
+    @property
+    def is_sorted_by_class(self) -> bool:
+        """Whether each class's examples come together, though no list asked for that order."""
+        return not self.is_listed and bool(np.all(self.labels[:-1] <= self.labels[1:]))
 
-        A split that is sorted by class gives the first few of each, unless a list put it in that order.
-        """
+    def first(self, n: int) -> "Split":
+        """Returns the first `n` examples, or all for 0. One that `is_sorted_by_class` gives the first few of each."""
         if n < 0:
             raise ValueError(f"Cannot take the first {n} examples.")
         if n == 0 or n >= len(self):
             return self
         indices = np.arange(n)
-        if not self.is_listed and np.all(self.labels[:-1] <= self.labels[1:]):
+        if self.is_sorted_by_class:
             rank_in_class = np.arange(len(self)) - np.searchsorted(self.labels, self.labels)
             indices = np.sort(np.argsort(rank_in_class, kind="stable")[:n])
         return self.take(indices)

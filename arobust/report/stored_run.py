@@ -71,9 +71,7 @@ class StoredRun:
         """The radius of each norm in which PGD measured the accuracies by epoch."""
         if not self.training:
             return {}
-        return self.training.metadata.training_radii or {
-            self.training.settings.attack.norm: self.training.settings.attack.eps
-        }
+        return self.training.metadata.training_radii or self.training.settings.attack.radii
 
     @property
     def class_names(self) -> list[str]:

@@ -44,5 +44,5 @@ class TrainingPlan:
     def radii(self) -> dict[str, float]:
         """The radius of each norm that the run trains against. It is empty if there is no attack."""
         if self.objective.radii is None:
-            return {self.attack.norm: self.attack.eps}
+            return self.attack.radii
         return {norm: threat_model(norm, eps).eps for norm, eps in self.objective.radii.items()}

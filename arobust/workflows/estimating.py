@@ -109,10 +109,7 @@ def _monitoring(job: Job, rates: evaluation_cost.Rates, starting: float) -> floa
     times = train.monitor_every_epochs and math.ceil(train.epochs / train.monitor_every_epochs)
     images = times * sum(min(train.monitor_examples, len(split or ())) for split in (job.train, job.test))
     images += train.epochs * len(job.validation or ())
-    threats, classes = (
-        threat_models(radii or {job.settings.attack.norm: job.settings.attack.eps}),
-        len(job.test.class_names),
-    )
+    threats, classes = threat_models(radii or job.settings.attack.radii), len(job.test.class_names)
     least, most = evaluation_cost.seconds_range(
         suites.find("pgd").columns_for(threats, classes), rates, images, classes
     )

@@ -24,7 +24,7 @@ def monitors(job: Job, radii: dict[str, float]) -> list[Monitor]:
     """Returns the measurements on training, test and validation images, for a run that trains against `radii`."""
     settings, found = job.settings, []
     # A run without an attack is still monitored under one, but its best checkpoint is chosen on clean images.
-    attacked = radii or {settings.attack.norm: settings.attack.eps}
+    attacked = radii or settings.attack.radii
     for name, split in (("train", job.train), ("test", job.test)):
         if split:
             measure = functools.partial(_measure, job, name, split.first(settings.train.monitor_examples), attacked)

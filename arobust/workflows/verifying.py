@@ -183,8 +183,6 @@ def _refutation(job: Job, ours: Results, theirs: Results) -> str:
 
 def run_problems(job: Job) -> Iterator[str]:
     metadata, train = job.run.read_metadata(), job.settings.train
-    if metadata.class_names != list(job.test.class_names):
-        yield "the run's class names are not those of the test set"
     if metadata.parameters != modules.count_parameters(job.model):
         yield f"the network has {modules.count_parameters(job.model):,} parameters, not {metadata.parameters:,}"
     if metadata.total_steps != train.epochs * -(-metadata.train_examples // train.batch_size):
