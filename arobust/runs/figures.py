@@ -39,4 +39,5 @@ def describe_medians(medians: Mapping[str, float | None]) -> list[str]:
 def describe_worst_class(robust: np.ndarray, labels: np.ndarray, names: Sequence[str] = ()) -> str:
     worst = int(np.nanargmin(by_class(robust, labels, 0)))
     kept, name = robust[labels == worst], names[worst] if names else worst
-    return f"The worst class is {name}, which keeps {kept.sum():,} of its {len(kept):,} images ({kept.mean():.1%})."
+    images = f"{len(kept):,} image{'s' * (len(kept) > 1)}"
+    return f"The worst class is {name}, which keeps {kept.sum():,} of its {images} ({kept.mean():.1%})."
