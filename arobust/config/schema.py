@@ -132,7 +132,7 @@ class AttackSettings:
 
     @property
     def radii(self) -> dict[str, float]:
-        """The one radius by its norm. A run that trains against no attack is still monitored under it."""
+        """The one radius, by its norm."""
         return {self.norm: self.eps}
 
 

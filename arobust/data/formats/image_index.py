@@ -142,7 +142,7 @@ def relabelled(data: Split, class_names: Sequence[str], chosen: class_order.Clas
     numbers = {name: number for number, name in enumerate(class_names)}
     labels = np.array([numbers[name] for name in data.class_names], np.int32)[data.labels]
     images = data.images
-    if isinstance(images, StreamedImages) and np.all(data.labels[:-1] <= data.labels[1:]):
+    if isinstance(images, StreamedImages) and data.is_sorted_by_class:
         order = np.argsort(labels, kind="stable")
         images, labels = images.take(order), labels[order]
     notes = tuple(note for note in data.notes if note.kind != "class_order") + _order_notes(class_names, chosen)
